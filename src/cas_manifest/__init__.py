@@ -1,0 +1,60 @@
+"""A graph-aware provenance store: immutable objects, typed manifests, and Refs between them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cas_manifest.errors import CasError as CasError
+    from cas_manifest.graph.walker import walk as walk
+    from cas_manifest.operations.copy import CopyReport as CopyReport
+    from cas_manifest.operations.copy import copy_closure as copy_closure
+    from cas_manifest.operations.gc import GcReport as GcReport
+    from cas_manifest.operations.gc import collect_garbage as collect_garbage
+    from cas_manifest.operations.verify import VerifyReport as VerifyReport
+    from cas_manifest.operations.verify import verify as verify
+    from cas_manifest.progress import Progress as Progress
+    from cas_manifest.ref import BlobRef as BlobRef
+    from cas_manifest.ref import Ref as Ref
+    from cas_manifest.registerable import Registerable as Registerable
+    from cas_manifest.registerable import Serializable as Serializable
+    from cas_manifest.registry import Registry as Registry
+    from cas_manifest.registry import SerializableRegistry as SerializableRegistry
+    from cas_manifest.render.drawing import draw as draw
+    from cas_manifest.stores.base import Store as Store
+    from cas_manifest.stores.local import LocalStore as LocalStore
+    from cas_manifest.stores.opening import open_store as open_store
+    from cas_manifest.stores.s3 import S3CasInfo as S3CasInfo
+    from cas_manifest.stores.s3 import S3HashFS as S3HashFS
+    from cas_manifest.stores.tags import Tags as Tags
+
+# Each name is imported on first use, so that a command pays only for the libraries that it needs.
+_NAMES_BY_MODULE = {
+    "errors": ["CasError"],
+    "graph.walker": ["walk"],
+    "operations.copy": ["CopyReport", "copy_closure"],
+    "operations.gc": ["GcReport", "collect_garbage"],
+    "operations.verify": ["VerifyReport", "verify"],
+    "progress": ["Progress"],
+    "ref": ["BlobRef", "Ref"],
+    "registerable": ["Registerable", "Serializable"],
+    "registry": ["Registry", "SerializableRegistry"],
+    "render.drawing": ["draw"],
+    "stores.base": ["Store"],
+    "stores.local": ["LocalStore"],
+    "stores.opening": ["open_store"],
+    "stores.s3": ["S3CasInfo", "S3HashFS"],
+    "stores.tags": ["Tags"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

@@ -1,0 +1,95 @@
+"""Every error that the package raises, under one base class.
+
+Each also derives from the built-in type that a caller would catch without knowing this package.
+"""
+
+
+class CasError(Exception):
+    """Base class of all errors of this package."""
+
+
+class InvalidInputError(CasError, ValueError):
+    """An argument or an input file that cannot be used as given."""
+
+
+class AmbiguousNameError(InvalidInputError):
+    """A name that could mean more than one object."""
+
+
+class ManifestError(InvalidInputError):
+    """An object that is not a manifest, or not one of the expected classes."""
+
+
+class LimitError(InvalidInputError):
+    """A manifest or a tag name beyond the stated limits."""
+
+
+class FormatError(InvalidInputError):
+    """A store whose format, layout or bookkeeping cannot be used."""
+
+
+class UnstorableError(InvalidInputError, TypeError):
+    """A value that would not come back as it was given."""
+
+
+class SourceError(InvalidInputError, OSError):
+    """A file or stream that was to be stored and cannot be read."""
+
+
+class NotFoundError(CasError, FileNotFoundError):
+    """Something that was named is not there."""
+
+
+class StoreNotFoundError(NotFoundError):
+    """No store, or no bucket, is at the location."""
+
+
+class UnknownNameError(NotFoundError):
+    """A name that is no tag, id or id prefix."""
+
+
+class MissingObjectError(NotFoundError):
+    """An object that the store does not hold."""
+
+
+class OmittedError(MissingObjectError):
+    """A blob that a thin copy left out."""
+
+
+class UnknownTagError(CasError, KeyError):
+    """A tag that the store does not have."""
+
+    def __str__(self) -> str:
+        return Exception.__str__(self)  # KeyError would put the message in quotes
+
+
+class TagConflictError(CasError):
+    """A tag that does not hold the value that an update expected."""
+
+
+class IntegrityError(CasError, OSError, ValueError):
+    """Bytes that do not hash to their id."""
+
+
+class StoreError(CasError, OSError):
+    """The storage failed or refused a request."""
+
+
+class AccessDeniedError(StoreError, PermissionError):
+    """The storage refused this user, or is read-only."""
+
+
+class UnreachableError(StoreError, ConnectionError):
+    """The storage gave no answer, so the outcome of the request is unknown."""
+
+
+class BusyError(CasError, TimeoutError):
+    """Another process kept the store for longer than this one would wait."""
+
+
+class UnsafeCollectionError(CasError):
+    """gc cannot be sure what is garbage, and has deleted nothing."""
+
+
+class RenderError(CasError):
+    """A picture that cannot be laid out or written."""

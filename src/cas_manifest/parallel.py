@@ -1,0 +1,104 @@
+"""Threads that stop together: at the first error, and promptly on Ctrl-C.
+
+`ThreadPoolExecutor.map` would queue a future for each of a million items, and its threads keep
+the interpreter from exiting while a dead connection times out.
+"""
+
+import contextvars
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import CancelledError
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+SMALL_BYTES = 1024 * 1024
+_LARGE_WORKERS = 3  # each may hold several parts of a transfer in memory
+_SECONDS_TO_STOP = 3.0
+
+_stop_signals: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
+    "stop_signals", default=()
+)
+
+
+def checkpoint() -> None:
+    """Raise if the parallel work that this thread is part of has been stopped."""
+    for signal in _stop_signals.get():
+        if signal.is_set():
+            raise CancelledError
+
+
+def map_parallel(
+    function: Callable[[T], R], items: Iterable[T], workers: int, *, patient: bool = False
+) -> list[R]:
+    """The results of `function`, in order. `items` is consumed no faster than it is worked off.
+
+    After Ctrl-C, calls under way get a few seconds to end, or all they need if `patient`.
+    """
+    if isinstance(items, Sized):
+        workers = min(workers, len(items))
+    if workers <= 1 and not patient:
+        return [function(item) for item in items]
+
+    numbered = enumerate(items)
+    results: dict[int, R] = {}
+    errors: list[BaseException] = []
+    taking, stop = threading.Lock(), threading.Event()
+
+    def work(finished: threading.Event) -> None:
+        _stop_signals.set((*_stop_signals.get(), stop))
+        try:
+            while True:
+                with taking:
+                    checkpoint()
+                    job = next(numbered, None)
+                if job is None:
+                    return
+                results[job[0]] = function(job[1])
+        except BaseException as error:
+            errors.append(error)
+            stop.set()
+        finally:
+            finished.set()
+
+    started: list[threading.Event] = []
+    try:
+        for _ in range(workers):
+            finished = threading.Event()
+            run = contextvars.copy_context().run
+            threading.Thread(target=run, args=(work, finished), daemon=True).start()
+            started.append(finished)
+        for finished in started:
+            finished.wait()
+    except BaseException:
+        stop.set()
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for finished in started:
+            finished.wait(None if patient else max(0.0, deadline - time.monotonic()))
+        raise
+    if errors:
+        raise errors[0]
+    return [results[index] for index in range(len(results))]
+
+
+def map_by_size(
+    function: Callable[[T], R], items: Sequence[T], size: Callable[[T], int], workers: int
+) -> list[R]:
+    """`map_parallel` in bounded memory: `workers` small items at once, then a few large ones."""
+    is_large = [size(item) > SMALL_BYTES for item in items]
+    if not any(is_large):
+        return map_parallel(function, items, workers)
+    small_items = [item for item, large in zip(items, is_large, strict=True) if not large]
+    small = iter(map_parallel(function, small_items, workers))
+    large = iter(map_parallel(function, list(itertools.compress(items, is_large)), _LARGE_WORKERS))
+    return [next(large if flag else small) for flag in is_large]
+
+
+def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Lists of up to `size` items, as `itertools.batched` gives from Python 3.12 on."""
+    remaining = iter(items)
+    while batch := list(itertools.islice(remaining, size)):
+        yield batch

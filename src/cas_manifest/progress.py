@@ -1,0 +1,41 @@
+"""How long operations report their progress."""
+
+import threading
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+
+class Progress(NamedTuple):
+    """How far one stage of an operation has come. `total` is None while it is unknown."""
+
+    stage: str
+    done: int
+    total: int | None
+    unit: Literal["objects", "bytes"]
+
+
+ProgressCallback = Callable[[Progress], None]
+
+
+class Meter:
+    """Counts one stage from any thread, and calls the callback from one thread at a time."""
+
+    def __init__(
+        self,
+        callback: ProgressCallback | None,
+        stage: str,
+        total: int | None = None,
+        unit: Literal["objects", "bytes"] = "objects",
+    ) -> None:
+        self._callback = callback
+        self._state = Progress(stage, 0, total, unit)
+        self._lock = threading.Lock()
+
+    def add(self, amount: int) -> None:
+        if self._callback is not None:
+            with self._lock:
+                self._state = self._state._replace(done=self._state.done + amount)
+                self._callback(self._state)
+
+
+SILENT = Meter(None, "")

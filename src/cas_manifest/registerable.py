@@ -1,0 +1,130 @@
+"""The classes that users derive their manifests from."""
+
+import io
+import types
+import typing
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+from cas_manifest.encoding import check_refs_kept, encode_fields
+from cas_manifest.errors import MissingObjectError
+from cas_manifest.hashfs_types import HashAddress, HashFS
+from cas_manifest.manifest import Link, encode_manifest, find_links
+from cas_manifest.stores.local import as_store, is_foreign
+from cas_manifest.stores.writer import Writer, packing
+
+T = TypeVar("T")
+
+
+class Registerable(BaseModel):
+    """A pydantic model that is stored as a manifest. Each `Ref` in it is an edge of the graph."""
+
+    # `model_name` is a natural field here, and pydantic 1 took a number for a string.
+    model_config = ConfigDict(protected_namespaces=(), coerce_numbers_to_str=True)
+
+    @property
+    def exclude_fields(self) -> Collection[str]:
+        """The fields that are not stored."""
+        return set()
+
+    def self_dump(self, fs: HashFS, *, allow_missing: bool = False) -> HashAddress:
+        """Store this manifest. All that it refers to must be present, unless `allow_missing`."""
+        store = as_store(fs)
+        digest_length, exclude = store.layout.digest_length, self.exclude_fields
+        value = encode_fields(self, exclude)
+        links = find_links(value, digest_length)
+        check_refs_kept(self, exclude, links, digest_length)
+        data = encode_manifest(title_of(type(self)), value)
+
+        with store.writing() as writer:
+            targets = {link.id for link in links}
+            writer.announce({store.layout.new_hash(data).hexdigest(), *targets})
+            if allow_missing:
+                writer.claim(targets)
+            else:
+                self._require(fs, writer, links)
+            writer.confirm()
+            address = (fs if is_foreign(fs) else store).put(io.BytesIO(data))
+        store.settle()
+        return address
+
+    def _require(self, fs: HashFS, writer: Writer, links: list[Link]) -> None:
+        absent = writer.absent(link.id for link in links)
+        for link in links if absent else ():
+            if link.id in absent and not (is_foreign(fs) and fs.get(link.id)):
+                raise MissingObjectError(
+                    f"{type(self).__name__}.{link.path} refers to {link.id}, which is not in "
+                    f"{as_store(fs).location}. Store that first, or pass allow_missing=True."
+                )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _optional_as_in_pydantic_1(cls, data: Any) -> Any:
+        """Let `Optional[X]` with no default be left out, and `X = None` be given as None."""
+        implied, defaulted = _optional_fields(cls)
+        if not isinstance(data, dict) or not (implied or defaulted):
+            return data
+        data = {key: item for key, item in data.items() if not (item is None and key in defaulted)}
+        for keys in implied:
+            if not any(key in data for key in keys):
+                data |= dict.fromkeys(keys[:1])
+        return data
+
+
+class Serializable(Registerable, ABC, Generic[T]):
+    """A manifest that knows how to store a `T` and how to get it back."""
+
+    @classmethod
+    @abstractmethod
+    def pack(cls, inst: T, fs: HashFS) -> Self:
+        """Put the bulk of `inst` into `fs`, and give the manifest that describes it."""
+
+    @abstractmethod
+    def unpack(self, fs: HashFS) -> T:
+        """Rebuild the value."""
+
+    @classmethod
+    def close(cls, inst: T) -> None:
+        """Release what `unpack` acquired. `SerializableRegistry.open` calls this."""
+
+    @classmethod
+    def dump(cls, inst: T, fs: HashFS) -> HashAddress:
+        """Pack `inst` and store its manifest, as one operation that gc cannot come between."""
+        store = as_store(fs)
+        with packing(store.guard, store.objects):
+            address = cls.pack(inst, fs).self_dump(fs)
+        store.settle()
+        return address
+
+
+def title_of(cls: type[BaseModel]) -> str:
+    """The name that a class has in its manifests."""
+    origin = cls.__pydantic_generic_metadata__["origin"] or cls
+    return cls.model_config.get("title") or origin.__name__
+
+
+@lru_cache(maxsize=1024)
+def _optional_fields(cls: type[BaseModel]) -> tuple[list[list[str]], set[str]]:
+    """The keys of each nullable field with no default, and of the others that default to None."""
+    implied, defaulted = [], set()
+    for name, field in cls.model_fields.items():
+        alias = field.validation_alias
+        if alias is not None and not isinstance(alias, str):
+            continue
+        keys = [alias, name] if alias else [name]
+        nullable = _is_nullable(field.annotation)
+        if nullable and field.is_required():
+            implied.append(keys)
+        elif not nullable and field.default is None:
+            defaulted.update(keys)
+    return implied, defaulted
+
+
+def _is_nullable(annotation: Any) -> bool:
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return any(map(_is_nullable, typing.get_args(annotation)))
+    return annotation in (Any, object, None, type(None))

@@ -1,0 +1,124 @@
+"""Turning stored manifests back into instances of the user's classes."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from pydantic import ValidationError
+
+from cas_manifest.errors import InvalidInputError, ManifestError
+from cas_manifest.graph.reader import read_node
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.manifest import OUTPUT_TITLE, Manifest, parse_manifest
+from cas_manifest.registerable import Registerable, Serializable, title_of
+from cas_manifest.stores.hashing import corrupt
+from cas_manifest.stores.local import as_store, is_foreign
+from cas_manifest.stores.names import Name, resolve
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Registerable)
+
+
+@dataclass(init=False)
+class _Loader:
+    fs: HashFS
+    classes: list[type[Any]]
+
+    def __init__(self, fs: HashFS, classes: Iterable[type[Any]]) -> None:
+        self.fs = fs
+        self.classes = list(classes)
+        self._by_title()
+
+    def _by_title(self) -> dict[str, type[Registerable]]:
+        # Built at each use, because programs append to `classes`.
+        by_title: dict[str, type[Registerable]] = {}
+        for cls in self.classes:
+            if not (isinstance(cls, type) and issubclass(cls, Registerable)):
+                raise InvalidInputError(f"{cls!r} is not a subclass of Registerable.")
+            if (other := by_title.setdefault(title_of(cls), cls)) is not cls:
+                raise InvalidInputError(
+                    f"{other.__module__}.{other.__qualname__} and {cls.__module__}."
+                    f"{cls.__qualname__} are both stored as {title_of(cls)!r}. "
+                    "Give one another title with model_config = ConfigDict(title=...)."
+                )
+        return by_title
+
+    def _load(self, name: Name, *, through_outputs: bool = False) -> Any:
+        by_title = self._by_title()
+        object_id = resolve(as_store(self.fs), name).id
+        manifest = self._read(object_id)
+        while manifest.title == OUTPUT_TITLE and (through_outputs or OUTPUT_TITLE not in by_title):
+            values = [link.id for link in manifest.links if link.path == "value"]
+            if not values:
+                break
+            manifest = self._read(object_id := values[0])
+        if manifest.title not in by_title:
+            raise ManifestError(
+                f"Not a recognized class: {manifest.title} ({', '.join(by_title)}). "
+                f"Add the class of {object_id} to the registry."
+            )
+        return _validate(by_title[manifest.title], manifest.value)
+
+    def _read(self, object_id: str) -> Manifest:
+        store = as_store(self.fs)
+        if is_foreign(self.fs):
+            with self.fs.open(object_id) as stream:
+                data = stream.read()
+            if store.layout.new_hash(data).hexdigest() != object_id:
+                raise corrupt(object_id, store.location)
+            manifest = parse_manifest(data, store.layout.digest_length)
+        else:
+            manifest = read_node(store, object_id).manifest
+        if manifest is None:
+            raise ManifestError(f"Not a serialized object: {object_id} is a blob, not a manifest.")
+        return manifest
+
+
+class Registry(_Loader, Generic[T]):
+    """Loads manifests of the listed classes, and of no other."""
+
+    def __init__(self, fs: HashFS, classes: Iterable[type[T]]) -> None:
+        super().__init__(fs, classes)
+
+    def load(self, hash_str: Name) -> T:
+        """The manifest that a tag, id or Ref names. A run's Output loads as its value."""
+        loaded: T = self._load(hash_str)
+        return loaded
+
+
+class SerializableRegistry(Registry[Serializable[T]], Generic[T]):
+    """A registry that also unpacks."""
+
+    @contextmanager
+    def open(self, hash_str: Name) -> Iterator[T]:
+        """The unpacked value, which is closed when the block ends."""
+        manifest = self._load(hash_str, through_outputs=True)
+        if not isinstance(manifest, Serializable):
+            raise ManifestError(
+                f"{type(manifest).__name__} is not a Serializable, so it has no value to open. "
+                "Use load."
+            )
+        value = manifest.unpack(self.fs)
+        try:
+            yield value
+        finally:
+            manifest.close(value)
+
+
+def _validate(cls: type[M], fields: dict[str, Any]) -> M:
+    def validate() -> M:
+        return cls.model_validate(fields, strict=False, by_alias=False, by_name=True)
+
+    try:
+        return validate()
+    except ValidationError as error:
+        # A nested plain model may have gained an `Optional` field since this was stored.
+        gaps = [each for each in error.errors() if each["type"] == "missing"]
+        for gap in gaps:
+            if isinstance(gap["input"], dict):
+                gap["input"][gap["loc"][-1]] = None
+        if gaps:
+            with suppress(ValidationError):
+                return validate()
+        raise

@@ -1,0 +1,13 @@
+"""The S3 store, at the import path that cas-manifest 0.4.1 gave it."""
+
+from pathlib import PurePosixPath
+
+from cas_manifest.stores.s3 import S3CasInfo, S3HashFS
+
+__all__ = ["S3CasInfo", "S3HashFS", "get_extension"]
+
+
+def get_extension(key: str) -> str | None:
+    """The last extension of a key, with its dot, or None."""
+    suffix = PurePosixPath(key).suffix
+    return suffix if len(suffix) > 1 else None

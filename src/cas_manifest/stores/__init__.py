@@ -1,0 +1,1 @@
+"""Where objects and tags are kept, and how writers and gc stay out of each other's way."""

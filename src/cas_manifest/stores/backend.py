@@ -1,0 +1,97 @@
+"""The interface between a store and its storage."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+Chunk = bytes | memoryview
+Abandoned = Callable[[Collection[str]], Collection[str]]
+
+
+class Entry(NamedTuple):
+    """One key. `modified` is in seconds since the epoch, by the storage's clock."""
+
+    key: str
+    size: int
+    modified: float
+
+
+class Content(NamedTuple):
+    """What a read gave. `size` is that of the whole, and `version` is for `Backend.swap`."""
+
+    data: bytes
+    size: int
+    version: object
+
+
+class Tidied(NamedTuple):
+    """How many abandoned writes were cleared, and what a user should know about the space."""
+
+    leftovers: int
+    notes: tuple[str, ...] = ()
+
+
+class Backend(ABC):
+    """Bytes under keys that are relative to the store and separated by `/`.
+
+    Every method is safe to call from several threads. A finished write or delete is seen by every
+    later call, in any process. A failure is a `CasError`, and is never reported as absence.
+    """
+
+    location: str
+    """The path or URL, fit to show: it holds no credentials."""
+
+    workers: int
+    """How many small requests are worth making at once."""
+
+    @abstractmethod
+    def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        """Every key that starts with `prefix`, in any order.
+
+        Keys under a folder (given with its final `/`) that `descend` rejects may be left out.
+        """
+
+    @abstractmethod
+    def find(self, stems: Collection[str], *, every: bool) -> Iterable[Entry]:
+        """The keys that are one of `stems`, bare or with an extension, by the cheapest route.
+
+        Unless `every`, one key for each stem may be all that is given.
+        """
+
+    @abstractmethod
+    def read(self, key: str, limit: int | None = None) -> Content | None:
+        """The bytes under `key`, or the first `limit` of them. None if it is absent."""
+
+    @abstractmethod
+    def stream(self, key: str, size: int) -> Iterator[Chunk]:
+        """The bytes of a key listed at `size`, in bounded memory. Raises if it is absent."""
+
+    @abstractmethod
+    def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
+        """Set `key` all at once. Nothing changes unless `chunks` ends without raising."""
+
+    @abstractmethod
+    def swap(self, key: str, data: bytes, version: object | None) -> bool:
+        """Durably set `key` if it is still at `version`, where None means absent.
+
+        False can also follow this very write, if its answer was lost: read to find out.
+        """
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove the keys, in any order. An absent one is fine; any other failure raises."""
+
+    @abstractmethod
+    def now(self) -> float:
+        """The time by the clock that stamps `Entry.modified`."""
+
+    @abstractmethod
+    def sync(self) -> None:
+        """Make every finished write survive a power cut."""
+
+    @abstractmethod
+    def tidy(self, abandoned: Abandoned) -> Tidied:
+        """Clear what killed writes left. Only gc calls this, while it has writers excluded.
+
+        Where writes can still be under way, `abandoned` picks the keys whose writers are dead.
+        """

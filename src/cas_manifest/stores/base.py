@@ -1,0 +1,203 @@
+"""What every store has in common: the `HashFS` interface, over a backend."""
+
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import IO, Any
+
+from cas_manifest.errors import InvalidInputError, MissingObjectError
+from cas_manifest.hashfs_types import HashAddress, HashFS
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.ref import Ref
+from cas_manifest.stores.backend import Backend
+from cas_manifest.stores.config import check_config, write_config
+from cas_manifest.stores.guard import Guard
+from cas_manifest.stores.hashing import Hashed
+from cas_manifest.stores.ingest import FilePath, Source
+from cas_manifest.stores.layout import Layout, dotted
+from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.objects import Objects, Stored
+from cas_manifest.stores.omitted import Omissions
+from cas_manifest.stores.writer import Writer, writing
+
+ObjectId = str | os.PathLike[str] | Ref | HashAddress
+
+
+class Store(HashFS, ABC):
+    """A `HashFS` whose writes are atomic, and safe beside gc.
+
+    Where `HashFS` takes an id or a path, a store takes any spelling of an id. It never opens or
+    deletes a path as such.
+    """
+
+    guard: Guard
+
+    def __init__(self, root: FilePath, backend: Backend, layout: Layout) -> None:
+        super().__init__(os.fspath(root), layout.depth, layout.width, layout.algorithm)
+        self.layout = layout
+        self._objects = Objects(backend, layout)
+        self._marked: bool | None = None
+
+    @property
+    def location(self) -> str:
+        """The store's path or URL."""
+        return self._objects.backend.location
+
+    @property
+    def identity(self) -> str:
+        """Tells this store from every other, even from one at the same URL on another server."""
+        return self.location
+
+    @property
+    def objects(self) -> Objects:
+        """Access by id. The first use checks the format marker."""
+        if self._marked is None:
+            self._marked = check_config(self._objects.backend, self.layout)
+        return self._objects
+
+    @property
+    def backend(self) -> Backend:
+        return self.objects.backend
+
+    def mark(self) -> None:
+        """Write the format marker if there is none."""
+        backend = self.backend
+        if not self._marked:
+            with self.writing():
+                write_config(backend, self.layout)
+            self._marked = True
+
+    def writing(self) -> AbstractContextManager[Writer]:
+        """Make the block one operation: gc removes nothing that it writes or reuses."""
+        return writing(self.guard, self.objects)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.location}>"
+
+    @abstractmethod
+    def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
+        """Store one file or stream, and say whether it was present. `extension` has its dot."""
+
+    @abstractmethod
+    def add_files(
+        self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
+    ) -> list[Stored]:
+        """Store many files, in parallel where that pays. `sizes` only guides the scheduling."""
+
+    @abstractmethod
+    def local_file(self, stored: Stored) -> str:
+        """The path of a readable file with these bytes, which must not be written to."""
+
+    def settle(self) -> None:
+        """After an operation: sync, if the store was opened to be durable and needs it."""
+
+    def put(self, file: Source, extension: str | None = None) -> HashAddress:
+        """Store a path or a stream. Text is stored as UTF-8."""
+        stored, duplicate = self.add(file, dotted(extension))
+        return self._address(stored, duplicate)
+
+    def get(self, file: ObjectId) -> HashAddress | None:
+        """The address of an object, whose `abspath` is a readable file. None if it is absent."""
+        try:
+            if stored := self._lookup(file):
+                self.local_file(stored)
+                return self._address(stored)
+        except MissingObjectError:
+            pass
+        return None
+
+    def locate(self, file: ObjectId) -> Stored:
+        """One file of an object. If there is none, the error says whether it was left out."""
+        if stored := self._lookup(file):
+            return stored
+        text = _spelling(file)
+        raise Omissions(self.backend).absence(self.layout.digest_of(text) or repr(text))
+
+    def open(self, file: ObjectId, mode: str = "rb") -> IO[Any]:
+        """Open an object for reading. Raises an `OSError` if it is absent."""
+        if set(mode) - set("rbt"):
+            raise InvalidInputError(f"Objects are immutable: mode {mode!r} would write to one.")
+        path = self.local_file(self.locate(file))
+        try:
+            return open(path, mode, encoding=None if "b" in mode else "utf-8")
+        except FileNotFoundError:
+            raise MissingObjectError(f"{path} has gone.") from None
+        except OSError as error:
+            raise explain(error, "read", path) from error
+
+    def exists(self, file: ObjectId) -> bool:
+        return self._lookup(file) is not None
+
+    def realpath(self, file: ObjectId) -> str | None:
+        address = self.get(file)
+        return address.abspath if address else None
+
+    def delete(self, file: ObjectId) -> None:
+        """Remove every file of an id, even if something refers to it. gc is the safe way."""
+        self.objects.delete(self._files_of(file, every=True))
+
+    def files(self) -> Iterator[str]:
+        """The path or URL of every object's file, and of nothing else."""
+        return map(self._where, self.objects.scan())
+
+    def folders(self) -> Iterator[str]:
+        return iter(dict.fromkeys(posixpath.dirname(path) for path in self.files()))
+
+    def size(self) -> int:
+        return sum(stored.size for stored in self.objects.scan())
+
+    def unshard(self, path: str) -> str:
+        if digest := self.layout.digest_of(os.fspath(path)):
+            return digest
+        raise InvalidInputError(f"Cannot unshard path. {path!r} is not the path of an object.")
+
+    def corrupted(self, extensions: bool = True) -> Iterator[tuple[str, HashAddress]]:
+        """Each file whose bytes are not its id's, with the address that they do hash to."""
+        for stored, actual in self._misplaced(extensions):
+            yield self._where(stored), self._address(actual)
+
+    def repair(self, extensions: bool = True) -> list[tuple[str, HashAddress]]:
+        """Move each corrupted file to the address that its bytes hash to, as hashfs does."""
+        moved = []
+        for stored, actual in list(self._misplaced(extensions)):
+            with self.writing() as writer:
+                writer.announce([actual.id])
+                self.objects.write(
+                    actual, self.backend.stream(self.objects.key(stored), stored.size)
+                )
+                self.objects.delete([stored])
+            moved.append((self._where(stored), self._address(actual)))
+        return moved
+
+    def _misplaced(self, extensions: bool) -> Iterator[tuple[Stored, Stored]]:
+        for stored in self.objects.scan():
+            stream = self.backend.stream(self.objects.key(stored), stored.size)
+            digest = Hashed(stream, self.layout).drain()
+            if digest != stored.id:
+                yield stored, Stored(digest, stored.extension if extensions else "", stored.size)
+
+    def _files_of(self, file: ObjectId, *, every: bool) -> tuple[Stored, ...]:
+        digest = self.layout.digest_of(_spelling(file))
+        return self.objects.find([digest], every=every).get(digest, ()) if digest else ()
+
+    def _lookup(self, file: ObjectId) -> Stored | None:
+        # A spelling with an extension asks for that file, if the id has several.
+        text = file.relpath if isinstance(file, HashAddress) else _spelling(file)
+        files = self._files_of(file, every="." in text)
+        named = (each for each in files if each.extension and text.endswith(each.extension))
+        return next(named, files[0] if files else None)
+
+    def _where(self, stored: Stored) -> str:
+        return posixpath.join(self.location, self._objects.key(stored))
+
+    def _address(self, stored: Stored, duplicate: bool = False) -> HashAddress:
+        key = self._objects.key(stored)
+        return HashAddress(stored.id, key, os.path.join(self.root, key), duplicate)
+
+
+def _spelling(file: ObjectId) -> str:
+    if isinstance(file, Ref):
+        return file.hash_str
+    return file.id if isinstance(file, HashAddress) else str(file)

@@ -1,0 +1,101 @@
+"""The format marker, and how a store that has none is recognised."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from cas_manifest.errors import FormatError
+from cas_manifest.ids import is_hex
+from cas_manifest.stores.backend import Backend, Entry
+from cas_manifest.stores.layout import Layout
+
+FORMAT_VERSION = 1
+CONFIG = ".cas/config.json"
+_KEYS_TO_SEARCH = 20_000
+_OBJECTS_TO_CHOOSE_FROM = 100
+_OBJECTS_TO_HASH = 8
+_DEEPEST_LAYOUT = 32
+
+
+def read_config(backend: Backend) -> Layout | None:
+    """The layout that the store declares, or None if it has no marker."""
+    content = backend.read(CONFIG)
+    if content is None:
+        return None
+    try:
+        config = json.loads(content.data)
+        version = config["format"]
+        if version <= FORMAT_VERSION:
+            return Layout(config["depth"], config["width"], config["algorithm"])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FormatError(
+            f"{CONFIG} in {backend.location} is damaged ({error}). "
+            "Remove it, and the layout is detected from the objects."
+        ) from error
+    raise FormatError(
+        f"The store at {backend.location} has format {version}, and this version of cas-manifest "
+        f"reads format {FORMAT_VERSION}. Upgrade cas-manifest."
+    )
+
+
+def check_config(backend: Backend, layout: Layout) -> bool:
+    """Whether the store has a marker. Raises if the marker disagrees with `layout`."""
+    declared = read_config(backend)
+    if declared is not None and not declared.agrees_with(layout):
+        raise FormatError(
+            f"The store at {backend.location} has {declared}, but was opened with {layout}. "
+            "Open it with open_store, which reads the layout."
+        )
+    return declared is not None
+
+
+def write_config(backend: Backend, layout: Layout) -> None:
+    """Mark the store, unless someone else just has."""
+    data = json.dumps({"format": FORMAT_VERSION, **asdict(layout)}).encode()
+    if not backend.swap(CONFIG, data, None):
+        check_config(backend, layout)
+
+
+def detect_layout(backend: Backend) -> Layout | None:
+    """The layout of the objects there, confirmed by hashing one. None if there are none."""
+    candidates = list(itertools.islice(_object_like(backend), _OBJECTS_TO_CHOOSE_FROM))
+    candidates.sort(key=lambda candidate: candidate[0].size)
+    for entry, digest, layouts in candidates[:_OBJECTS_TO_HASH]:
+        hashes = [layout.new_hash(b"") for layout in layouts]
+        for chunk in backend.stream(entry.key, entry.size):
+            for running in hashes:
+                running.update(chunk)
+        for layout, running in zip(layouts, hashes, strict=True):
+            if running.hexdigest() == digest:
+                return layout
+    if candidates:
+        raise FormatError(
+            f"{backend.location} holds files named like objects, such as {candidates[0][0].key}, "
+            "but no known algorithm hashes them to their names."
+        )
+    return None
+
+
+def _object_like(backend: Backend) -> Iterator[tuple[Entry, str, list[Layout]]]:
+    def descend(folder: str) -> bool:
+        return bool(is_hex(folder.replace("/", ""))) and folder.count("/") <= _DEEPEST_LAYOUT
+
+    lengths = {name: _digest_length(name) for name in sorted(hashlib.algorithms_available)}
+    for entry in itertools.islice(backend.list("", descend), _KEYS_TO_SEARCH):
+        *folders, name = entry.key.split("/")
+        digest = "".join(folders) + name.partition(".")[0]
+        widths = {len(folder) for folder in folders}
+        if is_hex(digest) and is_hex(name[:1]) and len(widths) <= 1 and 0 not in widths:
+            width = widths.pop() if widths else 0
+            algorithms = [name for name, length in lengths.items() if length == len(digest)]
+            if algorithms:
+                yield entry, digest, [Layout(len(folders), width, name) for name in algorithms]
+
+
+def _digest_length(algorithm: str) -> int:
+    try:
+        return hashlib.new(algorithm).digest_size * 2
+    except ValueError:  # listed, but switched off in this OpenSSL
+        return 0

@@ -1,0 +1,44 @@
+"""Keeping objects from gc across many operations, for days if need be."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.pins import Pin
+
+
+class Hold:
+    """A pin and no lock, so gc runs freely beside it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._pin = Pin(store.backend)
+        self._ids: set[str] = set()
+
+    def add(self, ids: Collection[str]) -> None:
+        """Keep `ids` and their closures. Raises if one is absent.
+
+        To leave no gap after writing an object, write and add inside one `store.writing()`.
+        """
+        if self._pin.lapsed:
+            self._pin.close()
+            self._pin = Pin(self._store.backend)
+            ids, self._ids = {*self._ids, *ids}, set()
+        if fresh := set(ids) - self._ids:
+            with self._store.writing() as writer:
+                writer.require(fresh)
+                self._pin.add(fresh)
+            self._ids |= fresh
+
+    def close(self) -> None:
+        self._pin.close()
+
+
+@contextmanager
+def holding(store: Store) -> Iterator[Hold]:
+    """A `Hold` for the length of the block. What it held then stays for the grace period."""
+    hold = Hold(store)
+    try:
+        yield hold
+    finally:
+        hold.close()

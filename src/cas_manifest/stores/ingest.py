@@ -1,0 +1,110 @@
+"""Bringing a user's file or stream into a folder of objects, in one pass."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import IO, Any, Protocol
+
+from cas_manifest.errors import SourceError
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.stores.hashing import Hashed
+from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.local_backend import CHUNK_BYTES, LocalBackend
+from cas_manifest.stores.objects import Stored
+from cas_manifest.stores.syncing import sync_path
+
+_FIRST_READ_BYTES = 64 * 1024  # a larger buffer costs a small file more than the read does
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | str: ...
+
+
+FilePath = str | os.PathLike[str]
+Source = FilePath | Readable | IO[Any]
+
+
+def ingest(
+    folder: LocalBackend,
+    layout: Layout,
+    source: Source,
+    extension: str,
+    meter: Meter = SILENT,
+    *,
+    replace: bool = False,
+) -> tuple[Stored, bool]:
+    """Store `source`, and say whether it was there already.
+
+    The bytes that are hashed are the bytes that are written, so a source that changes meanwhile
+    still gets the right id. A large file of the right size is trusted, unless `replace`.
+    """
+    with closing(read_source(source, meter)) as chunks:  # type: ignore[type-var]
+        first = next(chunks, b"")
+        second = next(chunks, None)
+        if second is None:
+            stored = Stored(layout.new_hash(first).hexdigest(), extension, len(first))
+            key = layout.key(stored.id, extension)
+            existing = folder.read(key, len(first))
+            duplicate = bool(existing and existing.size == len(first) and existing.data == first)
+            if not (duplicate and folder.touch(key)):
+                folder.publish(folder.stage([first], durable=duplicate), key)
+            return stored, duplicate
+        hashed = Hashed(itertools.chain((first, second), chunks), layout)
+        staged = folder.stage(hashed)
+
+    key = layout.key(hashed.id, extension)
+    entry = folder.entry(key)
+    duplicate = entry is not None and entry.size == hashed.size
+    if duplicate and not replace and folder.touch(key):
+        folder.discard(staged)
+    else:
+        if duplicate:
+            sync_path(staged)  # never swap a file that is on disk for one that is not yet
+        folder.publish(staged, key)
+    return Stored(hashed.id, extension, hashed.size), duplicate
+
+
+def read_source(source: Source, meter: Meter = SILENT) -> Iterator[bytes]:
+    """The bytes of a path or stream. A seekable stream is read from its start and put back."""
+    if not isinstance(source, str | bytes | os.PathLike) and not hasattr(source, "read"):
+        raise SourceError(f"Expected a path or a readable stream, not {type(source).__name__}.")
+    try:
+        if hasattr(source, "read"):
+            yield from _read_stream(source, meter)
+        else:
+            with open(source, "rb", buffering=0) as file:
+                yield from _read_to_end(file, meter)
+    except (OSError, ValueError) as error:
+        name = "the stream" if hasattr(source, "read") else repr(os.fspath(source)[:4096])
+        cause = getattr(error, "strerror", None) or error
+        raise SourceError(f"Cannot read {name}: {cause}.") from error
+
+
+def _read_stream(stream: Any, meter: Meter) -> Iterator[bytes]:
+    position = None
+    with suppress(OSError, AttributeError):
+        position = stream.tell()
+    try:
+        if position != 0:
+            stream.seek(0)
+    except (OSError, AttributeError):
+        position = None
+    try:
+        yield from _read_to_end(stream, meter)
+    finally:
+        if position is not None:
+            with suppress(OSError, AttributeError):
+                stream.seek(position)
+
+
+def _read_to_end(stream: Readable, meter: Meter) -> Iterator[bytes]:
+    size = _FIRST_READ_BYTES
+    while chunk := stream.read(size):
+        data = chunk.encode() if isinstance(chunk, str) else bytes(chunk)
+        meter.add(len(data))
+        yield data
+        if len(chunk) == size:
+            size = CHUNK_BYTES
+    if chunk is None:
+        raise OSError("it is non-blocking and has not ended")

@@ -1,0 +1,135 @@
+"""A store in a folder."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from cas_manifest.errors import FormatError, InvalidInputError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.parallel import map_by_size
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.cache import is_cache
+from cas_manifest.stores.config import check_config, detect_layout, read_config
+from cas_manifest.stores.ingest import FilePath, Source, ingest
+from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.local_backend import LocalBackend
+from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.local_guard import LocalGuard
+from cas_manifest.stores.objects import Stored
+from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
+from cas_manifest.stores.writer import current_writer
+
+
+class LocalStore(Store):
+    """A store in a folder, which is created if need be.
+
+    What is not given of the layout is that of the existing store, or else the default. Modes
+    that are not given follow the umask. With `durable`, every `put` and `dump` is synced to
+    disk. `timeout` is how many seconds a writer waits for gc, and gc for writers.
+    """
+
+    _guest = False
+
+    def __init__(
+        self,
+        root: FilePath,
+        depth: int | None = None,
+        width: int | None = None,
+        algorithm: str | None = None,
+        fmode: int | None = None,
+        dmode: int | None = None,
+        *,
+        durable: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        folder = self._folder = LocalBackend(os.path.realpath(root), fmode, dmode)
+        if is_cache(folder):
+            raise FormatError(
+                f"{folder.location} is the cache of an S3 store, and may be emptied at any time. "
+                "It cannot be used as a store."
+            )
+        base = Layout()
+        if None in (depth, width, algorithm):
+            base = read_config(folder) or detect_layout(folder) or base
+        layout = Layout(
+            base.depth if depth is None else depth,
+            base.width if width is None else width,
+            base.algorithm if algorithm is None else algorithm,
+        )
+        super().__init__(folder.location, folder, layout)
+        self._marked = check_config(folder, layout)
+        self._modes = (fmode, dmode)
+        self.fmode = self.fmode if fmode is None else fmode
+        self.dmode = self.dmode if dmode is None else dmode
+        self.durable = durable
+        self._timeout = timeout
+        self.guard = LocalGuard(folder, self._objects, timeout, self._guest)
+        if not self._guest:
+            try:
+                os.makedirs(folder.location, exist_ok=True)
+            except OSError as error:
+                raise explain(error, "create", folder.location) from error
+
+    def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
+        self._mark_own()
+        with self.writing() as writer:
+            stored, duplicate = ingest(self._folder, self.layout, source, extension, meter)
+            writer.wrote([stored.id])
+        self.settle()
+        return stored, duplicate
+
+    def add_files(
+        self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
+    ) -> list[Stored]:
+        def add_one(index: int) -> Stored:
+            return ingest(self._folder, self.layout, paths[index], "", meter)[0]
+
+        self._mark_own()
+        with self.writing() as writer:
+            files = map_by_size(add_one, range(len(paths)), sizes.__getitem__, self._folder.workers)
+            writer.wrote(stored.id for stored in files)
+        self.settle()
+        return files
+
+    def settle(self) -> None:
+        if self.durable and current_writer(self.guard) is None:
+            self._folder.sync()
+
+    def local_file(self, stored: Stored) -> str:
+        return self._folder.path(self._objects.key(stored))
+
+    def _mark_own(self) -> None:
+        if not (self._marked or self._guest):
+            self.mark()
+
+    def __getstate__(self) -> dict[str, Any]:
+        arguments = (self.root, self.depth, self.width, self.algorithm, *self._modes)
+        return {"arguments": arguments, "durable": self.durable, "timeout": self._timeout}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        LocalStore.__init__(
+            self, *state["arguments"], durable=state["durable"], timeout=state["timeout"]
+        )
+
+
+class _Guest(LocalStore):
+    """The folder of a plain `HashFS`, to which no file is added until it needs a tag or gc."""
+
+    _guest = True
+
+
+def as_store(fs: HashFS) -> Store:
+    """`fs` as a `Store`. A plain `HashFS` is taken as a folder with its layout."""
+    if isinstance(fs, Store):
+        return fs
+    if not isinstance(fs, HashFS):
+        raise InvalidInputError(
+            f"Expected a store, not {type(fs).__name__}. open_store(location) gives one."
+        )
+    return _Guest(fs.root, fs.depth, fs.width, fs.algorithm, fs.fmode, fs.dmode)
+
+
+def is_foreign(fs: HashFS) -> bool:
+    """Whether `fs` is someone else's subclass, whose objects may lie outside its folder."""
+    return isinstance(fs, HashFS) and not isinstance(fs, Store) and type(fs) is not HashFS

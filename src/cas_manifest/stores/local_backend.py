@@ -1,0 +1,235 @@
+"""A folder as a backend."""
+
+import os
+import stat
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from cas_manifest.errors import MissingObjectError
+from cas_manifest.parallel import batched, map_parallel
+from cas_manifest.stores.backend import Abandoned, Backend, Chunk, Content, Entry, Tidied
+from cas_manifest.stores.file_lock import FileLock
+from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.syncing import sync_file_system, sync_path
+from cas_manifest.stores.waiting import DEFAULT_TIMEOUT, wait_until
+
+CHUNK_BYTES = 1024 * 1024
+STAGING = ".cas/tmp/"
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_BINARY = getattr(os, "O_BINARY", 0)
+_READ = os.O_RDONLY | _BINARY
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
+
+
+class LocalBackend(Backend):
+    """Files under `root`, each staged inside it and renamed. A mode of None follows the umask."""
+
+    workers = 1  # small files are bound by the interpreter, where threads only get in the way
+
+    def __init__(self, root: str, file_mode: int | None = None, folder_mode: int | None = None):
+        self.location = root
+        self._base = os.path.join(root, "")
+        self._file_mode = file_mode
+        self._folder_mode = 0o777 if folder_mode is None else folder_mode
+
+    def path(self, key: str) -> str:
+        return self._base + key
+
+    def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[Entry]:
+        folders = [prefix[: prefix.rfind("/") + 1]]
+        while folders:
+            folder = folders.pop()
+            for name in self._names(folder):
+                key = folder + name
+                if not key.startswith(prefix) or (status := self._status(key)) is None:
+                    continue
+                if stat.S_ISREG(status.st_mode):
+                    yield _entry(key, status)
+                elif stat.S_ISDIR(status.st_mode) and (descend is None or descend(key + "/")):
+                    folders.append(key + "/")
+
+    def find(self, stems: Collection[str], *, every: bool) -> Iterator[Entry]:
+        unresolved: defaultdict[str, set[str]] = defaultdict(set)
+        for stem in stems:
+            if not every and (entry := self.entry(stem)):
+                yield entry
+            else:
+                cut = stem.rfind("/") + 1
+                unresolved[stem[:cut]].add(stem[cut:])
+        for folder, wanted in unresolved.items():
+            for name in self._names(folder):
+                if name.partition(".")[0] in wanted and (entry := self.entry(folder + name)):
+                    yield entry
+
+    def entry(self, key: str) -> Entry | None:
+        status = self._status(key)
+        return _entry(key, status) if status and stat.S_ISREG(status.st_mode) else None
+
+    def _status(self, key: str) -> os.stat_result | None:
+        try:
+            return os.stat(self._base + key)
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise explain(error, "read", self.path(key)) from error
+
+    def _names(self, folder: str) -> Sequence[str]:
+        try:
+            return os.listdir(self._base + folder)
+        except _ABSENT:
+            return ()
+        except OSError as error:
+            raise explain(error, "list", self.path(folder)) from error
+
+    def read(self, key: str, limit: int | None = None) -> Content | None:
+        try:
+            descriptor = os.open(self._base + key, _READ)
+            try:
+                size = os.lseek(descriptor, 0, os.SEEK_END)
+                os.lseek(descriptor, 0, os.SEEK_SET)
+                wanted = size if limit is None or size < limit else limit
+                data = os.read(descriptor, wanted)
+                while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
+                    data += more
+            finally:
+                os.close(descriptor)
+        except _ABSENT:
+            return None
+        except OSError as error:
+            raise explain(error, "read", self.path(key)) from error
+        return Content(data, size, data)
+
+    def stream(self, key: str, size: int) -> Iterator[Chunk]:
+        try:
+            with open(self._base + key, "rb", buffering=0) as file:
+                while chunk := file.read(min(size + 1, CHUNK_BYTES)):
+                    yield chunk
+        except _ABSENT:
+            raise MissingObjectError(f"{self.path(key)} has gone.") from None
+        except OSError as error:
+            raise explain(error, "read", self.path(key)) from error
+
+    def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
+        # Bookkeeping is synced at once: after a power cut, an empty pin would stop gc.
+        self.publish(self.stage(chunks, durable=key.startswith(".cas/")), key)
+
+    def stage(self, chunks: Iterable[Chunk], *, durable: bool = False) -> str:
+        """Write a temporary file inside the store, for `publish` or `discard`. Gives its path."""
+        staged = f"{self._base}{STAGING}{os.urandom(12).hex()}"
+        try:
+            try:
+                descriptor = os.open(staged, _CREATE, 0o666)
+            except FileNotFoundError:
+                os.makedirs(self.path(STAGING), exist_ok=True)
+                descriptor = os.open(staged, _CREATE, 0o666)
+            try:
+                if self._file_mode is not None:
+                    os.chmod(staged, self._file_mode)
+                for chunk in chunks:
+                    written = os.write(descriptor, chunk)
+                    while written < len(chunk):
+                        written += os.write(descriptor, memoryview(chunk)[written:])
+                if durable:
+                    os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except BaseException as error:
+            self.discard(staged)
+            if isinstance(error, OSError):
+                raise explain(error, "write to", self.location) from None
+            raise
+        return staged
+
+    def publish(self, staged: str, key: str) -> None:
+        """Rename a staged file to `key`."""
+        path = self._base + key
+        try:
+            try:
+                os.replace(staged, path)
+            except FileNotFoundError:
+                mode = 0o777 if key.startswith(".cas/") else self._folder_mode
+                os.makedirs(os.path.dirname(path), mode, exist_ok=True)
+                os.replace(staged, path)
+        except OSError as error:
+            self.discard(staged)
+            raise explain(error, "write", path) from error
+
+    def discard(self, staged: str) -> None:
+        with suppress(OSError):
+            os.unlink(staged)
+
+    def touch(self, key: str) -> bool:
+        """Make a file count as just written. False if this user may not, or it is absent."""
+        try:
+            os.utime(self._base + key)
+        except OSError:
+            return False
+        return True
+
+    def swap(self, key: str, data: bytes, version: object | None) -> bool:
+        staged = self.stage([data], durable=True)
+        try:
+            with FileLock(self.path(".cas/swap.lock")) as lock:
+                reason = f"another update of {self.path(key)} to end."
+                wait_until(lock.try_acquire, lambda: reason, DEFAULT_TIMEOUT, 0.02)
+                current = self.read(key)
+                if (current and current.version) != version:
+                    return False
+                self.publish(staged, key)
+            while key:  # any folder on the way may be new
+                key = key.rpartition("/")[0]
+                sync_path(self.path(key))
+        except OSError as error:
+            raise explain(error, "update", self.path(key)) from error
+        finally:
+            self.discard(staged)
+        return True
+
+    def delete(self, keys: Sequence[str]) -> None:
+        # An unlink mostly waits for the file system, so here threads do help.
+        map_parallel(self._unlink, list(batched(keys, 256)), 4, patient=len(keys) > 256)
+        for folder in {key.rpartition("/")[0] for key in keys}:
+            with suppress(OSError):
+                while folder and not folder.startswith(".cas"):
+                    os.rmdir(self._base + folder)
+                    folder = folder.rpartition("/")[0]
+
+    def _unlink(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            try:
+                os.unlink(self._base + key)
+            except FileNotFoundError:
+                pass
+            except OSError as error:
+                raise explain(error, "delete", self.path(key)) from error
+
+    def now(self) -> float:
+        try:
+            probe = self.stage([])  # a file server's clock need not agree with this machine's
+        except OSError:
+            return time.time()  # a read-only or full store
+        try:
+            return os.stat(probe).st_mtime
+        except FileNotFoundError:
+            return time.time()  # another gc took the probe for a leftover
+        finally:
+            self.discard(probe)
+
+    def sync(self) -> None:
+        try:
+            sync_file_system(self.location)
+        except OSError as error:
+            raise explain(error, "sync", self.location) from error
+
+    def tidy(self, abandoned: Abandoned) -> Tidied:
+        # Writers hold the lock while they stage, so whatever is staged now has no writer.
+        leftovers = [entry.key for entry in self.list(STAGING)]
+        self._unlink(leftovers)
+        return Tidied(len(leftovers))
+
+
+def _entry(key: str, status: os.stat_result) -> Entry:
+    # `rsync -a` restores old mtimes; ctime tells when the file really arrived.
+    return Entry(key, status.st_size, max(status.st_mtime, status.st_ctime))

@@ -1,0 +1,23 @@
+"""Operating system errors, put in terms of the store."""
+
+import errno
+
+from cas_manifest.errors import AccessDeniedError, CasError, StoreError
+
+_CAUSES = {
+    errno.ENOSPC: "the disk is full. Free some space and run this again",
+    errno.EDQUOT: "the disk quota is used up. Free some space and run this again",
+    errno.EROFS: "the file system is read-only",
+    errno.EACCES: "permission denied. The folder or file is read-only or closed to this user",
+}
+
+
+def explain(error: OSError, action: str, path: str) -> OSError:
+    """The error to raise in place of `error`, which came from trying to `action` `path`."""
+    if isinstance(error, CasError):
+        return error
+    denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+    cause = _CAUSES.get(error.errno or 0, error.strerror or str(error))
+    explained = (AccessDeniedError if denied else StoreError)(f"Cannot {action} {path}: {cause}.")
+    explained.errno = error.errno
+    return explained

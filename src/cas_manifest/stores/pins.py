@@ -1,0 +1,133 @@
+"""Pins: notes in the store that keep objects from gc.
+
+A pin is a family of keys under `.cas/pins/`: `<name>.<n>` for each batch of ids, `<name>.alive`
+for a sign of life, and `<name>.closed` once the work has ended. A listing alone therefore shows
+which pins are open and how old they are.
+"""
+
+import json
+import threading
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Collection
+from contextlib import suppress
+
+from cas_manifest.errors import CasError, FormatError
+from cas_manifest.parallel import batched, map_parallel
+from cas_manifest.stores.backend import Backend, Entry
+
+PINS = ".cas/pins/"
+SILENCE_BEFORE_DROPPING = 24 * 3600.0
+SILENCE_BEFORE_STARTING_AGAIN = 12 * 3600.0
+REFRESH_SECONDS = 600.0
+_IDS_PER_BATCH = 50_000
+
+
+class Pin:
+    """One writer's pin. It is refreshed in the background from its first batch until it closes."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._name = f"{PINS}{uuid.uuid4().hex}"
+        self._batches = 0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._heard = 0.0
+        self._lapsed = False
+
+    def add(self, ids: Collection[str]) -> None:
+        for batch in batched(ids, _IDS_PER_BATCH):
+            with self._lock:
+                self._batches += 1
+                if self._batches == 1:
+                    self._heard = time.time()
+                    threading.Thread(target=self._keep_alive, daemon=True).start()
+                number = self._batches
+            self._write(str(number), json.dumps(batch).encode())
+
+    @property
+    def lapsed(self) -> bool:
+        """Whether it was ever silent for so long that gc may have dropped it."""
+        # The wall clock, because the monotonic one stops while a laptop sleeps.
+        if self._batches and time.time() - self._heard > SILENCE_BEFORE_STARTING_AGAIN:
+            self._lapsed = True
+        return self._lapsed
+
+    def close(self, *, settled: bool = True) -> None:
+        """End the pin. It stays open unless `settled`: a request may still be under way."""
+        self._closed.set()
+        if self._batches and settled:
+            with suppress(CasError):  # the work is done, and an open pin only keeps more
+                self._write("closed", b"")
+
+    def _write(self, part: str, data: bytes) -> None:
+        started = time.time()
+        self._backend.write(f"{self._name}.{part}", [data], len(data))
+        if not self.lapsed:
+            self._heard = max(self._heard, started)
+
+    def _keep_alive(self) -> None:
+        while not self._closed.wait(REFRESH_SECONDS):
+            with suppress(CasError):
+                self._write("alive", b"")
+
+
+class PinReader:
+    """The collector's side of pins."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._done: set[str] = set()
+        self._expired: list[str] = []
+        self.ids: set[str] = set()
+
+    def expire(self, now: float, cutoff: float) -> None:
+        """Disregard closed pins from before `cutoff`, and open ones also silent for a day."""
+        for entries in self._families():
+            limit = cutoff if _is_closed(entries) else min(cutoff, now - SILENCE_BEFORE_DROPPING)
+            if max(entry.modified for entry in entries) <= limit:
+                self._expired += [entry.key for entry in entries]
+        self._done.update(self._expired)
+
+    def drop_expired(self) -> None:
+        # The closing marks go last, or a kill in between would make the rest look open.
+        self._backend.delete([key for key in self._expired if not key.endswith(".closed")])
+        self._backend.delete([key for key in self._expired if key.endswith(".closed")])
+
+    def read(self, *, only_open: bool = False) -> set[str]:
+        """Every id that a pin names now, or did at an earlier read."""
+        fresh = [
+            entry.key
+            for entries in self._families()
+            if not (only_open and _is_closed(entries))
+            for entry in entries
+            if entry.key not in self._done and entry.key.rpartition(".")[2].isdigit()
+        ]
+        map_parallel(self._read_batch, fresh, self._backend.workers)
+        return self.ids
+
+    def _read_batch(self, key: str) -> None:
+        content = self._backend.read(key)
+        try:
+            ids = json.loads(content.data) if content else []
+            if not isinstance(ids, list) or not all(isinstance(each, str) for each in ids):
+                raise ValueError("not a list of ids")
+        except (ValueError, RecursionError) as error:
+            raise FormatError(
+                f"The pin {key} in {self._backend.location} is damaged. "
+                "Remove it while nothing writes to the store."
+            ) from error
+        self.ids.update(ids)
+        self._done.add(key)
+
+    def _families(self) -> Collection[list[Entry]]:
+        families: defaultdict[str, list[Entry]] = defaultdict(list)
+        for entry in self._backend.list(PINS):
+            if name := entry.key.removeprefix(PINS).partition(".")[0]:
+                families[name].append(entry)
+        return families.values()
+
+
+def _is_closed(family: list[Entry]) -> bool:
+    return any(entry.key.endswith(".closed") for entry in family)

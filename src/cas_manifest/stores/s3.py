@@ -1,0 +1,151 @@
+"""A store in a bucket."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from cas_manifest.parallel import batched, map_by_size
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.stores.base import ObjectId, Store
+from cas_manifest.stores.cache import Cache, user_cache_folder
+from cas_manifest.stores.ingest import FilePath, Source, ingest
+from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.objects import Stored, holds
+from cas_manifest.stores.s3_backend import S3Backend
+from cas_manifest.stores.s3_connection import Connection
+from cas_manifest.stores.s3_guard import S3Guard
+from cas_manifest.stores.s3_multipart import PART_BYTES
+from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
+from cas_manifest.stores.writer import current_writer, is_packing
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_FILES_PER_BATCH = 20_000
+
+
+@dataclass
+class S3CasInfo:
+    """Where a store lies. Its keys start with `prefix`, exactly as given, and a `/`."""
+
+    bucket: str
+    prefix: str
+
+
+class S3HashFS(Store):
+    """A store in a bucket, reached through the boto3 client `s3_conn`.
+
+    `local_path` is a folder, created if need be, for the files that `put` and `get` point to.
+    `timeout` is how many seconds a writer waits for gc.
+    """
+
+    def __init__(
+        self,
+        local_path: FilePath,
+        s3_conn: S3Client,
+        s3_cas_info: S3CasInfo,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        backend = S3Backend(Connection(s3_conn), s3_cas_info.bucket, f"{s3_cas_info.prefix}/")
+        self._attach(backend, Layout(), local_path, timeout)
+        self.s3_cas_info = s3_cas_info
+
+    @classmethod
+    def over(
+        cls, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
+    ) -> Self:
+        """A store over a ready backend. Without `cache`, it uses the user's cache folder."""
+        store = cls.__new__(cls)
+        store._attach(backend, layout, cache, timeout)
+        return store
+
+    def _attach(
+        self, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
+    ) -> None:
+        self._s3 = backend
+        self._chosen_cache = cache if cache is None else os.path.realpath(cache)
+        self._timeout = timeout
+        folder = self._chosen_cache or user_cache_folder("objects", self.identity)
+        super().__init__(folder, backend, layout)
+        self.local_path = Path(folder if cache is None else cache)
+        self.s3_cas_info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
+        self.cache = Cache(self.root, layout)
+        self.guard = S3Guard(backend, timeout)
+
+    @property
+    def s3_conn(self) -> S3Client:
+        return self._s3.connection.client
+
+    @s3_conn.setter
+    def s3_conn(self, client: S3Client) -> None:
+        backend = S3Backend(Connection(client), self._s3.bucket, self._s3.prefix)
+        self._attach(backend, self.layout, self._chosen_cache, self._timeout)
+
+    @property
+    def identity(self) -> str:
+        return f"{self._s3.connection.endpoint} {self._s3.location}"
+
+    def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
+        self.cache.ensure()
+        stored, _ = ingest(self.cache.folder, self.layout, source, extension, meter, replace=True)
+        # A new blob is young enough to need no pin, unless it goes up in parts: then it is dated
+        # from the start of the upload.
+        alone = current_writer(self.guard) is None and not is_packing(self.guard)
+        if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id]):
+            self._upload(stored)
+            return stored, False
+        return stored, not self._publish([stored])
+
+    def add_files(
+        self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
+    ) -> list[Stored]:
+        def stage(index: int) -> Stored:
+            return ingest(self.cache.folder, self.layout, paths[index], "", replace=True)[0]
+
+        self.cache.ensure()
+        files: list[Stored] = []
+        with self.writing():
+            for batch in batched(range(len(paths)), _FILES_PER_BATCH):
+                staged = map_by_size(stage, batch, sizes.__getitem__, self.cache.folder.workers)
+                uploaded = self._publish(staged, meter)
+                meter.add(sum(each.size for each in staged) - sum(each.size for each in uploaded))
+                files += staged
+        return files
+
+    def _publish(self, files: list[Stored], meter: Meter = SILENT) -> list[Stored]:
+        """Upload the cached files that the bucket lacks, and give those."""
+        with self.writing() as writer:
+            present = writer.claim({stored.id for stored in files}, every=True)
+            absent = [stored for stored in dict.fromkeys(files) if not holds(present, stored)]
+            writer.confirm()
+            map_by_size(
+                lambda stored: self._upload(stored, meter),
+                absent,
+                lambda stored: stored.size,
+                self._s3.workers,
+            )
+            writer.wrote(stored.id for stored in absent)
+        return absent
+
+    def _upload(self, stored: Stored, meter: Meter = SILENT) -> None:
+        self.objects.write(stored, self.cache.objects.chunks(stored))
+        meter.add(stored.size)
+
+    def local_file(self, stored: Stored) -> str:
+        return self.cache.fetch(stored, self.objects.chunks(stored))
+
+    def delete(self, file: ObjectId) -> None:
+        files = self._files_of(file, every=True)
+        self.objects.delete(files)
+        self.cache.evict(files)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._s3, self.layout, self._chosen_cache, self._timeout
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._attach(*state)

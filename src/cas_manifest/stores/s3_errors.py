@@ -1,0 +1,76 @@
+"""boto3's errors, put in terms of the store.
+
+Only an error's code is passed on. A server's message can quote the access key or the signed
+request, so it is left out, and so is the original exception.
+"""
+
+import re
+
+from botocore import exceptions as boto
+
+from cas_manifest.errors import (
+    AccessDeniedError,
+    CasError,
+    StoreError,
+    StoreNotFoundError,
+    UnreachableError,
+)
+
+BOTO_ERRORS = (boto.ClientError, boto.BotoCoreError)
+BROKEN_BODY = (
+    boto.IncompleteReadError,
+    boto.ResponseStreamingError,
+    boto.ReadTimeoutError,
+    boto.FlexibleChecksumError,
+)
+_BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+
+
+def code_of(error: Exception) -> str:
+    """The S3 error code, or nothing if the server gave none."""
+    if isinstance(error, boto.ClientError):
+        return re.sub(r"\W", "", error.response.get("Error", {}).get("Code", ""))
+    return ""
+
+
+def without_password(endpoint: str) -> str:
+    return re.sub(r"(?<=//)[^/]*@", "", endpoint)
+
+
+def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
+    """The error to raise in place of `error`, which came from trying to `action` `url`."""
+    failed, code = f"Cannot {action} {url}", code_of(error)
+    if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+        return AccessDeniedError(
+            f"{failed}: no complete AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+        )
+    if isinstance(error, boto.ProfileNotFound | boto.ConfigParseError):
+        return AccessDeniedError(f"{failed}: {error}.")
+    if isinstance(error, (boto.ConnectionError, boto.HTTPClientError, *BROKEN_BODY)):
+        return UnreachableError(
+            f"{failed}: the endpoint {without_password(endpoint)} is unreachable or broke the "
+            f"connection ({type(error).__name__}). Check the network and AWS_ENDPOINT_URL."
+        )
+    if isinstance(error, boto.ParamValidationError):
+        return StoreError(f"{failed}: that is not a valid bucket name or key.")
+    if not isinstance(error, boto.ClientError):
+        return StoreError(f"{failed}: {type(error).__name__}. Check the AWS configuration.")
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    if code == "NoSuchBucket":
+        return StoreNotFoundError(
+            f"{failed}: the bucket does not exist at {without_password(endpoint)}. Check its name."
+        )
+    if code in _BAD_CREDENTIALS:
+        return AccessDeniedError(f"{failed}: the credentials were rejected ({code}).")
+    if code == "InvalidObjectState":
+        return StoreError(f"{failed}: it is archived. Restore it in S3 first.")
+    if status == 403:
+        return AccessDeniedError(
+            f"{failed}: access denied ({code}). The credentials need s3:ListBucket and "
+            "s3:GetObject to read, s3:PutObject to write, and s3:DeleteObject for gc."
+        )
+    if status == 507:
+        return StoreError(f"{failed}: the server's disk is full ({code}).")
+    kind = UnreachableError if status >= 500 else StoreError
+    return kind(f"{failed}: the server answered {status} {code}.")

@@ -1,0 +1,124 @@
+"""Moving large objects in parts: several at once, in order, and in bounded memory.
+
+boto3's transfer manager keeps whole parts in memory, and parts grow with the object.
+"""
+
+from __future__ import annotations
+
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, Any
+
+from cas_manifest.parallel import map_parallel
+from cas_manifest.stores.backend import Abandoned, Chunk
+from cas_manifest.stores.s3_errors import BOTO_ERRORS, code_of
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+PART_BYTES = 8 * 1024 * 1024
+MAX_PARTS = 10_000
+_PARTS_AT_ONCE = 3
+
+
+def download(read: Callable[[int, int], Chunk], size: int) -> Iterator[Chunk]:
+    """The `size` bytes that `read(start, length)` gives, fetched a few parts ahead."""
+    if size <= PART_BYTES:
+        yield read(0, size + 1)  # one more, so that an object that has grown fails its hash
+        return
+    ahead: deque[Future[Chunk]] = deque()
+    threads = ThreadPoolExecutor(_PARTS_AT_ONCE)
+    try:
+        for start in range(0, size, PART_BYTES):
+            ahead.append(threads.submit(read, start, PART_BYTES))
+            if len(ahead) == _PARTS_AT_ONCE:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], size: int) -> None:
+    """Upload `chunks` in parts. The object appears only if they end without raising."""
+    summed = getattr(client.meta.config, "request_checksum_calculation", None) == "when_supported"
+    checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if summed else {}
+    started = client.create_multipart_upload(**target, **checksum)
+    target = target | {"UploadId": started["UploadId"]}
+
+    def send(part: tuple[int, bytes | IO[bytes]]) -> Any:
+        number, body = part
+        try:
+            answer: Any = client.upload_part(**target, **checksum, PartNumber=number, Body=body)
+        finally:
+            if not isinstance(body, bytes):
+                body.close()
+        receipt = {name: answer[name] for name in ("ETag", "ChecksumCRC32") if name in answer}
+        return {"PartNumber": number, **receipt}
+
+    try:
+        part_size = max(PART_BYTES, -(-size // MAX_PARTS))
+        parts = map_parallel(send, enumerate(_parts(chunks, part_size), start=1), _PARTS_AT_ONCE)
+        try:
+            client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
+        except BOTO_ERRORS as error:
+            # A repeated request finds no upload if the first one worked and its answer was lost.
+            if code_of(error) != "NoSuchUpload" or not _is_there(client, target, size):
+                raise
+    except BaseException:
+        with suppress(*BOTO_ERRORS):
+            client.abort_multipart_upload(**target)
+        raise
+
+
+def _is_there(client: S3Client, target: dict[str, Any], size: int) -> bool:
+    return client.head_object(Bucket=target["Bucket"], Key=target["Key"])["ContentLength"] == size
+
+
+def _parts(chunks: Iterable[Chunk], part_size: int) -> Iterator[bytes | IO[bytes]]:
+    """Parts of at least `part_size` bytes, but for the last. Large ones wait on disk."""
+    pieces: list[Chunk] = []
+    spool: IO[bytes] | None = None
+    filled = 0
+
+    def finish() -> bytes | IO[bytes]:
+        if spool is None:
+            return b"".join(pieces)
+        spool.seek(0)
+        return spool
+
+    for chunk in chunks:
+        if part_size > PART_BYTES:
+            spool = spool or tempfile.TemporaryFile()  # noqa: SIM115 (closed once it is sent)
+            spool.write(chunk)
+        else:
+            pieces.append(chunk)
+        filled += len(chunk)
+        if filled >= part_size:
+            part, pieces, spool, filled = finish(), [], None, 0
+            yield part
+    if filled:
+        yield finish()
+
+
+def abort_abandoned(client: S3Client, bucket: str, prefix: str, abandoned: Abandoned) -> int:
+    """Abort the unfinished uploads under `prefix` that are `abandoned`, and count them."""
+    # MinIO takes a prefix here for a whole key, so the filtering is done on this side.
+    uploads = [
+        (each["Key"].removeprefix(prefix), each["UploadId"])
+        for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket)
+        for each in page.get("Uploads", ())
+        if each["Key"].startswith(prefix)
+    ]
+    dead = abandoned([key for key, _ in uploads]) if uploads else ()
+    for key, upload_id in uploads:
+        try:
+            if key in dead:
+                client.abort_multipart_upload(Bucket=bucket, Key=prefix + key, UploadId=upload_id)
+        except BOTO_ERRORS as error:
+            if code_of(error) != "NoSuchUpload":
+                raise
+    return sum(key in dead for key, _ in uploads)

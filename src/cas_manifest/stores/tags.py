@@ -1,0 +1,109 @@
+"""Tags: the only mutable thing in a store."""
+
+import uuid
+from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+from datetime import UTC, datetime
+
+from cas_manifest.errors import TagConflictError, UnknownTagError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.ref import Ref
+from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import Name, resolve
+from cas_manifest.stores.tag_files import TagEvent, read_tag, read_tags
+from cas_manifest.stores.tag_names import check_tag_name, tag_key
+from cas_manifest.stores.waiting import whoami
+
+
+class Tags(MutableMapping[str, Ref]):
+    """A store's tags, read afresh at every access.
+
+    A tag keeps the closure of its target from gc. When it is moved or deleted, its old target
+    stays for the grace period.
+    """
+
+    def __init__(self, fs: HashFS) -> None:
+        self._store = as_store(fs)
+
+    def __getitem__(self, name: str) -> Ref:
+        if target := read_tag(self._store, name).id:
+            return Ref(target)
+        raise self._unknown(name)
+
+    def __setitem__(self, name: str, target: Name) -> None:
+        self._change(name, resolve(self._store, target).id, lambda current: None)
+
+    def __delitem__(self, name: str) -> None:
+        def must_exist(current: str | None) -> None:
+            if current is None:
+                raise self._unknown(name)
+
+        must_exist(read_tag(self._store, name).id)
+        self._change(name, None, must_exist)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(read_tags(self._store))
+
+    def __len__(self) -> int:
+        return len(read_tags(self._store))
+
+    def __repr__(self) -> str:
+        return f"Tags({self._store!r})"
+
+    def items(self) -> ItemsView[str, Ref]:
+        return self._snapshot().items()
+
+    def values(self) -> ValuesView[Ref]:
+        return self._snapshot().values()
+
+    def history(self, name: str) -> list[TagEvent]:
+        """Every change of a tag, oldest first. It outlives the tag."""
+        if events := read_tag(self._store, name).events:
+            return list(events)
+        raise self._unknown(name)
+
+    def compare_and_set(self, name: str, expected: Name | None, target: Name | None) -> None:
+        """Set a tag only if it now points at `expected`, or raise `TagConflictError`.
+
+        None means no tag: as `expected` it creates one, and as `target` it deletes one.
+        """
+        expected_id = None if expected is None else resolve(self._store, expected).id
+
+        def must_match(current: str | None) -> None:
+            if current != expected_id:
+                raise TagConflictError(
+                    f"The tag {name!r} in {self._store.location} is {current or 'not set'}, but "
+                    f"was expected to be {expected_id or 'not set'}. It was left as it is."
+                )
+
+        self._change(name, None if target is None else resolve(self._store, target).id, must_match)
+
+    def _change(self, name: str, target: str | None, check: Callable[[str | None], None]) -> None:
+        store = self._store
+        check_tag_name(name, store.layout)
+        token = uuid.uuid4().hex
+        with store.writing() as writer:
+            file = read_tag(store, name)
+            check(file.id)
+            if target is not None:
+                writer.announce({target, file.id or target})
+                writer.require([target], allow_omitted=False)
+            store.mark()
+            store.backend.sync()  # the closure must be on disk before a tag vouches for it
+            while file.id != target:
+                if file.id is not None:
+                    writer.claim([file.id])
+                writer.confirm()
+                event = TagEvent(target, datetime.now(UTC), whoami(), token)
+                data = file._replace(events=(*file.events, event)).encode()
+                if store.backend.swap(tag_key(name), data, file.version):
+                    return
+                file = read_tag(store, name)
+                if any(each.token == token for each in file.events):
+                    return
+                check(file.id)
+
+    def _snapshot(self) -> dict[str, Ref]:
+        return {name: Ref(target) for name, target in read_tags(self._store).items()}
+
+    def _unknown(self, name: str) -> UnknownTagError:
+        return UnknownTagError(f"There is no tag {name!r} in {self._store.location}.")

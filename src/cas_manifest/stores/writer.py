@@ -1,0 +1,149 @@
+"""Operations that write: what each has claimed from gc, and how they nest."""
+
+import os
+import threading
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+
+from cas_manifest.errors import MissingObjectError, UnreachableError
+from cas_manifest.stores.guard import Guard, Protection
+from cas_manifest.stores.objects import Files, Objects
+from cas_manifest.stores.omitted import Omissions
+
+
+class Writer:
+    """One operation. gc removes nothing that it has claimed, nor what that reaches."""
+
+    def __init__(self, objects: Objects, protection: Protection) -> None:
+        self._objects = objects
+        self._protection = protection
+        self._present: set[str] = set()
+        self._settled = True
+        self._holds = 1
+        self._pid = os.getpid()
+        self._ended = False
+        self._followers: list[Writer] = []
+
+    def announce(self, ids: Collection[str]) -> None:
+        """Protect `ids` from now on, whether or not they are present."""
+        self._protection.announce(ids)
+
+    def claim(self, ids: Collection[str], *, every: bool = False) -> Files:
+        """Protect `ids`, and then find those that are present."""
+        self.announce(ids)
+        found = self._objects.find(ids, every=every)
+        self._protection.reuse(found)
+        self._present.update(found)
+        return found
+
+    def absent(self, ids: Iterable[str], *, allow_omitted: bool = True) -> set[str]:
+        """Claim `ids`, and give those that are neither present nor left out by a thin copy."""
+        absent = {each for each in ids if each not in self._present}
+        if absent:
+            absent -= self.claim(absent).keys()
+        if absent and allow_omitted:
+            absent -= Omissions(self._objects.backend).origins.keys()
+        return absent
+
+    def require(self, ids: Iterable[str], *, allow_omitted: bool = True) -> None:
+        """Claim `ids`, and raise `MissingObjectError` if one is absent."""
+        if absent := self.absent(ids, allow_omitted=allow_omitted):
+            raise Omissions(self._objects.backend).absence(min(absent))
+
+    def wrote(self, ids: Iterable[str]) -> None:
+        """Note announced objects as present."""
+        self._present.update(ids)
+
+    def confirm(self) -> None:
+        """Call before writing a manifest or tag: raises if a long silence cost an object."""
+        if self._protection.renew():
+            known, self._present = self._present, set()
+            if lost := known - self.claim(known).keys():
+                raise MissingObjectError(
+                    f"Object {min(lost)} was collected from {self._objects.backend.location} "
+                    "while this process was silent for over twelve hours. Run it again."
+                )
+
+    def _release(self) -> None:
+        with _state.lock:
+            self._holds -= 1
+            if self._holds:
+                return
+        self._protection.close(settled=self._settled)
+
+
+class _ProcessState:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.Lock()
+        self.packing: list[tuple[Guard, Writer]] = []
+
+
+_state = _ProcessState()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_state.reset)
+
+_current: ContextVar[tuple[tuple[Hashable, Writer], ...]] = ContextVar("writers", default=())
+
+
+def current_writer(guard: Guard) -> Writer | None:
+    """The operation on this store that the caller is inside."""
+    for identity, writer in _current.get():
+        if identity == guard.identity and not writer._ended and writer._pid == os.getpid():
+            return writer
+    return None
+
+
+def is_packing(guard: Guard) -> bool:
+    """Whether users' code is packing into this store, on any thread of this process."""
+    return any(other is guard for other, _ in tuple(_state.packing))
+
+
+@contextmanager
+def writing(guard: Guard, objects: Objects) -> Iterator[Writer]:
+    """Begin an operation, or join the one that the caller is inside."""
+    if writer := current_writer(guard):
+        yield writer
+        return
+    writer = Writer(objects, guard.protect())
+    with _state.lock:
+        for other, elder in _state.packing:
+            if other is guard:
+                elder._followers.append(writer)
+                writer._holds += 1
+    token = _current.set((*_current.get(), (guard.identity, writer)))
+    try:
+        yield writer
+    except UnreachableError:
+        writer._settled = False
+        raise
+    finally:
+        _current.reset(token)
+        writer._ended = True
+        if writer._pid == os.getpid():
+            for each in (*writer._followers, writer):
+                each._release()
+
+
+@contextmanager
+def packing(guard: Guard, objects: Objects) -> Iterator[Writer]:
+    """`writing`, around users' code.
+
+    That code may write from threads of its own, which look like separate operations. So each
+    operation that begins meanwhile keeps its pin open until this one has ended.
+    """
+    with writing(guard, objects) as writer:
+        if guard.covers_every_id:
+            yield writer
+            return
+        entry = (guard, writer)
+        with _state.lock:
+            _state.packing.append(entry)
+        try:
+            yield writer
+        finally:
+            with _state.lock, suppress(ValueError):  # a forked child starts with an empty list
+                _state.packing.remove(entry)
