@@ -1,0 +1,92 @@
+"""The list of commands, and what becomes of an error in one."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from cas_manifest.cli import cache, copy, gc, init, lineage, ls, show, tag, unlock, verify
+from cas_manifest.cli.options import STORE_HELP
+from cas_manifest.cli.output import warn
+from cas_manifest.errors import CasError
+
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
+
+COMMANDS: list[Callable[..., None]] = [
+    init.init,
+    ls.ls,
+    show.show,
+    show.cat,
+    tag.tag,
+    lineage.lineage,
+    copy.copy,
+    gc.gc,
+    verify.verify,
+    cache.cache,
+    unlock.unlock,
+]
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            result = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # Python flushes once more as it exits, and would complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise typer.Exit(_PIPE_CLOSED) from None
+        except (CasError, OSError) as error:
+            warn(f"Error: {error}")
+            raise typer.Exit(1) from None
+        except KeyboardInterrupt:
+            warn("Interrupted. The store is consistent, and the command can be run again.")
+            raise typer.Exit(_INTERRUPTED) from None
+        return result
+
+
+app = typer.Typer(
+    name="casm",
+    cls=_Commands,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in COMMANDS:
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"casm {version('cas-manifest')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_command(
+    ctx: typer.Context,
+    store: Annotated[
+        str | None, typer.Option("--store", "-s", metavar="LOCATION", help=STORE_HELP)
+    ] = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Store datasets and models by content, trace their lineage, copy them to S3, prune the rest.
+
+    A NAME is a tag, an id, or the first six or more digits of an id. A LOCATION is a folder or
+    s3://bucket/prefix. Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.
+    """
+    ctx.obj = store
+
+
+def main() -> None:
+    app(prog_name="casm")

@@ -1,0 +1,34 @@
+"""`casm init`."""
+
+from typing import Annotated
+
+import typer
+
+from cas_manifest.cli.options import JsonOption, StoreOption, open_location
+from cas_manifest.cli.output import say, say_json
+
+
+def init(
+    location: Annotated[
+        str | None, typer.Argument(metavar="[LOCATION]", help="A folder or s3://bucket/prefix.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Create a store, or adopt an existing hashfs folder.
+
+    A bucket must exist already. An existing store is left as it is.
+
+    \b
+    Example:
+      casm init ./store
+      export CASM_STORE=./store
+    """
+    from cas_manifest.stores.config import FORMAT_VERSION
+
+    fs = open_location(store if location is None else location, create=True)
+    if as_json:
+        layout = {"depth": fs.depth, "width": fs.width, "algorithm": fs.algorithm}
+        say_json({"location": fs.location, "format": FORMAT_VERSION, **layout})
+    else:
+        say(f"The store at {fs.location} is ready, with {fs.layout}.")

@@ -1,0 +1,99 @@
+"""The options that commands share, and how their values are read."""
+
+import math
+import os
+import re
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cas_manifest.cli.output import report_waiting
+from cas_manifest.errors import CasError, InvalidInputError
+
+if TYPE_CHECKING:
+    from cas_manifest.stores.base import Store
+
+STORE_HELP = "The store: a folder or s3://bucket/prefix.  [default: $CASM_STORE]"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_NUMBER = r"\d+(?:\.\d+)?"
+
+
+def _given_store(ctx: typer.Context, value: str | None) -> str | None:
+    """`--store` may stand before the command or after it."""
+    for location in (value, ctx.find_root().obj):
+        if location is not None:
+            return str(location)
+    return os.environ.get("CASM_STORE") or None
+
+
+def _complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
+    from cas_manifest.stores.tag_files import read_tags
+
+    location = ctx.params.get("store") or ctx.find_root().params.get("store")
+    try:
+        tags = read_tags(open_location(location or os.environ.get("CASM_STORE")))
+    except (CasError, typer.BadParameter):
+        return []
+    return [name for name in tags if name.startswith(incomplete)]
+
+
+def name_argument(metavar: str, help_text: str) -> typer.models.ArgumentInfo:
+    """An argument that names an artifact, and that the shell completes from the tags."""
+    return typer.Argument(  # type: ignore[no-any-return]
+        metavar=metavar, help=help_text, autocompletion=_complete_name, show_default=False
+    )
+
+
+StoreOption = Annotated[
+    str | None,
+    typer.Option("--store", "-s", metavar="LOCATION", callback=_given_store, help=STORE_HELP),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", "-n", help="Show what would happen, and change nothing.")
+]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
+NameArgument = Annotated[str, name_argument("NAME", "A tag, an id or an id prefix.")]
+NamesArgument = Annotated[list[str], name_argument("NAME...", "Tags, ids or id prefixes.")]
+
+
+def open_location(location: str | None, *, create: bool = False) -> "Store":
+    """Open a store that the user named."""
+    from cas_manifest.stores.opening import open_store
+    from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
+
+    if location is None:
+        raise typer.BadParameter("name a store with --store or CASM_STORE.", param_hint="--store")
+    report_waiting()
+    try:
+        timeout = float(os.environ.get("CASM_TIMEOUT") or DEFAULT_TIMEOUT)
+    except ValueError:
+        timeout = math.nan
+    if not timeout >= 0:
+        raise InvalidInputError("CASM_TIMEOUT must be a number of seconds.")
+    return open_store(location, create=create, timeout=timeout)
+
+
+def parse_duration(text: str, option: str) -> timedelta:
+    """`7d`, `1h30m` or `0`. Any other number needs its unit, because a wrong guess deletes."""
+    compact = text.replace(" ", "")
+    try:
+        if compact == "0" or re.fullmatch(f"({_NUMBER}[smhdw])+", compact):
+            parts = re.findall(rf"({_NUMBER})(\D)", compact)
+            return timedelta(seconds=sum(float(number) * _SECONDS[unit] for number, unit in parts))
+    except OverflowError:
+        pass
+    raise typer.BadParameter(
+        f"{text!r} is no duration. Write a number and one of s, m, h, d or w, such as 7d; or 0.",
+        param_hint=option,
+    )
+
+
+def parse_size(text: str, option: str) -> int:
+    """`500MB`, `2GiB`, `2G` (which is binary) or a number of bytes."""
+    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(i?b?)|b?)", text.strip().lower())
+    if not match or len(match[1]) > 20:
+        raise typer.BadParameter(f"{text!r} is no size. Write 500MB, 2GiB or 0.", param_hint=option)
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)

@@ -1,0 +1,127 @@
+"""Printing. Users' text is escaped here, so that none of it acts on a terminal."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.text import format_bytes, printable
+
+if TYPE_CHECKING:
+    import rich.progress
+
+    from cas_manifest.progress import Progress, ProgressCallback
+
+_SECONDS_BEFORE_A_BAR = 0.3
+
+
+def say(line: str = "") -> None:
+    """Print one line of the result."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def warn(line: str) -> None:
+    """Print one line that is not part of the result."""
+    print(printable(line), file=sys.stderr)
+
+
+def say_json(result: object) -> None:
+    """Print strict JSON: sets are sorted, and `NaN` and `Infinity` become strings."""
+    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if hasattr(value, "_asdict"):
+        return _plain(value._asdict())
+    if hasattr(value, "__dataclass_fields__"):
+        return _plain({name: getattr(value, name) for name in value.__dataclass_fields__})
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return list(map(_plain, value)) if isinstance(value, Iterable) else value.isoformat()
+
+
+def say_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], right: Collection[str] = ()
+) -> None:
+    """Print aligned columns. Those whose header is in `right` are aligned to the right."""
+    table = [list(header), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        cells = (
+            cell.rjust(width) if name in right else cell.ljust(width)
+            for name, cell, width in zip(header, row, widths, strict=True)
+        )
+        say("  ".join(cells).rstrip())
+
+
+def confirm(question: str) -> None:
+    """Return only if the user says yes."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InvalidInputError("There is no terminal to ask on. Pass --yes to go ahead.")
+    sys.stdout.flush()
+    print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        warn("Nothing was changed.")
+        raise typer.Exit(1)
+
+
+@cache
+def report_waiting() -> None:
+    """Show the library's notes on what it is waiting for."""
+    import logging
+
+    class Notes(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            warn(record.getMessage())
+
+    logging.getLogger("cas_manifest").addHandler(Notes(logging.WARNING))
+
+
+@contextmanager
+def progress_bar() -> Iterator["ProgressCallback | None"]:
+    """A callback that draws a bar once work has taken a moment. None where there is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    with ExitStack() as shown:
+        started = time.monotonic()
+        bars: list[rich.progress.Progress] = []
+
+        def update(state: "Progress") -> None:
+            if time.monotonic() - started < _SECONDS_BEFORE_A_BAR:
+                return
+            if not bars:
+                bars.append(shown.enter_context(_new_bar()))
+            spell = format_bytes if state.unit == "bytes" else "{:,}".format
+            amount = " of ".join(spell(n) for n in (state.done, state.total) if n is not None)
+            bar = bars[0]
+            bar.tasks[0].total = state.total  # `update` would take None to mean "unchanged"
+            bar.update(
+                bar.task_ids[0], description=state.stage, completed=state.done, amount=amount
+            )
+
+        yield update
+
+
+def _new_bar() -> "rich.progress.Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TimeElapsedColumn
+
+    columns = ("{task.description}", BarColumn(), "{task.fields[amount]}", TimeElapsedColumn())
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    bar.add_task("", amount="")
+    return bar

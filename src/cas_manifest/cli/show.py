@@ -1,0 +1,55 @@
+"""`casm show` and `casm cat`."""
+
+import json
+import sys
+
+from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
+from cas_manifest.cli.output import say, say_json
+from cas_manifest.text import format_bytes
+
+
+def show(name: NameArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+    """Show an artifact's type, size, tags and fields.
+
+    \b
+    Example:
+      casm show prod/model
+    """
+    from cas_manifest.graph.reader import read_node
+    from cas_manifest.graph.walker import node_facts, tags_by_id
+    from cas_manifest.stores.names import resolve
+
+    fs = open_location(store)
+    object_id = resolve(fs, name).id
+    node = read_node(fs, object_id)
+    tags = tags_by_id(fs).get(object_id, [])
+    if as_json:
+        say_json({"id": object_id, **node_facts(node, tags)})
+        return
+    say(f"id    {object_id}")
+    say(f"type  {node.type or node.kind}")
+    say(f"size  {format_bytes(node.size or 0)}")
+    if tags:
+        say(f"tags  {', '.join(tags)}")
+    if node.manifest:
+        for line in json.dumps(node.manifest.value, indent=2, ensure_ascii=False).split("\n"):
+            say(line)
+
+
+def cat(name: NameArgument, store: StoreOption = None) -> None:
+    """Write an object's stored bytes to standard output.
+
+    The last of them are written only if the whole hashes to its id.
+
+    \b
+    Example:
+      casm cat 3b8b1f > manifest.json
+    """
+    from cas_manifest.stores.names import resolve
+
+    fs = open_location(store)
+    held: bytes | memoryview = b""
+    for chunk in fs.objects.chunks(fs.locate(resolve(fs, name).id)):
+        sys.stdout.buffer.write(held)
+        held = chunk
+    sys.stdout.buffer.write(held)

@@ -1,0 +1,1 @@
+"""The graph that Refs make, read from stored bytes alone."""

@@ -1,0 +1,103 @@
+"""The walker: everything that some roots reach, as plain adjacency."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from cas_manifest.errors import CasError
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.ids import short
+from cas_manifest.stores.names import Resolved
+
+_STEPS_TO_SHOW = 8
+
+
+@dataclass
+class Closure:
+    """The roots, and a node for every object that they reach."""
+
+    reader: Reader
+    roots: Sequence[Resolved]
+    nodes: dict[str, Node]
+
+    def of_kind(self, *kinds: str) -> list[str]:
+        return [each for each, node in self.nodes.items() if node.kind in kinds]
+
+    def require_readable(self, *, allow_missing: bool = False) -> None:
+        """Raise for an unreadable or missing object, with the path from its root."""
+        for each in self.of_kind("unreadable", *(() if allow_missing else ("missing",))):
+            error: CasError = self.reader.errors.get(each) or self.reader.omissions.absence(each)
+            raise type(error)(f"{error} It is reached by: {self.describe_path(each)}.")
+
+    def describe_path(self, target: str) -> str:
+        """A shortest path from a root to `target`, in words."""
+        parents: dict[str, str | None] = {root.id: None for root in self.roots}
+        queue = deque(parents)
+        while target not in parents:
+            current = queue.popleft()
+            for child in self.nodes[current].children:
+                if child not in parents:
+                    parents[child] = current
+                    queue.append(child)
+        path = [target]
+        while (parent := parents[path[-1]]) is not None:
+            path.append(parent)
+        steps = [f"{self.nodes[each].type or ''} {short(each)}".strip() for each in reversed(path)]
+        if len(steps) > _STEPS_TO_SHOW:
+            steps[_STEPS_TO_SHOW // 2 : -_STEPS_TO_SHOW // 2] = ["..."]
+        tags = [f"tag {root.tag!r}" for root in self.roots if root.id == path[-1] and root.tag]
+        return " -> ".join(tags[:1] + steps)
+
+
+def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool = False) -> Closure:
+    """Walk from `roots`, a level at a time.
+
+    With `list_files`, `reader.listing` then holds every file of every object that is present.
+    """
+    nodes: dict[str, Node] = {}
+    opaque: dict[str, None] = {}
+    level: Collection[str] = dict.fromkeys(root.id for root in roots)
+    while level:
+        found = reader.read(level)
+        nodes.update(found)
+        level = {ref: None for node in found.values() for ref in node.refs if ref not in nodes}
+        opaque.update((blob, None) for node in found.values() for blob in node.blobs)
+    # Last, because being opaque belongs to the edge: a plain Ref may also have reached it.
+    blobs = [each for each in opaque if each not in nodes]
+    if list_files:
+        reader.listing = reader.store.objects.find([*nodes, *blobs], every=True)
+        gone = [each for each in nodes if each not in reader.listing]
+        nodes.update((each, reader.absent(each)) for each in gone)
+    nodes.update(reader.locate(blobs))
+    return Closure(reader, roots, nodes)
+
+
+def reachable(nodes: Mapping[str, Node], roots: Iterable[str]) -> set[str]:
+    """The ids that `roots` reach among nodes that have been read already."""
+    seen = set(roots)
+    pending = list(seen)
+    while pending:
+        for child in nodes[pending.pop()].children:
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return seen
+
+
+def parents_first(nodes: Mapping[str, Node]) -> list[list[str]]:
+    """The ids in layers, each before all that it refers to. The leaves make up the last one."""
+    inner = {each: children for each, node in nodes.items() if (children := node.children)}
+    referrers = Counter(
+        child for children in inner.values() for child in children if child in inner
+    )
+    layers, layer = [], [each for each in inner if each not in referrers]
+    while layer:
+        layers.append(layer)
+        layer = []
+        for parent in layers[-1]:
+            for child in inner[parent]:
+                if child in inner:
+                    referrers[child] -= 1
+                    if not referrers[child]:
+                        layer.append(child)
+    return [*layers, [each for each in nodes if each not in inner]]

@@ -1,0 +1,193 @@
+"""Reading objects to learn whether they are manifests, and what they refer to."""
+
+import sys
+from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from cas_manifest.errors import (
+    CasError,
+    IntegrityError,
+    LimitError,
+    MissingObjectError,
+    StoreError,
+    UnreachableError,
+)
+from cas_manifest.ids import is_hex
+from cas_manifest.manifest import (
+    HEAD_BYTES,
+    Manifest,
+    check_size,
+    opens_like_manifest,
+    parse_manifest,
+)
+from cas_manifest.parallel import batched, map_parallel
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.stores.backend import Content
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.hashing import corrupt
+from cas_manifest.stores.objects import Files, Stored
+from cas_manifest.stores.omitted import Omissions
+
+_IDS_PER_BATCH = 5000
+
+Kind = Literal["manifest", "blob", "missing", "omitted", "unreadable"]
+
+
+class Node(NamedTuple):
+    """What is known of one object."""
+
+    kind: Kind
+    type: str | None = None
+    size: int | None = None
+    refs: tuple[str, ...] = ()
+    """The targets of its plain Refs, which are read in turn."""
+    blobs: tuple[str, ...] = ()
+    """The targets of its BlobRefs."""
+    manifest: Manifest | None = None
+    """Kept only by a reader that was asked to."""
+
+    @property
+    def children(self) -> tuple[str, ...]:
+        return self.refs + self.blobs
+
+
+MISSING = Node("missing")
+OMITTED = Node("omitted")
+UNREADABLE = Node("unreadable")
+
+Visitor = Callable[[str, bytes, Manifest | None], None]
+
+
+class Reader:
+    """Reads objects in bulk. Why one was `unreadable` is in `errors`.
+
+    `listing` saves lookups and is added to, but is never taken as proof of absence. `visit` is
+    given the verified bytes of each object that is read whole. With `remember`, no object is read
+    twice.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        listing: Files | None = None,
+        keep_manifests: bool = False,
+        remember: bool = False,
+        visit: Visitor | None = None,
+        meter: Meter = SILENT,
+    ) -> None:
+        self.store = store
+        self.errors: dict[str, CasError] = {}
+        self._objects = store.objects
+        self._layout = store.layout
+        self.listing = {} if listing is None else listing
+        self._keep_manifests = keep_manifests
+        self._known: dict[str, Node] | None = {} if remember else None
+        self._visit = visit
+        self._meter = meter
+
+    @cached_property
+    def omissions(self) -> Omissions:
+        return Omissions(self.store.backend)
+
+    def read(self, ids: Collection[str]) -> dict[str, Node]:
+        """A node for each of `ids`."""
+        known, nodes = self._known, {}
+        if known:
+            nodes = {each: known[each] for each in ids if each in known}
+            ids = [each for each in ids if each not in nodes]
+        for batch in batched(ids, _IDS_PER_BATCH):
+            found = self._read_batch(batch)
+            if known is not None:
+                known.update((each, node) for each, node in found.items() if node.size is not None)
+            nodes.update(found)
+            self._meter.add(len(batch))
+        return nodes
+
+    def locate(self, ids: Collection[str]) -> dict[str, Node]:
+        """A node for each of `ids` as an opaque blob. Nothing is read."""
+        listed = self.listing
+        listed.update(self._objects.find((each for each in ids if each not in listed), every=True))
+        return {
+            each: Node("blob", None, listed[each][0].size) if each in listed else self.absent(each)
+            for each in ids
+        }
+
+    def _read_batch(self, ids: list[str]) -> dict[str, Node]:
+        # A manifest has no extension, so most reads need no lookup first.
+        workers = self._objects.backend.workers
+        guesses = map_parallel(self._read_likely_file, ids, workers)
+        nodes = {each: node for each, node in zip(ids, guesses, strict=True) if node is not None}
+        if len(nodes) < len(ids):
+            found = self._objects.find(each for each in ids if each not in nodes)
+            files = [stored[0] for stored in found.values()]
+            read = map_parallel(lambda each: self._read(each.id, each.extension), files, workers)
+            nodes |= {each.id: node for each, node in zip(files, read, strict=True) if node}
+            return {each: nodes.get(each) or self.absent(each) for each in ids}
+        return nodes
+
+    def absent(self, object_id: str) -> Node:
+        return OMITTED if object_id in self.omissions.origins else MISSING
+
+    def _read_likely_file(self, object_id: str) -> Node | None:
+        if files := self.listing.get(object_id):
+            return self._read(object_id, files[0].extension)
+        if len(object_id) == self._layout.digest_length and is_hex(object_id):
+            return self._read(object_id, "")
+        return None
+
+    def _read(self, object_id: str, extension: str) -> Node | None:
+        try:
+            head = self._objects.backend.read(self._layout.key(object_id, extension), HEAD_BYTES)
+            if head is None:
+                return None
+            if head.size > HEAD_BYTES:
+                data = self._rest(Stored(object_id, extension, head.size), head)
+                if data is None:
+                    return Node("blob", None, head.size)
+            elif self._layout.new_hash(data := head.data).hexdigest() != object_id:
+                raise corrupt(object_id, self.store.location)
+            manifest = parse_manifest(data, self._layout.digest_length)
+        except MissingObjectError:
+            return None
+        except UnreachableError:
+            raise
+        except LimitError as error:
+            self.errors[object_id] = LimitError(f"Object {object_id} cannot be read. {error}")
+            return UNREADABLE
+        except (IntegrityError, StoreError) as error:
+            self.errors[object_id] = error.with_traceback(None)
+            return UNREADABLE
+        if self._visit:
+            self._visit(object_id, data, manifest)
+        if manifest is None:
+            return Node("blob", None, len(data))
+        refs: list[str] = []
+        blobs: list[str] = []
+        for target, _, blob_size in manifest.links:
+            (refs if blob_size is None else blobs).append(target)
+        kept = manifest if self._keep_manifests else None
+        title = sys.intern(manifest.title)
+        return Node("manifest", title, len(data), tuple(refs), tuple(blobs), kept)
+
+    def _rest(self, stored: Stored, head: Content) -> bytes | None:
+        """All of a large object, or None if its head shows that it is a blob."""
+        if opens_like_manifest(head.data):
+            check_size(stored.size)
+            return b"".join(self._objects.chunks(stored))
+        if not head.data.strip(b"\0"):  # what a crash leaves of an unsynced file
+            for _ in self._objects.chunks(stored):
+                pass
+        return None
+
+
+def read_node(store: Store, object_id: str) -> Node:
+    """One blob, or one manifest with its fields. Raises if the object is absent or unreadable."""
+    reader = Reader(store, keep_manifests=True)
+    node = reader.read([object_id])[object_id]
+    if node.kind == "unreadable":
+        raise reader.errors[object_id]
+    if node.size is None:
+        raise reader.omissions.absence(object_id)
+    return node

@@ -1,0 +1,88 @@
+"""The closure of some artifacts, for people and programs to look at."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import Names, resolve_all
+from cas_manifest.stores.tag_files import read_tags
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+def walk(fs: HashFS, *roots: Names, progress: ProgressCallback | None = None) -> nx.DiGraph[str]:
+    """The graph of everything that `roots` reach. It needs none of the classes that wrote it.
+
+    Nodes are ids, with `kind` (`manifest`, `blob`, `missing` or `omitted`), `type`, `size`, `tags`
+    and a manifest's fields as `value`. An edge goes from a manifest to what it refers to, and its
+    `fields` lists the paths that hold the Ref. `graph.graph["roots"]` lists the roots' ids.
+    """
+    store = as_store(fs)
+    closure = trace(store, roots, progress)
+    return to_digraph(closure.nodes, tags_by_id(store), [root.id for root in closure.roots])
+
+
+def trace(
+    store: Store, roots: Iterable[Names], progress: ProgressCallback | None = None
+) -> Closure:
+    """What `walk` gives, with each node's manifest and without networkx."""
+    reader = Reader(store, keep_manifests=True, meter=Meter(progress, "Reading"))
+    closure = find_closure(reader, resolve_all(store, roots))
+    closure.require_readable(allow_missing=True)
+    for root in closure.roots:
+        if root.tag is None and closure.nodes[root.id].kind == "missing":
+            raise reader.omissions.absence(root.id)
+    return closure
+
+
+def tags_by_id(store: Store) -> dict[str, list[str]]:
+    """The names of the tags on each tagged object, sorted."""
+    tags = defaultdict(list)
+    for name, target in read_tags(store).items():
+        tags[target].append(name)
+    return dict(tags)
+
+
+def to_digraph(
+    nodes: Mapping[str, Node], tags: Mapping[str, list[str]], roots: Iterable[str]
+) -> nx.DiGraph[str]:
+    """`nodes`, which hold their manifests, and the edges among them."""
+    import networkx as nx
+
+    graph: nx.DiGraph[str] = nx.DiGraph(roots=list(dict.fromkeys(roots)))
+    graph.add_nodes_from((each, node_facts(node, tags.get(each))) for each, node in nodes.items())
+    graph.add_edges_from(
+        (each, target, {"fields": fields})
+        for each, node in nodes.items()
+        if node.manifest
+        for target, fields in fields_by_target(node).items()
+        if target in nodes
+    )
+    return graph
+
+
+def node_facts(node: Node, tags: list[str] | None) -> dict[str, Any]:
+    return {
+        "kind": node.kind,
+        "type": node.type,
+        "size": node.size,
+        "tags": tags or [],
+        "value": node.manifest.value if node.manifest else None,
+    }
+
+
+def fields_by_target(node: Node) -> dict[str, list[str]]:
+    """For each object that a node refers to, the paths that hold the Ref."""
+    fields: dict[str, list[str]] = {}
+    for target, path, _ in node.manifest.links if node.manifest else ():
+        fields.setdefault(target, []).append(path)
+    return fields

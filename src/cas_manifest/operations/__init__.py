@@ -1,0 +1,1 @@
+"""What can be done to a store: one verb a file."""

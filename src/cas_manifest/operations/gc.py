@@ -1,0 +1,219 @@
+"""Deleting what nothing refers to, while others go on writing."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import NamedTuple
+
+from cas_manifest.errors import (
+    FormatError,
+    IntegrityError,
+    InvalidInputError,
+    LimitError,
+    MissingObjectError,
+    StoreError,
+    UnreachableError,
+    UnsafeCollectionError,
+)
+from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.parallel import batched
+from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.guard import Sweep
+from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import Names, Resolved, resolve_all
+from cas_manifest.stores.pins import PinReader
+from cas_manifest.stores.tag_files import read_tags
+from cas_manifest.stores.writer import current_writer
+
+DEFAULT_GRACE = timedelta(days=7)
+_IDS_PER_DELETE = 4000
+
+
+class TypeTotal(NamedTuple):
+    objects: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class GcReport:
+    """What gc deleted, or in a dry run would delete."""
+
+    garbage: frozenset[str]
+    bytes: int
+    by_type: Mapping[str, TypeTotal] = field(default_factory=dict)
+    kept: int = 0
+    leftovers: int = 0
+    """How many temporary files and unfinished uploads were cleared."""
+    notes: tuple[str, ...] = ()
+    dry_run: bool = False
+
+
+def collect_garbage(
+    fs: HashFS,
+    keep: Names = (),
+    *,
+    grace: timedelta = DEFAULT_GRACE,
+    dry_run: bool = False,
+    allow_missing: bool = False,
+    only: Collection[str] | None = None,
+    progress: ProgressCallback | None = None,
+) -> GcReport:
+    """Delete every object that no root reaches, parents first.
+
+    The roots are the tags, `keep`, work in progress, and whatever was written, reused or untagged
+    within `grace`. If an object under a root is unreadable, or one under a tag or `keep` is missing
+    (unless `allow_missing`), nothing is deleted. `only` limits the deletion to those ids, such as
+    the `garbage` of a dry run that someone has approved.
+    """
+    store = as_store(fs)
+    if not isinstance(grace, timedelta) or grace < timedelta(0):
+        raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
+    if current_writer(store.guard) and not dry_run:
+        raise InvalidInputError("gc cannot run inside a write to the same store.")
+    collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
+
+    if dry_run:
+        collection.survey(grace, only)
+        return collection.report(collection.mark(), dry_run=True)
+    collection.named_roots()  # refuse before any file is added to a folder that is no store
+    with store.guard.sweep() as sweep:
+        collection.survey(grace, only, drop_pins=True)
+        candidates = collection.mark()
+        collection.spared |= sweep.exclude_writers(candidates, collection.listing)
+        garbage = collection.mark(among=candidates) if candidates else {}
+        collection.delete(garbage, sweep)
+        tidied = store.backend.tidy(collection.abandoned)
+        return collection.report(garbage, leftovers=tidied.leftovers, notes=tidied.notes)
+
+
+class _Collection:
+    def __init__(
+        self,
+        store: Store,
+        keep: list[Resolved],
+        allow_missing: bool,
+        progress: ProgressCallback | None,
+    ) -> None:
+        self._store = store
+        self._keep = keep
+        self._allow_missing = allow_missing
+        self._progress = progress
+        self._pins = PinReader(store.backend)
+        self.spared: set[str] = set()
+
+    def survey(
+        self, grace: timedelta, only: Collection[str] | None, *, drop_pins: bool = False
+    ) -> None:
+        """List the store. Pins expire first, so that the listing shows what they stood for."""
+        now = self._store.backend.now()
+        # At zero, a clock that counts whole seconds must not make anything look young.
+        cutoff = now - grace.total_seconds() if grace else math.inf
+        self._pins.expire(now, cutoff)
+        if drop_pins:
+            self._pins.drop_expired()
+        self.listing = self._store.objects.listing()
+        self._eligible = self.listing if only is None else frozenset(only)
+        self.spared = {
+            each
+            for each, files in self.listing.items()
+            for stored in files
+            if stored.modified > cutoff
+        }
+        meter = Meter(self._progress, "Reading", len(self.listing))
+        self._reader = Reader(self._store, listing=dict(self.listing), remember=True, meter=meter)
+
+    def named_roots(self) -> list[Resolved]:
+        with _refusing():
+            tags = read_tags(self._store)
+        if not tags and not self._keep:
+            raise UnsafeCollectionError(
+                f"gc deleted nothing: {self._store.location} has no tags, so all of it would "
+                "count as garbage. Tag what you need (`casm tag NAME ID`), or name it with keep."
+            )
+        return [*(Resolved(target, name) for name, target in tags.items()), *self._keep]
+
+    def mark(self, among: Collection[str] | None = None) -> dict[str, Node]:
+        """The listed objects that no root reaches."""
+        # Pins before tags: a writer that moves a tag in between has pinned its old target.
+        with _refusing():
+            pinned = self._pins.read()
+        named = self.named_roots()
+        with _refusing():
+            closure = find_closure(self._reader, named)
+            closure.require_readable(allow_missing=self._allow_missing)
+            unmarked = [each for each in among or self.listing if each not in closure.nodes]
+            unapproved = (each for each in unmarked if each not in self._eligible)
+            others = [Resolved(each) for each in {*pinned, *self.spared, *unapproved}]
+            closure = find_closure(self._reader, others)
+            closure.require_readable(allow_missing=True)
+        return self._reader.read([each for each in unmarked if each not in closure.nodes])
+
+    def delete(self, garbage: dict[str, Node], sweep: Sweep) -> None:
+        meter = Meter(self._progress, "Deleting", len(garbage))
+        for layer in _deletion_order(garbage):
+            for batch in batched(layer, _IDS_PER_DELETE):
+                sweep.confirm()
+                self._store.objects.delete(file for each in batch for file in self.listing[each])
+                meter.add(len(batch))
+
+    def abandoned(self, keys: Collection[str]) -> set[str]:
+        """Of keys with unfinished writes, those that are this store's and have no live writer."""
+        # A writer pins before it starts an upload, so pins read after the uploads show them all.
+        pins = PinReader(self._store.backend)
+        pins.read(only_open=True)
+        parsed = {key: self._store.layout.parse(key) for key in keys}
+        return {key for key, found in parsed.items() if found and found[0] not in pins.ids}
+
+    def report(
+        self,
+        garbage: dict[str, Node],
+        *,
+        dry_run: bool = False,
+        leftovers: int = 0,
+        notes: tuple[str, ...] = (),
+    ) -> GcReport:
+        counts: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        for each, node in garbage.items():
+            label = node.type or ("unreadable" if node.kind == "unreadable" else "blob")
+            counts[label] += 1
+            for stored in self.listing[each]:
+                sizes[label] += stored.size
+        by_type = {label: TypeTotal(counts[label], size) for label, size in sizes.most_common()}
+        kept = len(self.listing) - len(garbage)
+        return GcReport(frozenset(garbage), sizes.total(), by_type, kept, leftovers, notes, dry_run)
+
+
+def _deletion_order(garbage: dict[str, Node]) -> Iterable[list[str]]:
+    layers = parents_first(garbage)
+    early = {each for each, node in garbage.items() if node.kind == "unreadable"}
+    if not early:
+        return layers
+    # An unreadable object may refer to anything, so it goes as soon as its referrers have gone.
+    for layer in reversed(layers):
+        early.update(each for each in layer if not early.isdisjoint(garbage[each].children))
+    return [
+        [each for each in layer if (each in early) == first]
+        for first in (True, False)
+        for layer in layers
+    ]
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UnreachableError:
+        raise
+    except MissingObjectError as error:
+        raise UnsafeCollectionError(
+            f"gc deleted nothing. {error} Restore it, or allow missing objects."
+        ) from error
+    except (FormatError, IntegrityError, LimitError, StoreError) as error:
+        raise UnsafeCollectionError(f"gc deleted nothing. {error}") from error

@@ -1,0 +1,92 @@
+"""Moving files that do not depend on one another between two stores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+
+from cas_manifest.graph.reader import Node
+from cas_manifest.parallel import map_by_size
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.stores.backend import Chunk
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.objects import Stored
+
+_FILES_PER_BATCH = 500
+_BYTES_PER_BATCH = 256 * 1024 * 1024
+
+
+def transfer(
+    origin: Store,
+    target: Store,
+    files: Sequence[Stored],
+    verified: Mapping[str, bytes],
+    meter: Meter = SILENT,
+) -> None:
+    """Move `files`, hashing each. Those in `verified` have been read and hashed already."""
+    source, destination = origin.objects, target.objects
+
+    def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk in chunks:
+            yield chunk
+            meter.add(len(chunk))
+
+    def move(stored: Stored) -> None:
+        data = verified.get(stored.id)
+        known = data is not None and len(data) == stored.size
+        destination.write(stored, counted([data] if data and known else source.chunks(stored)))
+
+    workers = max(source.backend.workers, destination.backend.workers)
+    map_by_size(move, files, lambda stored: stored.size, workers)
+
+
+def transfer_on(
+    executor: Executor,
+    origin: Store,
+    target: Store,
+    files: Sequence[Stored],
+    nodes: Mapping[str, Node],
+    meter: Meter,
+) -> None:
+    """`transfer`, in batches on an executor's workers. Returns once all have arrived."""
+    futures = []
+    try:
+        for batch in _batches(files):
+            children = {child for stored in batch for child in nodes[stored.id].children}
+            futures.append(executor.submit(_Batch(origin, target, batch, children)))
+        for future in futures:
+            meter.add(future.result())
+    except BaseException:
+        for future in futures:
+            future.cancel()
+        raise
+
+
+class _Batch:
+    """One worker's task. It is a callable because Dask would search through plain arguments."""
+
+    def __init__(self, origin: Store, target: Store, files: list[Stored], children: set[str]):
+        self._job = (origin, target, files, children)
+
+    def __call__(self) -> int:
+        origin, target, files, children = self._job
+        # A worker can outlive the caller and its protection, so it makes its own claim.
+        with target.writing() as writer:
+            writer.announce({*children, *(stored.id for stored in files)})
+            writer.require(children)
+            transfer(origin, target, files, {})
+            target.backend.sync()
+        return sum(stored.size for stored in files)
+
+
+def _batches(files: Sequence[Stored]) -> Iterator[list[Stored]]:
+    batch: list[Stored] = []
+    size = 0
+    for stored in files:
+        batch.append(stored)
+        size += stored.size
+        if len(batch) >= _FILES_PER_BATCH or size >= _BYTES_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

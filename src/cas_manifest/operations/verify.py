@@ -1,0 +1,122 @@
+"""Rehashing what is stored, and restoring what is damaged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError, UnreachableError
+from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.reader import Reader
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.operations.repair import restore
+from cas_manifest.parallel import map_by_size
+from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import Names, Resolved, resolve_all
+from cas_manifest.stores.objects import Stored
+from cas_manifest.stores.tag_files import read_tags
+
+
+@dataclass(frozen=True)
+class VerifyReport:
+    """What verify found. `corrupt` includes what could not be read at all; `reasons` says why."""
+
+    checked: int
+    missing: frozenset[str]
+    corrupt: frozenset[str]
+    omitted: frozenset[str] = frozenset()
+    repaired: frozenset[str] = frozenset()
+    reasons: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return not self.missing and not self.corrupt
+
+
+def verify(
+    fs: HashFS,
+    *roots: Names,
+    repair_from: HashFS | None = None,
+    progress: ProgressCallback | None = None,
+) -> VerifyReport:
+    """Rehash every file that `roots` reach, or with no root every file in the store.
+
+    With `repair_from`, what is missing or corrupt is restored from that store, as far as it has
+    sound copies. The report is of the state afterwards.
+    """
+    store = as_store(fs)
+    check = _Check(store, resolve_all(store, roots) if roots else None, progress)
+    report = check.run()
+    repaired: set[str] = set()
+    # A restored manifest or a replaced one can bring more damage to light.
+    while repair_from is not None and not report.ok:
+        damaged = (report.missing | report.corrupt) - repaired
+        if not (restored := restore(store, as_store(repair_from), damaged, check.bad_files)):
+            break
+        repaired |= restored
+        report = check.run()
+    return replace(report, repaired=frozenset(repaired))
+
+
+class _Check:
+    def __init__(
+        self, store: Store, roots: Sequence[Resolved] | None, progress: ProgressCallback | None
+    ) -> None:
+        self._store = store
+        self._roots = roots
+        self._progress = progress
+        self._sound: set[tuple[str, str]] = set()
+        self.bad_files: list[Stored] = []
+
+    def run(self) -> VerifyReport:
+        closure = self._closure()
+        listing = closure.reader.listing
+        reasons = {each: str(closure.reader.errors[each]) for each in closure.of_kind("unreadable")}
+        files = [
+            stored
+            for each in closure.nodes
+            for stored in listing.get(each, ())
+            if stored[:2] not in self._sound
+        ]
+        meter = Meter(self._progress, "Hashing", sum(stored.size for stored in files), "bytes")
+        self.bad_files = []
+
+        def rehash(stored: Stored) -> None:
+            try:
+                for chunk in self._store.objects.chunks(stored):
+                    meter.add(len(chunk))
+                self._sound.add(stored[:2])
+            except UnreachableError:
+                raise
+            except MissingObjectError:
+                gone.add(stored.id)
+            except (IntegrityError, StoreError) as error:
+                self.bad_files.append(stored)
+                reasons[stored.id] = str(error)
+
+        gone = set(closure.of_kind("missing"))
+        map_by_size(rehash, files, lambda stored: stored.size, self._store.backend.workers)
+        if gone and self._roots is None:
+            gone = self._still_needed(closure, gone)
+        omitted = frozenset(closure.of_kind("omitted"))
+        checked = sum(each in listing for each in closure.nodes)
+        return VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted, reasons=reasons)
+
+    def _closure(self) -> Closure:
+        meter = Meter(self._progress, "Reading")
+        if self._roots is not None:
+            return find_closure(Reader(self._store, meter=meter), self._roots, list_files=True)
+        tags = [Resolved(target, name) for name, target in read_tags(self._store).items()]
+        listing = self._store.objects.listing()
+        reader = Reader(self._store, listing=listing, remember=True, meter=meter)
+        # A user's file that looks like a manifest is no root: its "Refs" were never edges.
+        opaque = {blob for node in reader.read(list(listing)).values() for blob in node.blobs}
+        return find_closure(reader, tags + [Resolved(each) for each in listing.keys() - opaque])
+
+    def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:
+        """Of objects that are not there, those that were not simply collected meanwhile."""
+        referrers = [each for each, node in closure.nodes.items() if gone & set(node.children)]
+        needed = set(read_tags(self._store).values())
+        for each in self._store.objects.find(referrers):
+            needed.update(closure.nodes[each].children)
+        return gone & needed

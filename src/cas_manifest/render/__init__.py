@@ -1,0 +1,1 @@
+"""Lineage as pictures and text."""
