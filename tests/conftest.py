@@ -1,0 +1,109 @@
+import os
+import shutil
+import tempfile
+import uuid
+
+import pytest
+from hashfs import HashFS
+from hypothesis import HealthCheck, settings
+
+from cas_manifest import S3CasInfo, S3HashFS, open_store
+from support.s3_server import point_boto3_at, running_s3_server
+
+settings.register_profile(
+    "quick",
+    max_examples=40,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=2000, derandomize=False
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_configure(config):
+    # Setting a tag syncs its whole file system, which in memory costs nothing.
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 4 * 2**30
+    if roomy and not config.option.basetemp and not hasattr(config, "workerinput"):
+        config.option.basetemp = folder = tempfile.mkdtemp(prefix="casm-tests-", dir="/dev/shm")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated_environment(tmp_path_factory):
+    """No test sees the user's store, cache or AWS account."""
+    point_boto3_at("http://127.0.0.1:1")
+    for name in ("CASM_STORE", "CASM_TIMEOUT"):
+        os.environ.pop(name, None)
+    os.environ["CASM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def s3_server(isolated_environment, tmp_path_factory):
+    with running_s3_server(folder=str(tmp_path_factory.getbasetemp())) as server:
+        if os.environ.get("CASM_TEST_REQUIRE_TOOLS"):
+            assert server.kind == "minio", "CI must run the S3 tests on MinIO"
+        point_boto3_at(server.endpoint)
+        yield server
+
+
+@pytest.fixture(scope="session")
+def moto_server(isolated_environment):
+    """For keys with two slashes in a row, which S3 and moto allow and MinIO does not."""
+    with running_s3_server("moto") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_client(s3_server):
+    return s3_server.client()
+
+
+@pytest.fixture(scope="session")
+def bucket(s3_server):
+    """One bucket for the whole run. Each store gets a prefix of its own."""
+    return s3_server.new_bucket()
+
+
+@pytest.fixture(scope="session")
+def make_store(request, tmp_path_factory):
+    """Makes an empty store: `local`, `s3` (by URL), `boto3` (from a client) or `plain` (hashfs)."""
+    base = tmp_path_factory.mktemp("stores")
+
+    def make(kind="local"):
+        name = uuid.uuid4().hex[:12]
+        if kind == "local":
+            return open_store(base / name, create=True)
+        if kind == "plain":
+            return HashFS(str(base / name))
+        bucket = request.getfixturevalue("bucket")
+        if kind == "s3":
+            return open_store(f"s3://{bucket}/{name}", create=True)
+        return S3HashFS(base / name, request.getfixturevalue("s3_client"), S3CasInfo(bucket, name))
+
+    return make
+
+
+@pytest.fixture
+def local(make_store):
+    return make_store("local")
+
+
+@pytest.fixture
+def s3(make_store):
+    return make_store("s3")
+
+
+@pytest.fixture(params=["local", "s3"])
+def store(request, make_store):
+    """A store of each backend."""
+    return make_store(request.param)
+
+
+@pytest.fixture(params=["local", "s3", "boto3", "plain"])
+def fs(request, make_store):
+    """Every kind of `HashFS` that the API takes."""
+    return make_store(request.param)

@@ -1,0 +1,47 @@
+"""Running `casm`."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+from typer.testing import CliRunner
+
+from cas_manifest.cli.app import app
+
+CASM = [sys.executable, "-m", "cas_manifest"]
+
+
+def casm(*arguments, store=None, stdin=None, code=0):
+    """Run a command in this process, and check its exit code. An uncaught error is raised."""
+    words = [*(["--store", store.location] if store is not None else []), *map(str, arguments)]
+    result = CliRunner().invoke(app, words, input=stdin, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result
+
+
+def casm_json(*arguments, **options):
+    return json.loads(casm(*arguments, "--json", **options).stdout)
+
+
+def casm_on_terminal(*arguments, typed="", environment=None):
+    """Run a command in a process with a terminal. Gives its exit code and all that it showed."""
+    ours, theirs = pty.openpty()
+    process = subprocess.Popen(
+        [*CASM, *map(str, arguments)],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env=os.environ | {"TERM": "xterm"} | (environment or {}),
+    )
+    os.close(theirs)
+    os.write(ours, typed.encode())
+    shown = b""
+    try:
+        while chunk := os.read(ours, 65536):
+            shown += chunk
+    except OSError:  # how Linux says that the other end has closed
+        pass
+    os.close(ours)
+    return process.wait(), shown.decode()
