@@ -13,6 +13,7 @@ from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import Manifest, find_links
 from cas_manifest.operations.transfer import transfer, transfer_on
 from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, Resolved, resolve_all
@@ -20,6 +21,7 @@ from cas_manifest.stores.objects import Files, Stored, holds
 from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.tag_files import read_tag
 from cas_manifest.stores.tags import Tags
+from cas_manifest.text import format_bytes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -28,7 +30,7 @@ _BYTES_TO_KEEP = 32 * 1024 * 1024
 
 
 @dataclass(frozen=True)
-class CopyReport:
+class CopyReport(Report):
     """What a copy moved, or in a dry run would move."""
 
     copied: frozenset[str]
@@ -37,6 +39,13 @@ class CopyReport:
     omitted: frozenset[str] = frozenset()
     tags: Mapping[str, str] = field(default_factory=dict)
     dry_run: bool = False
+
+    def table(self) -> Table:
+        return ("", "objects", "size"), [
+            ("to copy" if self.dry_run else "copied", len(self.copied), format_bytes(self.bytes)),
+            ("already there", len(self.present), ""),
+            ("left out", len(self.omitted), ""),
+        ]
 
 
 def copy_closure(

@@ -23,6 +23,7 @@ from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.guard import Sweep
 from cas_manifest.stores.local import as_store
@@ -30,6 +31,7 @@ from cas_manifest.stores.names import Names, Resolved, resolve_all
 from cas_manifest.stores.pins import PinReader
 from cas_manifest.stores.tag_files import read_tags
 from cas_manifest.stores.writer import current_writer
+from cas_manifest.text import format_bytes
 
 DEFAULT_GRACE = timedelta(days=7)
 _IDS_PER_DELETE = 4000
@@ -41,7 +43,7 @@ class TypeTotal(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GcReport:
+class GcReport(Report):
     """What gc deleted, or in a dry run would delete."""
 
     garbage: frozenset[str]
@@ -52,6 +54,13 @@ class GcReport:
     """How many temporary files and unfinished uploads were cleared."""
     notes: tuple[str, ...] = ()
     dry_run: bool = False
+
+    def table(self) -> Table:
+        total = ("to delete" if self.dry_run else "deleted", (len(self.garbage), self.bytes))
+        rows = [*self.by_type.items(), total]
+        return ("type", "objects", "size"), [
+            (label, objects, format_bytes(size)) for label, (objects, size) in rows
+        ]
 
 
 def collect_garbage(

@@ -10,6 +10,7 @@ from cas_manifest.hashfs_types import HashFS
 from cas_manifest.operations.repair import restore
 from cas_manifest.parallel import map_by_size
 from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, Resolved, resolve_all
@@ -18,7 +19,7 @@ from cas_manifest.stores.tag_files import read_tags
 
 
 @dataclass(frozen=True)
-class VerifyReport:
+class VerifyReport(Report):
     """What verify found. `corrupt` includes what could not be read at all; `reasons` says why."""
 
     checked: int
@@ -31,6 +32,11 @@ class VerifyReport:
     @property
     def ok(self) -> bool:
         return not self.missing and not self.corrupt
+
+    def table(self) -> Table:
+        states = {"missing": self.missing, "corrupt": self.corrupt, "repaired": self.repaired}
+        rows = [(state, each) for state, ids in states.items() for each in sorted(ids)]
+        return ("state", "objects"), [("checked", self.checked), *rows]
 
 
 def verify(
