@@ -42,7 +42,12 @@ def map_parallel(
         workers = min(workers, len(items))
     if workers <= 1 and not patient:
         return [function(item) for item in items]
+    return _map_on_threads(function, items, workers, patient)
 
+
+def _map_on_threads(
+    function: Callable[[T], R], items: Iterable[T], workers: int, patient: bool
+) -> list[R]:
     numbered = enumerate(items)
     results: dict[int, R] = {}
     errors: list[BaseException] = []
@@ -82,6 +87,13 @@ def map_parallel(
     if errors:
         raise errors[0]
     return [results[index] for index in range(len(results))]
+
+
+def interruptibly(call: Callable[[], R]) -> R:
+    """Make a call into native code that ignores Ctrl-C, without the main thread ignoring it."""
+    if threading.current_thread() is not threading.main_thread():
+        return call()
+    return _map_on_threads(lambda _: call(), [None], 1, patient=False)[0]
 
 
 def map_by_size(

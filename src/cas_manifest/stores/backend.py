@@ -1,6 +1,8 @@
 """The interface between a store and its storage."""
 
+import builtins
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -50,6 +52,17 @@ class Backend(ABC):
 
         Keys under a folder (given with its final `/`) that `descend` rejects may be left out.
         """
+
+    def names(self, descend: Callable[[str], bool]) -> Iterable[tuple[str, Sequence[str]]]:
+        """What `list` gives, as folders with the names in them.
+
+        Worth overriding where sizes and times cost extra.
+        """
+        folders: defaultdict[str, builtins.list[str]] = defaultdict(builtins.list)
+        for entry in self.list("", descend):
+            cut = entry.key.rfind("/") + 1
+            folders[entry.key[:cut]].append(entry.key[cut:])
+        return folders.items()
 
     @abstractmethod
     def find(self, stems: Collection[str], *, every: bool) -> Iterable[Entry]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Protocol
@@ -76,6 +76,16 @@ class Layout:
     def is_shard(self, folder: str) -> bool:
         """Whether objects can lie under `folder`, which ends in `/`."""
         return bool(self._shard_pattern.fullmatch(folder))
+
+    def object_names(self, folder: str, names: Iterable[str]) -> list[str]:
+        """Those of the files in `folder` that are objects."""
+        if not self.is_shard(folder) or folder.count("/") != len(self._cuts):
+            return []
+        return list(filter(self._name_pattern.fullmatch, names))
+
+    @cached_property
+    def _name_pattern(self) -> re.Pattern[str]:
+        return re.compile(rf"[0-9a-f]{{{self.digest_length - self._sharded}}}(?:\.[^/]*)?")
 
     @property
     def _sharded(self) -> int:

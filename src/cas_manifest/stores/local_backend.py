@@ -50,6 +50,24 @@ class LocalBackend(Backend):
                 elif stat.S_ISDIR(status.st_mode) and (descend is None or descend(key + "/")):
                     folders.append(key + "/")
 
+    def names(self, descend: Callable[[str], bool]) -> Iterator[tuple[str, Sequence[str]]]:
+        folders = [""]
+        while folders:
+            folder = folders.pop()
+            files = []
+            try:
+                with os.scandir(self._base + folder) as entries:
+                    for entry in entries:
+                        if entry.is_file():
+                            files.append(entry.name)
+                        elif descend(f"{folder}{entry.name}/"):
+                            folders.append(f"{folder}{entry.name}/")
+            except _ABSENT:
+                continue
+            except OSError as error:
+                raise explain(error, "list", self.path(folder)) from error
+            yield folder, files
+
     def find(self, stems: Collection[str], *, every: bool) -> Iterator[Entry]:
         unresolved: defaultdict[str, set[str]] = defaultdict(set)
         for stem in stems:

@@ -40,6 +40,15 @@ class Objects:
         """Every file of every object whose id starts with `id_prefix`, and no other file."""
         return self._parsed(self.backend.list(self.layout.key(id_prefix), self.layout.is_shard))
 
+    def ids_by_shard(self) -> Iterator[tuple[str, list[str]]]:
+        """A listing without sizes: each shard's digits, and the sorted names of its files.
+
+        The digits and a name, joined, are an id and its extension.
+        """
+        for folder, names in self.backend.names(self.layout.is_shard):
+            if objects := self.layout.object_names(folder, names):
+                yield folder.replace("/", ""), sorted(objects)
+
     def listing(self) -> Files:
         """The whole store."""
         return _grouped(self.scan(), {})

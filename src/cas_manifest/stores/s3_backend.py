@@ -34,6 +34,9 @@ class S3Backend(Backend):
             self.location = self.location.removesuffix("/")
         self.workers = getattr(connection.client.meta.config, "max_pool_connections", 10)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.connection, self.bucket, self.prefix)
+
     @contextmanager
     def explaining(self, action: str, key: str = "") -> Iterator[None]:
         try:

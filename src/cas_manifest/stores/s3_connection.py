@@ -9,10 +9,10 @@ from cas_manifest.errors import StoreError
 from cas_manifest.stores.s3_errors import BOTO_ERRORS, explain, without_password
 
 if TYPE_CHECKING:
-    from boto3.session import Session
+    from botocore.session import Session
     from mypy_boto3_s3 import S3Client
 
-CONNECTIONS = 32
+CONNECTIONS = 64
 _ATTEMPTS = 5
 
 
@@ -21,14 +21,15 @@ class Connection:
 
     def __init__(self, client: S3Client, session: Session | None = None) -> None:
         self._client = client
-        self.session = session
+        self._session = session
         self._pid = os.getpid()
 
     @classmethod
     def create(cls, endpoint: str | None = None, region: str | None = None) -> Connection:
         """Connect with what boto3 finds in the environment and the user's configuration."""
-        from boto3.session import Session
+        import boto3
         from botocore.config import Config
+        from botocore.session import Session
 
         attempts = os.environ.get("AWS_MAX_ATTEMPTS", "")
         config = Config(
@@ -44,7 +45,9 @@ class Connection:
         )
         try:
             session = Session()
-            client = session.client("s3", endpoint_url=endpoint, region_name=region, config=config)
+            client = boto3.Session(botocore_session=session).client(
+                "s3", endpoint_url=endpoint, region_name=region, config=config
+            )
         except BOTO_ERRORS as error:
             raise explain(error, "connect to", "S3", endpoint or "") from None
         except ValueError:
@@ -64,6 +67,18 @@ class Connection:
     @property
     def endpoint(self) -> str:
         return without_password(self._client.meta.endpoint_url)
+
+    def credentials(self) -> tuple[str, str, str | None] | None:
+        """The session's access key, secret key and token, refreshed if they were due."""
+        source = self._session and self._session.get_credentials()
+        if not source:
+            return None
+        frozen = source.get_frozen_credentials()
+        return frozen.access_key or "", frozen.secret_key or "", frozen.token
+
+    @property
+    def ca_bundle(self) -> str | None:
+        return self._session.get_config_variable("ca_bundle") if self._session else None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Connection.create, (self.endpoint, self._client.meta.region_name)

@@ -13,6 +13,7 @@ from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.s3 import S3HashFS
 from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
+from cas_manifest.stores.s3_fast import FastS3Backend
 
 
 def open_s3(path: str, create: bool, cache: FilePath | None, timeout: float) -> S3HashFS | None:
@@ -32,7 +33,7 @@ def open_s3(path: str, create: bool, cache: FilePath | None, timeout: float) -> 
     prefix = prefix.rstrip("/")
     prefix = f"{prefix}/" if prefix else ""
     connection = Connection.create()
-    backend = S3Backend(connection, bucket, prefix)
+    backend: S3Backend = FastS3Backend(connection, bucket, prefix)
     doubled = S3Backend(connection, bucket, f"{prefix}/")
 
     layout = read_config(backend) or detect_layout(backend)

@@ -1,0 +1,153 @@
+"""The S3 backend for stores opened by URL, which moves bulk requests to obstore.
+
+boto3 spends several times obstore's CPU on a request. It stays the source of the endpoint, region
+and credentials, and it repeats any request at which obstore fails. So retries, redirects and error
+messages are the same on both paths.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cas_manifest.parallel import interruptibly
+from cas_manifest.stores.backend import Chunk, Content, Entry
+from cas_manifest.stores.s3_backend import S3Backend
+from cas_manifest.stores.s3_connection import Connection
+
+if TYPE_CHECKING:
+    from obstore import GetOptions
+    from obstore.store import S3Store
+
+T = TypeVar("T")
+
+_PAGE = 1000
+_FAILURES_BEFORE_RESTING = 16
+_SECONDS_TO_REST = 30.0
+
+_runtime_lost = False
+
+
+def _after_fork() -> None:
+    # obstore's threads stay behind in the parent, and a request in the child would hang for ever.
+    global _runtime_lost
+    _runtime_lost = "obstore" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class _LeftToBoto3Error(Exception):
+    """obstore cannot be used for a request, or has failed at it."""
+
+
+class FastS3Backend(S3Backend):
+    def __init__(self, connection: Connection, bucket: str, prefix: str) -> None:
+        super().__init__(connection, bucket, prefix)
+        self._transport: tuple[object, S3Store] | None = None
+        self._building = threading.Lock()
+        self._failures = 0
+        self._resting_until = 0.0
+
+    def read(self, key: str, limit: int | None = None) -> Content | None:
+        try:
+            found = self._download(key, {"range": (0, limit)} if limit else {})
+        except _LeftToBoto3Error:
+            return super().read(key, limit)
+        return found and Content(bytes(found[0][:limit]), *found[1:])
+
+    def read_range(self, key: str, start: int, length: int) -> Chunk | None:
+        try:
+            found = self._download(key, {"range": (start, start + length)})
+        except _LeftToBoto3Error:
+            return super().read_range(key, start, length)
+        return found and found[0]
+
+    def _download(self, key: str, options: GetOptions) -> tuple[memoryview, int, object] | None:
+        def get(transport: S3Store) -> tuple[memoryview, int, object] | None:
+            try:
+                result = transport.get(self.prefix + key, options=options)
+            except FileNotFoundError as error:
+                if "NoSuchKey" in str(error):  # a missing bucket is a 404 as well
+                    return None
+                raise
+            meta = result.meta
+            return memoryview(result.bytes()), meta["size"], meta["e_tag"]
+
+        return self._attempt(key, get)
+
+    def put(self, key: str, data: bytes) -> None:
+        try:
+            self._attempt(key, lambda fast: fast.put(self.prefix + key, data, use_multipart=False))
+        except _LeftToBoto3Error:
+            super().put(key, data)
+
+    def scan(self, prefix: str, after: str) -> Iterator[Entry]:
+        # obstore lists whole folders only. It also takes the final slash off a folder marker, so
+        # it is used only where keys that are not objects' get ignored.
+        try:
+            if prefix:
+                raise _LeftToBoto3Error
+            offset = self.prefix + after if after else None
+            pages = self._attempt(
+                after or "0",
+                lambda fast: fast.list(self.prefix or None, offset=offset, chunk_size=_PAGE),
+            )
+            while page := self._attempt("0", lambda _: next(pages, None)):
+                for item in page:
+                    after = item["path"][len(self.prefix) :]
+                    yield Entry(after, item["size"], item["last_modified"].timestamp())
+        except _LeftToBoto3Error:
+            yield from super().scan(prefix, after)
+
+    def _attempt(self, key: str, request: Callable[[S3Store], T]) -> T:
+        tidy_path = not (self.prefix.startswith("/") or key.endswith("/"))  # obstore would trim it
+        if _runtime_lost or not tidy_path or time.monotonic() < self._resting_until:
+            raise _LeftToBoto3Error
+        try:
+            transport = self._current_transport()
+            result = interruptibly(lambda: request(transport))
+        except Exception:
+            self._failures += 1
+            if self._failures >= _FAILURES_BEFORE_RESTING:  # as with a wrong region: not twice each
+                self._failures, self._resting_until = 0, time.monotonic() + _SECONDS_TO_REST
+        else:
+            self._failures = 0
+            return result
+        raise _LeftToBoto3Error
+
+    def _current_transport(self) -> S3Store:
+        """An obstore client with the credentials that boto3 would use now."""
+        credentials = self.connection.credentials()
+        if credentials is None:
+            raise _LeftToBoto3Error
+        with self._building:
+            if self._transport is None or self._transport[0] != credentials:
+                self._transport = credentials, self._build_transport(*credentials)
+            return self._transport[1]
+
+    def _build_transport(self, access_key: str, secret_key: str, token: str | None) -> S3Store:
+        from obstore.store import S3Store
+
+        endpoint = self.connection.endpoint
+        if os.environ.get("AWS_ENDPOINT_URL_S3", endpoint) != endpoint:
+            raise _LeftToBoto3Error  # obstore would prefer the variable, and reach another server
+        options: Any = {"allow_http": True, "timeout": "10m", "read_timeout": "60s"}
+        if endpoint.startswith("https") and (bundle := self.connection.ca_bundle):
+            options["root_certificate"] = Path(bundle).read_bytes()
+        config: Any = {"access_key_id": access_key, "secret_access_key": secret_key}
+        return S3Store(
+            self.bucket,
+            config=config | ({"session_token": token} if token else {}),
+            endpoint=endpoint,
+            region=self.connection.client.meta.region_name or "us-east-1",
+            virtual_hosted_style_request=False,
+            client_options=options,
+            retry_config={"max_retries": 0},
+        )
