@@ -1,0 +1,1 @@
+"""Recording which step, parameters and code made each artifact, as ordinary manifests."""

@@ -1,0 +1,77 @@
+"""Parameters and metrics as the plain JSON that a Run holds."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from cas_manifest.encoding import check_refs_kept, encode_fields
+from cas_manifest.errors import InvalidInputError, UnstorableError
+from cas_manifest.hashfs_types import HashAddress
+from cas_manifest.manifest import RUN_TITLE, encode_manifest, field_path, find_links, too_deep
+from cas_manifest.ref import Ref
+
+_MOST_ARRAY_ITEMS = 1000
+
+
+class _Values(BaseModel):
+    params: Any = None
+    metrics: Any = None
+
+
+def snapshot(
+    field: str, values: Mapping[str, Any], digest_length: int
+) -> tuple[dict[str, Any], set[str]]:
+    """`params` or `metrics` as they will be stored, and the ids that they refer to.
+
+    It is taken when they are given: a value that cannot be stored is then refused before the work
+    is done, and one that is changed later stays as it was.
+    """
+    if not isinstance(values, Mapping):
+        raise InvalidInputError(
+            f"{field} must be a dict, not {type(values).__name__}. "
+            "vars(), dataclasses.asdict() or model_dump() makes one."
+        )
+    plain: dict[str, Any] = {}
+    for name, value in values.items():
+        check_name(f"A name in {field}", name)
+        try:
+            holder = _Values(**{field: {name: _simplified(value, field_path(field, name))}})
+        except RecursionError:
+            raise too_deep() from None
+        encoded = encode_fields(holder, ())
+        check_refs_kept(holder, (), find_links(encoded, digest_length), digest_length)
+        plain |= encoded[field]
+    encode_manifest(RUN_TITLE, plain)
+    return plain, {link.id for link in find_links({field: plain}, digest_length)}
+
+
+def check_name(what: str, name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise InvalidInputError(f"{what} must be a string that is not empty, not {name!r:.80}.")
+
+
+def _simplified(value: Any, path: str) -> Any:
+    if isinstance(value, HashAddress):  # a tuple, whose stored form would be no edge
+        return Ref(value)
+    if isinstance(value, Mapping):
+        return {key: _simplified(item, field_path(path, str(key))) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_simplified(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    if hasattr(value, "__next__"):
+        raise UnstorableError(f"{path} is an iterator, which storing would use up. Pass a list.")
+    if _is_small_array(value):
+        return value.tolist()
+    return value
+
+
+def _is_small_array(value: Any) -> bool:
+    """Such as a tensor that holds a loss, or a confusion matrix. A Series would lose its index."""
+    if not all(hasattr(value, name) for name in ("tolist", "shape", "dtype")):
+        return False
+    if isinstance(value, type) or hasattr(value, "to_dict"):
+        return False
+    return getattr(value.dtype, "kind", "f") in "biufU" and (
+        math.prod(value.shape) <= _MOST_ARRAY_ITEMS
+    )
