@@ -1,0 +1,96 @@
+"""Writing and reading the blobs of the built-in serializers. Every read is verified."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from cas_manifest.errors import MissingObjectError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.progress import SILENT, Meter
+from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.stores.backend import Chunk
+from cas_manifest.stores.hashing import verified
+from cas_manifest.stores.ingest import Source, read_source
+from cas_manifest.stores.local import as_store, is_foreign
+from cas_manifest.stores.objects import Files, Stored
+
+
+class Blobs:
+    """The blobs of any `HashFS`.
+
+    With `cached`, reads go through the store's local files, so that a second one downloads nothing.
+    """
+
+    def __init__(self, fs: HashFS, *, cached: bool = True) -> None:
+        self.store = as_store(fs)
+        self.foreign = fs if is_foreign(fs) else None
+        self._cached = cached
+        self._found: Files = {}
+
+    def add(self, source: Source, extension: str = "", meter: Meter = SILENT) -> BlobRef:
+        stored = self._add(source, extension, meter)
+        return BlobRef(stored.id, stored.size)
+
+    def add_files(self, paths: Sequence[str], sizes: Sequence[int], meter: Meter) -> list[Stored]:
+        if self.foreign is None:
+            return self.store.add_files(paths, sizes, meter)
+        return [self._add(path, "", meter) for path in paths]
+
+    def _add(self, source: Source, extension: str, meter: Meter) -> Stored:
+        stored, _ = self.store.add(source, extension, meter)
+        if self.foreign is not None:  # its `put` may send objects on to somewhere else
+            self.foreign.put(self.store.local_file(stored), extension or None)
+        return stored
+
+    def expect(self, ids: Collection[str]) -> None:
+        """Look up in bulk what is about to be read."""
+        if self._cached:
+            self._found = self.store.objects.find(ids)
+
+    def chunks(self, object_id: str, size: int) -> Iterator[Chunk]:
+        """The bytes of a blob, followed by an `IntegrityError` if they are not its id's."""
+        if self._cached or self.foreign is not None:
+            yield from self._verified(self._path(object_id), object_id)
+            return
+        if self.store.layout.digest_of(object_id) != object_id:
+            self.store.locate(object_id)  # raises, and so keeps a malformed id out of any key
+        # The files of a folder have no extension, so most reads need no lookup first.
+        chunks = self.store.objects.chunks(Stored(object_id, "", size))
+        try:
+            first = next(chunks, b"")
+        except MissingObjectError:
+            first, chunks = b"", self.store.objects.chunks(self.store.locate(object_id))
+        yield first
+        yield from chunks
+
+    def read(self, ref: BlobRef) -> bytes:
+        return b"".join(self.chunks(self.id_of(ref), ref.blob_size))
+
+    def path(self, ref: BlobRef, *, verify: bool = True) -> str:
+        """A local file with the blob's bytes, which must not be written to."""
+        path = self._path(object_id := self.id_of(ref))
+        for _ in self._verified(path, object_id) if verify else ():
+            pass
+        return path
+
+    def id_of(self, ref: Ref) -> str:
+        return self.store.layout.digest_of(ref.hash_str) or ref.hash_str
+
+    def _path(self, object_id: str) -> str:
+        if self.foreign is not None and (address := self.foreign.get(object_id)):
+            return os.fspath(address.abspath)
+        files = self._found.get(object_id)
+        return self.store.local_file(files[0] if files else self.store.locate(object_id))
+
+    def _verified(self, path: str, object_id: str) -> Iterator[Chunk]:
+        return verified(read_source(path), object_id, self.store.layout, self.store.location)
+
+
+class ChunkStream:
+    """Chunks as a stream that a store can read. A read gives one chunk, whatever its size."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks: Iterator[Any] = filter(None, chunks)
+
+    def read(self, size: int, /) -> bytes:
+        return next(self._chunks, b"")

@@ -1,0 +1,57 @@
+"""One file."""
+
+import os
+from pathlib import Path
+from typing import Self
+
+from pydantic import ConfigDict
+
+from cas_manifest.errors import InvalidInputError, SourceError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.progress import SILENT, Meter, ProgressCallback
+from cas_manifest.ref import BlobRef
+from cas_manifest.registerable import Serializable
+from cas_manifest.serializers import titles
+from cas_manifest.serializers.blobs import Blobs
+from cas_manifest.serializers.file_names import is_plain_name, stored_name
+from cas_manifest.serializers.scratch import close_temporary, open_temporary
+from cas_manifest.serializers.sources import is_folder, path_text
+from cas_manifest.serializers.tree_restoring import file_item, write_file
+from cas_manifest.stores.ingest import FilePath, Source
+
+
+class File(Serializable[Path]):
+    """A file's bytes and name. It opens as a temporary copy, which `close` removes."""
+
+    model_config = ConfigDict(title=titles.FILE)
+
+    name: str
+    data: BlobRef
+
+    @classmethod
+    def pack(cls, inst: FilePath, fs: HashFS, progress: ProgressCallback | None = None) -> Self:
+        path = path_text(inst)
+        if is_folder(path):
+            raise SourceError(f"{path!r} is a folder, not a file. Store it as a Directory.")
+        return cls.pack_as(os.path.basename(path), path, fs, progress)
+
+    @classmethod
+    def pack_as(
+        cls, name: str, source: Source, fs: HashFS, progress: ProgressCallback | None = None
+    ) -> Self:
+        """Pack a path or a stream as a file called `name`."""
+        if not is_plain_name(name):
+            raise InvalidInputError(f"{name!r} cannot name a file. Give a name without a folder.")
+        is_file = isinstance(source, str | os.PathLike) and not is_folder(source)
+        size = os.path.getsize(path_text(source)) if is_file else None
+        data = Blobs(fs).add(source, meter=Meter(progress, "Storing", size, "bytes"))
+        return cls(name=stored_name(name), data=data)
+
+    def unpack(self, fs: HashFS) -> Path:
+        blobs = Blobs(fs)
+        item = file_item(blobs, self.name, self.data)
+        return open_temporary(item.name, lambda path: write_file(blobs, item, path, SILENT))
+
+    @classmethod
+    def close(cls, inst: Path) -> None:
+        close_temporary(inst)

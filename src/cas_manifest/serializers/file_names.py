@@ -1,0 +1,31 @@
+"""File names as manifests hold them: their bytes read as UTF-8, whatever the locale."""
+
+import os
+
+
+def stored_name(name: str) -> str:
+    """A name or link target from the file system. Bytes that are not UTF-8 become surrogates."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "surrogateescape")
+
+
+def local_name(name: str) -> str:
+    """The inverse of `stored_name`."""
+    return name if name.isascii() else os.fsdecode(name.encode("utf-8", "surrogateescape"))
+
+
+def is_link_target(text: object) -> bool:
+    """Whether a file system could hold this text as a path."""
+    try:
+        return isinstance(text, str) and "\0" not in text and bool(local_name(text))
+    except UnicodeError:
+        return False
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether this names something directly inside a folder, and so cannot lead out of it."""
+    return (
+        isinstance(name, str)
+        and is_link_target(name)
+        and name not in (".", "..")
+        and os.path.basename(name) == name
+    )

@@ -1,0 +1,55 @@
+"""A pandas DataFrame."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self
+
+from pydantic import ConfigDict
+
+from cas_manifest.errors import ManifestError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.ref import BlobRef
+from cas_manifest.registerable import Serializable
+from cas_manifest.serializers import titles
+from cas_manifest.serializers.blobs import Blobs
+from cas_manifest.serializers.scratch import spool
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Frame(Serializable["pd.DataFrame"]):
+    """A DataFrame as a Parquet file, with whatever Parquet would lose in the manifest.
+
+    Each write is read back, and refused unless it gives the same frame.
+    """
+
+    model_config = ConfigDict(title=titles.FRAME)
+
+    data: BlobRef
+    rows: int
+    columns: list[str]
+    dtypes: list[str]
+    details: dict[str, Any]
+    """What it takes, beyond the Parquet file and the other fields, to rebuild the frame."""
+
+    @classmethod
+    def pack(cls, inst: pd.DataFrame, fs: HashFS) -> Self:
+        from cas_manifest.serializers.parquet.frames import write_frame
+
+        with spool() as file:
+            description = write_frame(inst, file)
+            return cls(data=Blobs(fs).add(file, ".parquet"), **description._asdict())
+
+    def unpack(self, fs: HashFS) -> pd.DataFrame:
+        from cas_manifest.serializers.parquet.frames import CODEC_ERRORS, Description, read_frame
+
+        description = Description(self.rows, self.columns, self.dtypes, self.details)
+        with open(Blobs(fs).path(self.data), "rb") as file:
+            try:
+                return read_frame(file, description)
+            except CODEC_ERRORS as error:
+                raise ManifestError(
+                    f"The frame in blob {self.data.hash_str} cannot be rebuilt here: {error!r}. "
+                    "`casm get` writes out its Parquet file."
+                ) from error

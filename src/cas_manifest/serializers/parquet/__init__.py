@@ -1,0 +1,1 @@
+"""How a DataFrame becomes a Parquet file and a description, and comes back exactly."""

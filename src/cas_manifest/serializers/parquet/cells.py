@@ -1,0 +1,151 @@
+"""Single Python values as JSON that keeps their type: labels, names, and cells of mixed columns.
+
+Text, integers, finite floats, booleans, None and lists stand for themselves. Anything else is
+`{tag: payload}`, so no key of a user's dict is ever a JSON key, where it could pass for a Ref.
+"""
+
+import base64
+import datetime as dt
+import json
+import math
+import uuid
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cas_manifest.serializers.json_data import has_surrogate_pair
+from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
+
+
+class _Codec(NamedTuple):
+    tag: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+
+
+def encode_cell(value: Any) -> Any:
+    """Raises `TypeError` for a type that has no exact spelling here."""
+    kind = type(value)
+    if value is None or kind is bool or kind is int or (kind is float and math.isfinite(value)):
+        return value
+    if kind is str:
+        if not value.isascii() and has_surrogate_pair(value):
+            raise ValueError("it holds text with a pair of surrogates")
+        return value
+    if kind is list:
+        return _each(value)
+    codec = _CODECS.get(np.generic if isinstance(value, np.generic) else kind)
+    if codec is None:
+        raise TypeError(f"it holds a {kind.__name__}")
+    return {codec.tag: codec.encode(value)}
+
+
+def decode_cell(encoded: Any) -> Any:
+    if type(encoded) is list:
+        return [decode_cell(each) for each in encoded]
+    if type(encoded) is not dict:
+        return encoded
+    ((tag, payload),) = encoded.items()
+    return _DECODERS[tag](payload)
+
+
+def cell_text(value: Any) -> str:
+    """Equal for two values only if they are the same in type and in every part."""
+    return json.dumps(encode_cell(value))
+
+
+def object_array(cells: list[Any]) -> Any:
+    """One item for each cell, even where the cells are sequences."""
+    return np.fromiter(cells, object, len(cells))
+
+
+def _each(values: Any) -> list[Any]:
+    return [encode_cell(each) for each in values]
+
+
+def _sorted(values: Any) -> list[Any]:
+    return sorted(_each(values), key=json.dumps)
+
+
+def _encode_array(array: Any) -> list[Any]:
+    dtype = array.dtype
+    if dtype.kind not in "biufcmMSUO" or dtype.char in "gG":
+        raise TypeError(f"it holds NumPy values of dtype {dtype}")
+    flat = array.ravel().astype("int64") if dtype.kind in "mM" else array.ravel()
+    return [dtype.str, list(array.shape), _each(flat.tolist())]
+
+
+def _decode_array(payload: list[Any]) -> Any:
+    dtype, items = np.dtype(payload[0]), decode_cell(payload[2])
+    if dtype.kind == "O":
+        return object_array(items).reshape(payload[1])
+    flat = np.array(items, "int64" if dtype.kind in "mM" else dtype)
+    return flat.astype(dtype).reshape(payload[1])
+
+
+def _encode_clock(value: dt.datetime | dt.time) -> list[Any]:
+    return [value.replace(tzinfo=None).isoformat(), encode_zone(value.tzinfo), value.fold]
+
+
+def _clock_decoder(kind: type[dt.datetime] | type[dt.time]) -> Callable[[Any], Any]:
+    return lambda it: kind.fromisoformat(it[0]).replace(tzinfo=decode_zone(it[1]), fold=it[2])
+
+
+def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
+    naive = pd.Timestamp(np.datetime64(payload[0], payload[1]))
+    zone = decode_zone(payload[2])
+    return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
+
+
+_CODECS: dict[type, _Codec] = {
+    float: _Codec("float", repr, float),
+    complex: _Codec(
+        "complex", lambda it: _each([it.real, it.imag]), lambda it: complex(*decode_cell(it))
+    ),
+    bytes: _Codec("bytes", lambda it: base64.b64encode(it).decode(), base64.b64decode),
+    tuple: _Codec("tuple", _each, lambda it: tuple(decode_cell(it))),
+    set: _Codec("set", _sorted, lambda it: set(decode_cell(it))),
+    frozenset: _Codec("frozenset", _sorted, lambda it: frozenset(decode_cell(it))),
+    dict: _Codec("dict", lambda it: _each(map(list, it.items())), lambda it: dict(decode_cell(it))),
+    Decimal: _Codec("decimal", str, Decimal),
+    uuid.UUID: _Codec("uuid", str, uuid.UUID),
+    type(Path()): _Codec("path", str, Path),
+    PurePosixPath: _Codec("pure_path", str, PurePosixPath),
+    dt.date: _Codec("date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: _Codec("time", _encode_clock, _clock_decoder(dt.time)),
+    dt.datetime: _Codec("datetime", _encode_clock, _clock_decoder(dt.datetime)),
+    dt.timedelta: _Codec(
+        "timedelta", lambda it: [it.days, it.seconds, it.microseconds], lambda it: dt.timedelta(*it)
+    ),
+    np.ndarray: _Codec("ndarray", _encode_array, _decode_array),
+    np.generic: _Codec(
+        "numpy", lambda it: _encode_array(np.asarray(it)), lambda it: _decode_array(it)[()]
+    ),
+    type(pd.NA): _Codec("NA", lambda it: None, lambda it: pd.NA),
+    type(pd.NaT): _Codec("NaT", lambda it: None, lambda it: pd.NaT),
+    pd.Timestamp: _Codec(
+        "Timestamp",
+        lambda it: [str(it.asm8), it.unit, encode_zone(it.tzinfo)],
+        _decode_timestamp,
+    ),
+    pd.Timedelta: _Codec(
+        "Timedelta",
+        lambda it: [int(it.asm8.astype("int64")), it.unit],
+        lambda it: pd.Timedelta(np.timedelta64(*it)),
+    ),
+    pd.Period: _Codec(
+        "Period",
+        lambda it: [it.ordinal, it.freqstr],
+        lambda it: pd.Period(ordinal=it[0], freq=it[1]),
+    ),
+    pd.Interval: _Codec(
+        "Interval",
+        lambda it: _each([it.left, it.right, it.closed]),
+        lambda it: pd.Interval(*decode_cell(it)),
+    ),
+}
+_DECODERS = {codec.tag: codec.decode for codec in _CODECS.values()}

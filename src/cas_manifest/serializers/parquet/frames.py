@@ -1,0 +1,203 @@
+"""A whole frame: its columns, its two axes and its attributes."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from cas_manifest.errors import UnstorableError
+from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell
+from cas_manifest.serializers.parquet.columns import (
+    decode_coded,
+    decode_column,
+    encode_coded,
+    encode_column,
+    values_of,
+    whole,
+)
+from cas_manifest.serializers.parquet.dtypes import (
+    Spec,
+    as_index,
+    decode_index,
+    encode_index,
+    index_traits,
+    multi_index,
+)
+from cas_manifest.serializers.parquet.equality import same_index, same_values
+
+CODEC_ERRORS = (
+    pa.ArrowException,
+    ArithmeticError,
+    LookupError,
+    NotImplementedError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
+_CONVERT = "Convert it, as with astype(str)"
+
+
+class Description(NamedTuple):
+    """A Frame's fields, but for its blob."""
+
+    rows: int
+    columns: list[str]
+    dtypes: list[str]
+    details: Spec
+
+
+def write_frame(frame: Any, file: IO[bytes]) -> Description:
+    """Write Parquet to `file`, and prove that it reads back as `frame`."""
+    if type(frame) is not pd.DataFrame:
+        way_out = "Call its to_frame()" if isinstance(frame, pd.Series) else "Convert it to one"
+        raise UnstorableError(
+            f"Frame stores a plain pandas.DataFrame, and a {type(frame).__name__} would not come "
+            f"back as one. {way_out}, or use Pickled."
+        )
+    names = [_text(label) for label in frame.columns]
+    parts = [f"the column {name!r}" for name in names]
+    columns = [values_of(column) for _, column in frame.items()]
+    dtypes = [str(values.dtype) for values in columns]
+
+    arrays, specs = [], {}
+    for position, values in enumerate(columns):
+        with _refusing(parts[position], _CONVERT):
+            array, spec = encode_column(values)
+        arrays.append(array)
+        if spec != {"dtype": dtypes[position]}:
+            specs[str(position)] = spec
+    with _refusing("the index", _CONVERT):
+        levels, index = _encode_rows(frame.index)
+    details = {"index": index, "labels": _encode_labels(frame.columns, names), "columns": specs}
+    if frame.attrs:
+        with _refusing("its attrs", "Remove that item"):
+            details["attrs"] = encode_cell(frame.attrs)
+    if not frame.flags.allows_duplicate_labels:
+        details["allows_duplicate_labels"] = False
+
+    table = _table(arrays, names, levels, frame.index.names)
+    try:
+        _write_table(table, file)
+    except CODEC_ERRORS:
+        for part, array in zip(parts + ["the index"] * len(levels), table.columns, strict=True):
+            with _refusing(part, _CONVERT):
+                _write_table(pa.table([array], [""]), pa.MockOutputStream())
+        raise
+    del table, arrays, levels
+
+    description = Description(len(frame), names, dtypes, json.loads(json.dumps(details)))
+    stored = _read_arrays(file)
+    for position, values in enumerate(columns):
+        with _refusing(parts[position], _CONVERT):
+            _require(same_values(values, _column(stored, position, description)))
+    with _refusing("the index", _CONVERT):
+        _require(same_index(frame.index, _decode_rows(stored, description)))
+    with _refusing("the column labels", "Rename the columns"):
+        _require(same_index(frame.columns, _decode_labels(description)))
+    return description
+
+
+def read_frame(file: IO[bytes], description: Description) -> pd.DataFrame:
+    stored, details = _read_arrays(file), description.details
+    rows = pd.RangeIndex(description.rows)
+    columns = {}
+    for position in range(len(description.columns)):
+        values = _column(stored, position, description)
+        stored[position] = None
+        # With its dtype stated, pandas does not infer another for a column of objects.
+        columns[position] = pd.Series(values, rows, dtype=values.dtype, copy=False)
+    frame = pd.DataFrame(columns, index=rows)
+    frame.index = _decode_rows(stored, description)
+    frame.columns = _decode_labels(description)
+    frame.attrs = decode_cell(details["attrs"]) if "attrs" in details else {}
+    frame.flags.allows_duplicate_labels = details.get("allows_duplicate_labels", True)
+    return frame
+
+
+def _column(stored: list[Any], position: int, description: Description) -> Any:
+    spec = description.details["columns"].get(str(position))
+    return decode_column(whole(stored[position]), spec or {"dtype": description.dtypes[position]})
+
+
+def _encode_rows(index: Any) -> tuple[list[Any], Spec]:
+    if isinstance(index, pd.RangeIndex):
+        return [], encode_index(index)
+    if isinstance(index, pd.MultiIndex):
+        coded = list(map(encode_coded, index.codes, index.levels))
+        arrays = [array.dictionary_decode() for array, _ in coded]
+        return arrays, {"levels": [spec for _, spec in coded]}
+    array, spec = encode_column(values_of(index))
+    return [array], spec | index_traits(index)
+
+
+def _decode_rows(stored: list[Any], description: Description) -> Any:
+    arrays = [whole(array) for array in stored[len(description.columns) :]]
+    spec = description.details["index"]
+    if "range" in spec:
+        return decode_index(spec)
+    if "levels" in spec:
+        coded = list(map(decode_coded, arrays, spec["levels"]))
+        return multi_index([level for _, level in coded], [codes for codes, _ in coded])
+    return as_index(decode_column(arrays[0], spec), spec)
+
+
+def _encode_labels(labels: Any, names: list[str]) -> Spec:
+    with _refusing(f"the column labels {names[:8]}", "Rename the columns"):
+        spec = encode_index(labels)
+    if spec.get("values") == names:
+        del spec["values"]
+    return spec
+
+
+def _decode_labels(description: Description) -> Any:
+    return decode_index({"values": description.columns} | description.details["labels"])
+
+
+def _text(label: Any) -> str:
+    text = ".".join(map(_text, label)) if isinstance(label, tuple) else str(label)
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _table(columns: list[Any], names: list[str], levels: list[Any], level_names: Any) -> Any:
+    """The columns and then the index, each under a name of its own, as other tools need."""
+    wanted = names + [
+        f"__index_level_{position}__" if name is None else _text(name)
+        for position, name in enumerate(level_names if levels else ())
+    ]
+    fields: dict[str, None] = {}
+    reserved, repeats = set(wanted), dict.fromkeys(wanted, 0)
+    for name in wanted:
+        field = name
+        while field in fields or (field != name and field in reserved):
+            repeats[name] += 1
+            field = f"{name}_{repeats[name]}"
+        fields[field] = None
+    return pa.table(columns + levels, list(fields))
+
+
+def _write_table(table: Any, file: Any) -> None:
+    pq.write_table(table, file, version="2.6", compression="zstd", row_group_size=1024 * 1024)
+
+
+def _read_arrays(file: IO[bytes]) -> list[Any]:
+    return list(pq.ParquetFile(file).read().columns)
+
+
+def _require(same: bool) -> None:
+    if not same:
+        raise ValueError("it would come back changed")
+
+
+@contextmanager
+def _refusing(part: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except CODEC_ERRORS as error:
+        raise UnstorableError(
+            f"Frame cannot store {part} exactly: {str(error).rstrip('.')}. "
+            f"{way_out}, or store the frame with Pickled."
+        ) from error

@@ -1,0 +1,77 @@
+"""Any Python object, as a pickle."""
+
+import pickle
+import sys
+from functools import cache
+from typing import Any, Self
+
+from pydantic import ConfigDict
+
+from cas_manifest.errors import ManifestError, UnstorableError
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.ref import BlobRef
+from cas_manifest.registerable import Serializable
+from cas_manifest.serializers import titles
+from cas_manifest.serializers.blobs import Blobs
+from cas_manifest.serializers.scratch import spool
+
+_PROTOCOL = 5  # fixed, so that a new default changes no id
+
+
+class Pickled(Serializable[Any]):
+    """Any object that pickles.
+
+    Loading a pickle runs whatever code its author chose, so `BUILTINS` leaves this class out: list
+    it in a registry only for stores whose writers you trust.
+    """
+
+    model_config = ConfigDict(title=titles.PICKLED)
+
+    data: BlobRef
+    type: str
+    library: str
+    """The distribution that defines the type, `python`, or else the type's top-level module."""
+    version: str | None = None
+
+    @classmethod
+    def pack(cls, inst: Any, fs: HashFS) -> Self:
+        kind = type(inst)
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        with spool() as file:
+            try:
+                pickle.dump(inst, file, _PROTOCOL)
+            except OSError:
+                raise
+            except Exception as error:  # an object's own hooks can raise anything
+                raise UnstorableError(
+                    f"The {name} cannot be pickled: {error}. Remove that part, or write a "
+                    "Serializable for it."
+                ) from error
+            data = Blobs(fs).add(file, ".pkl")
+        library, version = _library_of(kind.__module__)
+        return cls(data=data, type=name, library=library, version=version)
+
+    def unpack(self, fs: HashFS) -> Any:
+        with open(Blobs(fs).path(self.data), "rb") as file:
+            try:
+                return pickle.load(file)
+            except Exception as error:
+                raise ManifestError(
+                    f"The {self.type} in blob {self.data.hash_str} cannot be unpickled here: "
+                    f"{error!r}. It needs the code that it was stored with: "
+                    f"{self.library} {self.version or 'of that time'}."
+                ) from error
+
+
+@cache
+def _library_of(module: str) -> tuple[str, str | None]:
+    from importlib import metadata
+
+    package = module.partition(".")[0]
+    if package in sys.stdlib_module_names:
+        return "python", "{}.{}".format(*sys.version_info)
+    names = sorted(set(metadata.packages_distributions().get(package, ())))
+    if len(names) == 1:
+        return names[0], metadata.version(names[0])
+    version = getattr(sys.modules.get(package), "__version__", None)
+    return package, version if isinstance(version, str) else None

@@ -1,0 +1,149 @@
+"""Looking at a file or folder that is to be stored."""
+
+import logging
+import os
+import stat
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from cas_manifest.errors import SourceError
+from cas_manifest.progress import Meter
+from cas_manifest.serializers.file_names import stored_name
+from cas_manifest.text import counted
+
+_log = logging.getLogger("cas_manifest")
+_SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
+
+Entry = dict[str, Any]
+"""One entry of a folder's manifest, as plain JSON."""
+
+
+class Folder(NamedTuple):
+    path: str
+    entries: list[Entry]
+    entry: Entry
+    """Its entry in its parent."""
+    parent: int
+
+
+@dataclass
+class Scan:
+    """A tree whose entries still lack their Refs. A folder comes after its parent."""
+
+    folders: list[Folder] = field(default_factory=list)
+    files: list[Entry] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+
+
+def path_text(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise SourceError(f"Expected a path, not {type(path).__name__}.")
+    return os.fsdecode(path)
+
+
+def is_folder(path: object) -> bool:
+    """True for a folder and False for a regular file, through any symlink. Raises for the rest."""
+    text = path_text(path)
+    try:
+        mode = os.stat(text).st_mode
+    except (OSError, ValueError) as error:
+        raise _unreadable(text, error) from error
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise _special(text, mode, "To store what it gives, pipe that to `casm put -`.")
+    return stat.S_ISDIR(mode)
+
+
+def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks: bool) -> Scan:
+    """List all that is under `path`, but for the store's own folder."""
+    root = path_text(path)
+    if not is_folder(root):
+        raise SourceError(f"{root!r} is a file, not a folder. Store it as a File.")
+    scanner = _Scanner(root, store_folder, follow_symlinks)
+    for index, folder in enumerate(scanner.scan.folders):  # which grows meanwhile
+        scanner.read_folder(index)
+        meter.add(len(folder.entries))
+    if outward := scanner.outward_links:
+        _log.warning(
+            "Stored only the link, not the data, for %s leading out of the folder, such as %r. "
+            "`casm put --follow-symlinks` stores the data.",
+            counted(len(outward), "symlink"),
+            min(outward),
+        )
+    return scanner.scan
+
+
+class _Scanner:
+    def __init__(self, root: str, store_folder: str, follow_symlinks: bool) -> None:
+        self.scan = Scan([Folder(root, [], {}, -1)])
+        self.outward_links: list[str] = []
+        self._inside = os.path.join(os.path.realpath(root), "")
+        self._follow = follow_symlinks
+        self._statuses = [os.stat(root)]
+        self._store = os.stat(store_folder) if os.path.isdir(store_folder) else None
+        if self._is_store(self._statuses[0]):
+            raise SourceError(
+                f"{root!r} is the store's own folder. `casm copy` moves artifacts between stores."
+            )
+
+    def read_folder(self, index: int) -> None:
+        scan, follow = self.scan, self._follow
+        path, entries, _, _ = scan.folders[index]
+        try:
+            with os.scandir(path) as listing:
+                children = sorted((stored_name(child.name), child) for child in listing)
+            for name, child in children:
+                path = child.path
+                status = child.stat(follow_symlinks=follow)
+                mode = status.st_mode
+                entry: Entry
+                if stat.S_ISREG(mode):
+                    executable = bool(mode & stat.S_IXUSR)
+                    entry = {"name": name, "kind": "file", "ref": None, "executable": executable}
+                    scan.files.append(entry)
+                    scan.paths.append(path)
+                    scan.sizes.append(status.st_size)
+                elif stat.S_ISLNK(mode):
+                    entry = {"name": name, "kind": "symlink", "target": self._target(path)}
+                elif not stat.S_ISDIR(mode):
+                    raise _special(path, mode, "Remove it, or move it out of the folder.")
+                elif self._is_store(status):
+                    _log.warning("Left out %r, which is the store's own folder.", path)
+                    continue
+                else:
+                    entry = {"name": name, "kind": "folder", "ref": None}
+                    self._add_folder(Folder(path, [], entry, index), status)
+                entries.append(entry)
+        except SourceError:
+            raise
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+    def _add_folder(self, folder: Folder, status: os.stat_result) -> None:
+        above = folder.parent if self._follow else -1
+        while above >= 0:
+            if os.path.samestat(status, self._statuses[above]):
+                raise SourceError(
+                    f"{folder.path!r} leads back to a folder that holds it, so it cannot be "
+                    "followed. Remove it, or store symlinks as links."
+                )
+            above = self.scan.folders[above].parent
+        self.scan.folders.append(folder)
+        self._statuses.append(status)
+
+    def _target(self, link: str) -> str:
+        if os.path.exists(link) and not f"{os.path.realpath(link)}/".startswith(self._inside):
+            self.outward_links.append(link)
+        return stored_name(os.readlink(link))
+
+    def _is_store(self, status: os.stat_result) -> bool:
+        return self._store is not None and os.path.samestat(status, self._store)
+
+
+def _unreadable(path: str, error: Exception) -> SourceError:
+    return SourceError(f"Cannot read {path!r}: {getattr(error, 'strerror', None) or error}.")
+
+
+def _special(path: str, mode: int, way_out: str) -> SourceError:
+    kind = _SPECIAL.get(stat.S_IFMT(mode), "device")
+    return SourceError(f"{path!r} is a {kind}, which cannot be stored. {way_out}")
