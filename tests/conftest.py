@@ -8,6 +8,7 @@ from hashfs import HashFS
 from hypothesis import HealthCheck, settings
 
 from cas_manifest import S3CasInfo, S3HashFS, open_store
+from tests.support.requests import watching
 from support.s3_server import point_boto3_at, running_s3_server
 
 settings.register_profile(
@@ -107,3 +108,10 @@ def store(request, make_store):
 def fs(request, make_store):
     """Every kind of `HashFS` that the API takes."""
     return make_store(request.param)
+
+
+@pytest.fixture
+def watched(s3_server, bucket, monkeypatch):
+    """An S3 store whose requests are noted."""
+    with watching(s3_server, bucket, monkeypatch) as watched:
+        yield watched

@@ -19,6 +19,7 @@ from cas_manifest.parallel import interruptibly
 from cas_manifest.stores.backend import Chunk, Content, Entry
 from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
+from cas_manifest.stores.s3_search import PAGE
 
 if TYPE_CHECKING:
     from obstore import GetOptions
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_PAGE = 1000
 _FAILURES_BEFORE_RESTING = 16
 _SECONDS_TO_REST = 30.0
 
@@ -97,7 +97,7 @@ class FastS3Backend(S3Backend):
             offset = self.prefix + after if after else None
             pages = self._attempt(
                 after or "0",
-                lambda fast: fast.list(self.prefix or None, offset=offset, chunk_size=_PAGE),
+                lambda fast: fast.list(self.prefix or None, offset=offset, chunk_size=PAGE),
             )
             while page := self._attempt("0", lambda _: next(pages, None)):
                 for item in page:

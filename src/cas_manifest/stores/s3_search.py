@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.backend import Entry
 
-_PAGE = 1000
+PAGE = 1000
 _CHECKS_PER_PAGE = 8
 """A page costs what one check does on the bill, but takes about as long as this many."""
 
@@ -34,7 +34,7 @@ def find(stems: Collection[str], scan: Scan, workers: int) -> Collection[Entry]:
             if entry.key >= beyond:
                 break
             keep(entry)
-            if count % _PAGE == 0:
+            if count % PAGE == 0:
                 rest = bisect.bisect_left(ordered, entry.key.partition(".")[0])
                 if _pages_left(ordered, entry.key, count) * _CHECKS_PER_PAGE > len(ordered) - rest:
                     unchecked = ordered[rest:]
@@ -52,4 +52,4 @@ def _pages_left(ordered: list[str], reached: str, count: int) -> float:
         )
     except ValueError:  # among someone else's keys, of which there may be any number
         return float("inf")
-    return (last - here) / max(here - first, 1) * count / _PAGE
+    return (last - here) / max(here - first, 1) * count / PAGE

@@ -1,0 +1,58 @@
+"""Copying on an executor's workers."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from distributed import Client, LocalCluster
+
+from cas_manifest import Registry, Tags, copy_closure, verify, walk
+from cas_manifest.errors import IntegrityError
+from cas_manifest.operations import transfer
+from tests.support.artifacts import Item, blob, flip_a_byte, ids_in, item
+
+
+@pytest.fixture
+def model(local, monkeypatch):
+    monkeypatch.setattr(transfer, "_FILES_PER_BATCH", 10)
+    leaves = [blob(local, b"%d" % number) for number in range(120)]
+    parts = [item(local, f"part {start}", *leaves[start::12]) for start in range(12)]
+    Tags(local)["model"] = item(local, "model", *parts)
+    return walk(local, "model")
+
+
+def test_a_dask_cluster_copies_children_first_although_a_worker_is_killed(local, model, watched):
+    remote, uploads, killed = watched.store, [], []
+    options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster,
+        Client(cluster) as dask,
+    ):
+        workers = list(dask.run(os.getpid).values())
+
+        def kill_one_midway(request):
+            if request.method == "PUT" and (digest := remote.layout.digest_of(request.target)):
+                uploads.append(digest)
+                if len(uploads) == 55:
+                    os.kill(workers[0], signal.SIGKILL)
+                    killed.append(workers[0])
+
+        watched.rule = kill_one_midway
+        report = copy_closure(local, remote, "model", executor=dask.get_executor())
+        name = dask.submit(lambda registry: registry.load("model").name, Registry(remote, [Item]))
+        assert name.result() == "model"
+        assert killed[0] not in dask.run(os.getpid).values()
+
+    assert report.copied == ids_in(remote) == set(model)
+    assert verify(remote, "model").ok
+    assert all(uploads.index(child) < uploads.index(parent) for parent, child in model.edges)
+
+
+def test_a_failure_on_a_worker_stops_the_copy_before_any_parent(local, make_store):
+    leaf, destination = blob(local, os.urandom(100_000)), make_store()
+    root = item(local, "root", leaf)
+    flip_a_byte(local, leaf)
+    with ThreadPoolExecutor(2) as executor, pytest.raises(IntegrityError, match=leaf):
+        copy_closure(local, destination, root, executor=executor)
+    assert not ids_in(destination)
