@@ -13,6 +13,7 @@ from cas_manifest.errors import (
     StoreError,
     UnreachableError,
 )
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.ids import is_hex
 from cas_manifest.manifest import (
     HEAD_BYTES,
@@ -98,7 +99,8 @@ class Reader:
             nodes = {each: known[each] for each in ids if each in known}
             ids = [each for each in ids if each not in nodes]
         for batch in batched(ids, _IDS_PER_BATCH):
-            found = self._read_batch(batch)
+            with cycle_collector_paused():
+                found = self._read_batch(batch)
             if known is not None:
                 known.update((each, node) for each, node in found.items() if node.size is not None)
             nodes.update(found)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.graph.closure import Closure, find_closure
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.hashfs_types import HashFS
@@ -59,14 +60,18 @@ def to_digraph(
     import networkx as nx
 
     graph: nx.DiGraph[str] = nx.DiGraph(roots=list(dict.fromkeys(roots)))
-    graph.add_nodes_from((each, node_facts(node, tags.get(each))) for each, node in nodes.items())
-    graph.add_edges_from(
-        (each, target, {"fields": fields})
-        for each, node in nodes.items()
-        if node.manifest
-        for target, fields in fields_by_target(node).items()
-        if target in nodes
-    )
+    with cycle_collector_paused():
+        # `add_nodes_from` would take each pair for a node first, and pay for an exception.
+        graph.add_nodes_from(nodes)
+        for each, facts in graph.nodes(data=True):
+            facts.update(node_facts(nodes[each], tags.get(each)))
+        graph.add_edges_from(
+            (each, target, {"fields": fields})
+            for each, node in nodes.items()
+            if node.refs or node.blobs
+            for target, fields in fields_by_target(node).items()
+            if target in nodes
+        )
     return graph
 
 

@@ -10,7 +10,7 @@ from cas_manifest.errors import SourceError
 from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.hashing import Hashed
 from cas_manifest.stores.layout import Layout
-from cas_manifest.stores.local_backend import CHUNK_BYTES, LocalBackend
+from cas_manifest.stores.local_backend import CHUNK_BYTES, READ_FLAGS, LocalBackend
 from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.syncing import sync_path
 
@@ -43,13 +43,7 @@ def ingest(
         first = next(chunks, b"")
         second = next(chunks, None)
         if second is None:
-            stored = Stored(layout.new_hash(first).hexdigest(), extension, len(first))
-            key = layout.key(stored.id, extension)
-            existing = folder.read(key, len(first))
-            duplicate = bool(existing and existing.size == len(first) and existing.data == first)
-            if not (duplicate and folder.touch(key)):
-                folder.publish(folder.stage([first], durable=duplicate), key)
-            return stored, duplicate
+            return _ingest_bytes(folder, layout, first, extension)
         hashed = Hashed(itertools.chain((first, second), chunks), layout)
         staged = folder.stage(hashed)
 
@@ -63,6 +57,50 @@ def ingest(
             sync_path(staged)  # never swap a file that is on disk for one that is not yet
         folder.publish(staged, key)
     return Stored(hashed.id, extension, hashed.size), duplicate
+
+
+def ingest_file(
+    folder: LocalBackend,
+    layout: Layout,
+    path: FilePath,
+    likely_size: int,
+    meter: Meter = SILENT,
+    *,
+    replace: bool = False,
+) -> Stored:
+    """`ingest` for one of many regular files, most of which are too small to be worth streaming."""
+    data = _read_small(path, likely_size) if likely_size < CHUNK_BYTES else None
+    if data is None:
+        return ingest(folder, layout, path, "", meter, replace=replace)[0]
+    meter.add(len(data))
+    return _ingest_bytes(folder, layout, data, "")[0]
+
+
+def _read_small(path: FilePath, size: int) -> bytes | None:
+    """All of a file, or None if it has grown or cannot be read, which `ingest` will explain."""
+    try:
+        descriptor = os.open(path, READ_FLAGS)
+        try:
+            data = os.read(descriptor, size)
+            return None if os.read(descriptor, 1) else data
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
+
+
+def _ingest_bytes(
+    folder: LocalBackend, layout: Layout, data: bytes, extension: str
+) -> tuple[Stored, bool]:
+    digest = layout.new_hash(data).hexdigest()
+    key = layout.key(digest, extension)
+    duplicate = False
+    if os.access(folder.path(key), os.R_OK):  # for a new file, much cheaper than a failed read
+        existing = folder.read(key, len(data))
+        duplicate = bool(existing and existing.size == len(data) and existing.data == data)
+    if not (duplicate and folder.touch(key)):
+        folder.publish(folder.stage((data,), durable=duplicate), key)
+    return Stored(digest, extension, len(data)), duplicate
 
 
 def read_source(source: Source, meter: Meter = SILENT) -> Iterator[bytes]:

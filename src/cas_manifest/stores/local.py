@@ -11,7 +11,7 @@ from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.cache import is_cache
 from cas_manifest.stores.config import check_config, detect_layout, read_config
-from cas_manifest.stores.ingest import FilePath, Source, ingest
+from cas_manifest.stores.ingest import FilePath, Source, ingest, ingest_file
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.local_backend import LocalBackend
 from cas_manifest.stores.local_errors import explain
@@ -83,7 +83,7 @@ class LocalStore(Store):
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
         def add_one(index: int) -> Stored:
-            return ingest(self._folder, self.layout, paths[index], "", meter)[0]
+            return ingest_file(self._folder, self.layout, paths[index], sizes[index], meter)
 
         self._mark_own()
         with self.writing() as writer:

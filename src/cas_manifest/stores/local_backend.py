@@ -16,10 +16,11 @@ from cas_manifest.stores.syncing import sync_file_system, sync_path
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT, wait_until
 
 CHUNK_BYTES = 1024 * 1024
+_FIRST_READ_BYTES = 4096
 STAGING = ".cas/tmp/"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _BINARY = getattr(os, "O_BINARY", 0)
-_READ = os.O_RDONLY | _BINARY
+READ_FLAGS = os.O_RDONLY | _BINARY
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
 
 
@@ -38,30 +39,31 @@ class LocalBackend(Backend):
         return self._base + key
 
     def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[Entry]:
-        folders = [prefix[: prefix.rfind("/") + 1]]
-        while folders:
-            folder = folders.pop()
-            for name in self._names(folder):
-                key = folder + name
-                if not key.startswith(prefix) or (status := self._status(key)) is None:
-                    continue
-                if stat.S_ISREG(status.st_mode):
-                    yield _entry(key, status)
-                elif stat.S_ISDIR(status.st_mode) and (descend is None or descend(key + "/")):
-                    folders.append(key + "/")
+        for folder, files in self._walk(prefix, descend):
+            for file in files:
+                if entry := self.entry(folder + file):
+                    yield entry
 
     def names(self, descend: Callable[[str], bool]) -> Iterator[tuple[str, Sequence[str]]]:
-        folders = [""]
+        return self._walk("", descend)
+
+    def _walk(
+        self, prefix: str, descend: Callable[[str], bool] | None
+    ) -> Iterator[tuple[str, Sequence[str]]]:
+        cut = prefix.rfind("/") + 1
+        folders = [(prefix[:cut], prefix[cut:])]
         while folders:
-            folder = folders.pop()
+            folder, start = folders.pop()
             files = []
             try:
                 with os.scandir(self._base + folder) as entries:
                     for entry in entries:
+                        if start and not entry.name.startswith(start):
+                            continue
                         if entry.is_file():
                             files.append(entry.name)
-                        elif descend(f"{folder}{entry.name}/"):
-                            folders.append(f"{folder}{entry.name}/")
+                        elif descend is None or descend(f"{folder}{entry.name}/"):
+                            folders.append((f"{folder}{entry.name}/", ""))
             except _ABSENT:
                 continue
             except OSError as error:
@@ -82,16 +84,16 @@ class LocalBackend(Backend):
                     yield entry
 
     def entry(self, key: str) -> Entry | None:
-        status = self._status(key)
-        return _entry(key, status) if status and stat.S_ISREG(status.st_mode) else None
-
-    def _status(self, key: str) -> os.stat_result | None:
         try:
-            return os.stat(self._base + key)
+            status = os.stat(self._base + key)
         except _ABSENT:
             return None
         except OSError as error:
             raise explain(error, "read", self.path(key)) from error
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        # `rsync -a` restores old mtimes; ctime tells when the file really arrived.
+        return Entry(key, status.st_size, max(status.st_mtime, status.st_ctime))
 
     def _names(self, folder: str) -> Sequence[str]:
         try:
@@ -103,14 +105,14 @@ class LocalBackend(Backend):
 
     def read(self, key: str, limit: int | None = None) -> Content | None:
         try:
-            descriptor = os.open(self._base + key, _READ)
+            descriptor = os.open(self._base + key, READ_FLAGS)
             try:
+                data = os.read(descriptor, _FIRST_READ_BYTES if limit is None else limit)
                 size = os.lseek(descriptor, 0, os.SEEK_END)
-                os.lseek(descriptor, 0, os.SEEK_SET)
-                wanted = size if limit is None or size < limit else limit
-                data = os.read(descriptor, wanted)
-                while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
-                    data += more
+                if len(data) < size and len(data) != limit:
+                    os.lseek(descriptor, 0, os.SEEK_SET)
+                    with open(descriptor, "rb", closefd=False) as file:
+                        data = file.read(limit)
             finally:
                 os.close(descriptor)
         except _ABSENT:
@@ -246,8 +248,3 @@ class LocalBackend(Backend):
         leftovers = [entry.key for entry in self.list(STAGING)]
         self._unlink(leftovers)
         return Tidied(len(leftovers))
-
-
-def _entry(key: str, status: os.stat_result) -> Entry:
-    # `rsync -a` restores old mtimes; ctime tells when the file really arrived.
-    return Entry(key, status.st_size, max(status.st_mtime, status.st_ctime))

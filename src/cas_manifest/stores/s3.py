@@ -12,7 +12,7 @@ from cas_manifest.parallel import batched, map_by_size
 from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.base import ObjectId, Store
 from cas_manifest.stores.cache import Cache, user_cache_folder
-from cas_manifest.stores.ingest import FilePath, Source, ingest
+from cas_manifest.stores.ingest import FilePath, Source, ingest, ingest_file
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.stores.s3_backend import S3Backend
@@ -105,13 +105,14 @@ class S3HashFS(Store):
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
         def stage(index: int) -> Stored:
-            return ingest(self.cache.folder, self.layout, paths[index], "", replace=True)[0]
+            return ingest_file(folder, self.layout, paths[index], sizes[index], replace=True)
 
         self.cache.ensure()
+        folder = self.cache.folder
         files: list[Stored] = []
         with self.writing():
             for batch in batched(range(len(paths)), _FILES_PER_BATCH):
-                staged = map_by_size(stage, batch, sizes.__getitem__, self.cache.folder.workers)
+                staged = map_by_size(stage, batch, sizes.__getitem__, folder.workers)
                 uploaded = self._publish(staged, meter)
                 meter.add(sum(each.size for each in staged) - sum(each.size for each in uploaded))
                 files += staged
