@@ -1,0 +1,45 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import graph_work, put_work, s3_work, scale_work
+from benchmarks.harness import Bench
+from support.s3_server import point_boto3_at, running_s3_server
+
+WORK = {
+    "put-file": put_work.put_file,
+    "put-folder": put_work.put_folder,
+    "copy-small": s3_work.copy_small,
+    "copy-large": s3_work.copy_large,
+    "walk": graph_work.walk,
+    "gc": graph_work.gc,
+    "start": graph_work.start,
+    "scale": scale_work.scale,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/benchmark")
+    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)} (default: all)")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--folder", default="output", help="where to work; needs 15 GB")
+    parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER")
+    options = parser.parse_args()
+    if unknown := set(options.work) - set(WORK):
+        parser.error(f"no such work: {', '.join(unknown)}")
+
+    base = Path(options.folder).resolve()
+    base.mkdir(exist_ok=True)
+    os.environ.update(DVC_NO_ANALYTICS="1", CI="true")  # under CI, DVC looks for no update
+    for name in options.work or WORK:
+        with (
+            tempfile.TemporaryDirectory(prefix="benchmark-", dir=base) as folder,
+            running_s3_server("minio", folder) as server,
+        ):
+            point_boto3_at(server.endpoint)
+            os.environ.update(CASM_CACHE_DIR=f"{folder}/cache", DVC_SITE_CACHE_DIR=f"{folder}/site")
+            WORK[name](Bench(Path(folder), server, options.repeats, set(options.skip)))
+
+
+main()
