@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cas_manifest.errors import CasError as CasError
+    from cas_manifest.graph.diff import diff as diff
+    from cas_manifest.graph.frames import to_frame as to_frame
+    from cas_manifest.graph.impact import impact as impact
+    from cas_manifest.graph.query import find as find
+    from cas_manifest.graph.usage import du as du
     from cas_manifest.graph.walker import walk as walk
+    from cas_manifest.graph.why import why as why
     from cas_manifest.operations.copy import CopyReport as CopyReport
     from cas_manifest.operations.copy import copy_closure as copy_closure
     from cas_manifest.operations.gc import GcReport as GcReport
@@ -13,6 +19,10 @@ if TYPE_CHECKING:
     from cas_manifest.operations.verify import VerifyReport as VerifyReport
     from cas_manifest.operations.verify import verify as verify
     from cas_manifest.progress import Progress as Progress
+    from cas_manifest.provenance.manifests import Output as Output
+    from cas_manifest.provenance.manifests import Run as Run
+    from cas_manifest.provenance.recording import record_run as record_run
+    from cas_manifest.provenance.steps import step as step
     from cas_manifest.ref import BlobRef as BlobRef
     from cas_manifest.ref import Ref as Ref
     from cas_manifest.registerable import Registerable as Registerable
@@ -20,6 +30,14 @@ if TYPE_CHECKING:
     from cas_manifest.registry import Registry as Registry
     from cas_manifest.registry import SerializableRegistry as SerializableRegistry
     from cas_manifest.render.drawing import draw as draw
+    from cas_manifest.render.lineage import lineage as lineage
+    from cas_manifest.serializers import BUILTINS as BUILTINS
+    from cas_manifest.serializers import Array as Array
+    from cas_manifest.serializers import Directory as Directory
+    from cas_manifest.serializers import File as File
+    from cas_manifest.serializers import Frame as Frame
+    from cas_manifest.serializers import Json as Json
+    from cas_manifest.serializers import Pickled as Pickled
     from cas_manifest.stores.base import Store as Store
     from cas_manifest.stores.local import LocalStore as LocalStore
     from cas_manifest.stores.opening import open_store as open_store
@@ -30,15 +48,26 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _NAMES_BY_MODULE = {
     "errors": ["CasError"],
+    "graph.diff": ["diff"],
+    "graph.frames": ["to_frame"],
+    "graph.impact": ["impact"],
+    "graph.query": ["find"],
+    "graph.usage": ["du"],
     "graph.walker": ["walk"],
+    "graph.why": ["why"],
     "operations.copy": ["CopyReport", "copy_closure"],
     "operations.gc": ["GcReport", "collect_garbage"],
     "operations.verify": ["VerifyReport", "verify"],
     "progress": ["Progress"],
+    "provenance.manifests": ["Output", "Run"],
+    "provenance.recording": ["record_run"],
+    "provenance.steps": ["step"],
     "ref": ["BlobRef", "Ref"],
     "registerable": ["Registerable", "Serializable"],
     "registry": ["Registry", "SerializableRegistry"],
     "render.drawing": ["draw"],
+    "render.lineage": ["lineage"],
+    "serializers": ["BUILTINS", "Array", "Directory", "File", "Frame", "Json", "Pickled"],
     "stores.base": ["Store"],
     "stores.local": ["LocalStore"],
     "stores.opening": ["open_store"],

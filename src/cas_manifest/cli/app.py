@@ -8,7 +8,25 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from cas_manifest.cli import cache, copy, gc, init, lineage, ls, show, tag, unlock, verify
+from cas_manifest.cli import (
+    cache,
+    copy,
+    diff,
+    du,
+    gc,
+    get,
+    impact,
+    init,
+    lineage,
+    ls,
+    put,
+    run,
+    show,
+    tag,
+    unlock,
+    verify,
+    why,
+)
 from cas_manifest.cli.options import STORE_HELP
 from cas_manifest.cli.output import warn
 from cas_manifest.errors import CasError
@@ -18,11 +36,18 @@ _PIPE_CLOSED = 141
 
 COMMANDS: list[Callable[..., None]] = [
     init.init,
+    put.put,
+    get.get,
     ls.ls,
     show.show,
     show.cat,
     tag.tag,
+    run.run,
     lineage.lineage,
+    impact.impact,
+    why.why,
+    diff.diff,
+    du.du,
     copy.copy,
     gc.gc,
     verify.verify,
