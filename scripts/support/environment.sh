@@ -1,13 +1,14 @@
 # Sourced by the scripts: `use_environment EXTRAS` makes the virtual environment and enters it.
-# PYTHON chooses the interpreter, and CASM_VENV the folder.
+# PYTHON chooses the interpreter, CASM_VENV the folder, and CASM_CONSTRAINTS the versions.
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
 
 use_environment() {
   local venv=${CASM_VENV:-$root/.venv} python=${PYTHON:-python3}
+  local constraints=${CASM_CONSTRAINTS:-constraints.txt}
   local stamp=$venv/installed-$1 wanted
-  wanted=$(cat pyproject.toml constraints.txt | cksum)
+  wanted=$(cat pyproject.toml "$constraints" | cksum)
   if [ ! -x "$venv/bin/python" ]; then
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
       echo "This needs Python 3.11 or later. Set PYTHON to one." >&2
@@ -18,7 +19,7 @@ use_environment() {
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv ..." >&2
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check \
-      --constraint constraints.txt --editable ".[$1]"
+      --constraint "$constraints" --editable ".[$1]"
     echo "$wanted" >"$stamp"
   fi
   export PATH=$venv/bin:$PATH
