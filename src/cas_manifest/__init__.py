@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from cas_manifest.progress import Progress as Progress
     from cas_manifest.provenance.manifests import Output as Output
     from cas_manifest.provenance.manifests import Run as Run
+    from cas_manifest.provenance.recording import Recorder as Recorder
+    from cas_manifest.provenance.recording import current_run as current_run
     from cas_manifest.provenance.recording import record_run as record_run
     from cas_manifest.provenance.steps import step as step
     from cas_manifest.ref import BlobRef as BlobRef
@@ -60,7 +62,7 @@ _NAMES_BY_MODULE = {
     "operations.verify": ["VerifyReport", "verify"],
     "progress": ["Progress"],
     "provenance.manifests": ["Output", "Run"],
-    "provenance.recording": ["record_run"],
+    "provenance.recording": ["Recorder", "current_run", "record_run"],
     "provenance.steps": ["step"],
     "ref": ["BlobRef", "Ref"],
     "registerable": ["Registerable", "Serializable"],

@@ -92,6 +92,10 @@ class Reader:
     def omissions(self) -> Omissions:
         return Omissions(self.store.backend)
 
+    def forget_omissions(self) -> None:
+        """Read the record of thin copies afresh when it is next needed."""
+        vars(self).pop("omissions", None)
+
     def read(self, ids: Collection[str]) -> dict[str, Node]:
         """A node for each of `ids`."""
         known, nodes = self._known, {}

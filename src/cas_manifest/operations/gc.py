@@ -153,6 +153,7 @@ class _Collection:
         with _refusing():
             pinned = self._pins.read()
         named = self.named_roots()
+        self._reader.forget_omissions()  # a thin copy records them before it sets its tag
         with _refusing():
             closure = find_closure(self._reader, named)
             closure.require_readable(allow_missing=self._allow_missing)

@@ -13,7 +13,7 @@ from cas_manifest.parallel import batched, checkpoint, map_parallel
 from cas_manifest.stores import s3_multipart, s3_search
 from cas_manifest.stores.backend import Abandoned, Backend, Chunk, Content, Entry, Tidied
 from cas_manifest.stores.s3_connection import Connection
-from cas_manifest.stores.s3_errors import BOTO_ERRORS, BROKEN_BODY, code_of, explain
+from cas_manifest.stores.s3_errors import BOTO_ERRORS, code_of, explain, worth_repeating
 
 T = TypeVar("T")
 
@@ -179,15 +179,12 @@ class S3Backend(Backend):
 
 
 def _persist(request: Callable[[], T]) -> T:
-    """Repeat a request after the two failures that boto3 does not: a cut body, and a 409."""
+    """Repeat a request after the passing failures that boto3 does not, such as a cut body."""
     for attempt in range(_ATTEMPTS - 1):
         try:
             return request()
         except BOTO_ERRORS as error:
-            if (
-                not isinstance(error, BROKEN_BODY)
-                and code_of(error) != "ConditionalRequestConflict"
-            ):
+            if not worth_repeating(error):
                 raise
         checkpoint()
         time.sleep(0.02 * 2**attempt)
