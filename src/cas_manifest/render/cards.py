@@ -1,0 +1,162 @@
+"""Which objects get a card, and which fold into the card of what holds them."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from cas_manifest.ids import short
+from cas_manifest.render.facts import DATA_TITLES, describe, stated_size
+from cas_manifest.render.flow import Card, Flow, State, sources_first
+from cas_manifest.render.objects import Object, Objects
+from cas_manifest.render.wording import in_natural_order
+from cas_manifest.text import counted, printable
+
+_ABSENT: tuple[State, ...] = ("omitted", "missing")  # the graver one last
+_GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
+_INPUT = re.compile(r'inputs(?:\.(\w+)|\[("(?:[^"\\]|\\.)*")\])').fullmatch
+_ENTRY = re.compile(r"entries\[(\d+)\]\.ref").fullmatch
+
+
+@dataclass(slots=True)
+class _Contents:
+    """What an object and all that folds into it amount to."""
+
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    blob_bytes: int | None = None
+    absent: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """For `missing` and `omitted`: how many are, and the id of one."""
+
+    def add(self, inner: "_Contents") -> None:
+        for source, names in inner.sources.items():
+            self.sources.setdefault(source, names)
+        if inner.blob_bytes is not None:
+            self.blob_bytes = (self.blob_bytes or 0) + inner.blob_bytes
+        for state, (count, example) in inner.absent.items():
+            self.absent[state] = (count + self.absent.get(state, (0,))[0], example)
+
+
+def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
+    """The cards of `objects`. With `raw`, each object has one."""
+    shown = set(objects) if raw else _with_a_card(objects, roots)
+    flow = Flow({}, {})
+    folded: dict[str, _Contents] = {}
+    for each in sources_first({each: found.links for each, found in objects.items()}):
+        found = objects[each]
+        contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
+        if found.kind in _ABSENT:
+            contents.absent[found.kind] = (1, each)
+        for child, paths in found.links.items():
+            if child in shown:
+                names = paths if raw else [name_of_link(found, path) for path in paths]
+                contents.sources[child] = list(dict.fromkeys(map(printable, names)))
+            else:
+                contents.add(folded[child])
+        if each not in shown:
+            folded[each] = contents
+            continue
+        card = describe(each, found) if raw else _whole_card(each, objects, contents, shown)
+        card.tags = [*map(printable, found.tags), *card.tags]
+        card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
+        card.root = each in roots
+        _note_absences(card, contents)
+        flow.cards[each], flow.sources[each] = card, _in_order_of_names(contents.sources)
+    if not raw:
+        _move_metrics_to_outputs(flow, objects)
+    return flow
+
+
+def held_by(cards: Iterable[Card], objects: Objects, every_card: Collection[str]) -> set[str]:
+    """The ids of these cards and of all that folds into them."""
+    held = {each for card in cards for each in (card.id, card.value_id) if each}
+    pending = list(held)
+    while pending:
+        for child in objects[pending.pop()].links:
+            if child not in held and child not in every_card:
+                held.add(child)
+                pending.append(child)
+    return held
+
+
+def name_of_link(holder: Object, path: str) -> str:
+    """The name of an input, an output or a folder's entry; of any other Ref, its path."""
+    if holder.is_run and (match := _INPUT(path)):
+        return match[1] or str(json.loads(match[2]))
+    if holder.is_output and path == "run":
+        return holder.field("name", str) or ""
+    if holder.is_folder and (match := _ENTRY(path)) and holder.field("entries", list):
+        return str(holder.field("entries", list)[int(match[1])].get("name", path))
+    return path
+
+
+def is_given_to_run(path: str) -> bool:
+    """Whether a Ref at this path of a Run is something that the step worked from."""
+    return bool(_GIVEN_TO_A_RUN(path))
+
+
+def _with_a_card(objects: Objects, roots: Collection[str]) -> set[str]:
+    shown = set(roots)
+    referred: set[str] = set()
+    for holder in objects.values():
+        referred.update(holder.links)
+        shown.update(
+            child
+            for child, paths in holder.links.items()
+            if not _folds(objects[child], holder, paths)
+        )
+    return shown | (objects.keys() - referred)
+
+
+def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
+    if holder.is_output and paths == ["value"]:
+        return not (child.is_output or child.is_run)
+    if child.tags or (holder.is_run and any(map(is_given_to_run, paths))):
+        return False
+    if child.kind == "missing":  # Under a plain Ref, it may have been a manifest.
+        return holder.type in DATA_TITLES
+    return child.kind != "manifest" or (holder.is_folder and child.is_folder)
+
+
+def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str]) -> Card:
+    """The card of an object with all that folds into it. An Output takes its value's looks."""
+    found = objects[each]
+    value_id = found.target_of("value") if found.is_output else None
+    if value_id is None or objects[value_id].is_run:
+        card = describe(each, found)
+    else:
+        output_name = printable(found.field("name", str) or "")
+        found = objects[value_id]
+        card = describe(each, found)
+        if card.name and output_name and card.name != output_name:
+            card.notes.insert(0, card.name)
+        card.name, card.value_id = output_name or card.name, value_id
+        card.tags = [] if value_id in shown else list(map(printable, found.tags))
+    if not found.is_run:
+        sizes = (stated_size(found), contents.blob_bytes, None if found.is_output else found.size)
+        card.size = next((size for size in sizes if size is not None), None)
+    return card
+
+
+def _note_absences(card: Card, contents: _Contents) -> None:
+    for state in _ABSENT:
+        if state in contents.absent:
+            count, example = contents.absent[state]
+            what = counted(count, "object") if count > 1 else printable(short(example))
+            card.state = state
+            card.alerts.insert(0, state.upper() + ("" if example == card.id else f": {what}"))
+
+
+def _in_order_of_names(sources: dict[str, list[str]]) -> dict[str, list[str]]:
+    if len(sources) < 2:
+        return sources
+    return dict(sorted(sources.items(), key=lambda item: in_natural_order(" ".join(item[1]))))
+
+
+def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
+    """A run's metrics describe its only output. With more outputs, they stay on the step."""
+    runs = {each: objects[each].target_of("run") for each in flow.cards if objects[each].is_output}
+    outputs = Counter(runs.values())
+    for each, run in runs.items():
+        if run in flow.cards and outputs[run] == 1 and objects[run].is_run:
+            flow.cards[each].metrics, flow.cards[run].metrics = flow.cards[run].metrics, {}

@@ -1,0 +1,99 @@
+"""What a card says of one object, read from its stored JSON."""
+
+import json
+from typing import Any
+
+from cas_manifest.render.flow import Card
+from cas_manifest.render.objects import DIRECTORY_TITLE, Object
+from cas_manifest.render.wording import clip
+from cas_manifest.text import counted, printable
+
+DATA_TITLES = {"cas.File", "cas.Json", "cas.Array", "cas.Frame", "cas.Pickled", DIRECTORY_TITLE}
+
+_LEVELS_TO_FLATTEN = 3
+_ITEMS_TO_LIST = 12
+_CHARACTERS_IN_A_VALUE = 200
+
+
+def describe(object_id: str, found: Object) -> Card:
+    """A card for one object alone, without its title."""
+    card = Card(object_id, "artifact", "", type=_type_of(found), size=found.size)
+    if found.is_run:
+        card.role, card.type, card.size = "step", "step", None
+        card.name = printable(found.field("step", str) or "")
+        card.params = plain_fields(found.field("params", dict) or {})
+        card.metrics = plain_fields(found.field("metrics", dict) or {})
+        card.commit = _commit(found.field("code", dict) or {})
+        return card
+    card.name = printable(found.field("name", str) or "")
+    if found.type in DATA_TITLES:
+        card.role = "folder" if found.is_folder else "artifact"
+        card.notes = [printable(note)] if (note := _note(found)) else []
+    elif found.value and not found.is_output:
+        card.params = plain_fields(found.value)
+        if found.field("name", str) is not None:
+            del card.params["name"]
+    return card
+
+
+def stated_size(found: Object) -> int | None:
+    """The bytes of data that a built-in manifest says it stands for."""
+    if found.type not in DATA_TITLES:
+        return None
+    data = found.field("data", dict) or {}
+    size = found.field("size", int) if found.is_folder else data.get("blob_size")
+    return size if type(size) is int and 0 <= size < 2**80 else None
+
+
+def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:
+    """Numbers and printable text under dotted names. Refs are left to the arrows."""
+    flat: dict[str, object] = {}
+    for key, value in fields.items():
+        name = prefix + printable(key)
+        if _is_ref(value) or (type(value) is list and value and _holds_ref(value[0])):
+            continue
+        if type(value) is dict and value and level < _LEVELS_TO_FLATTEN:
+            flat |= plain_fields(value, f"{name}.", level + 1)
+        elif type(value) in (int, float):
+            flat[name] = value
+        elif type(value) in (list, dict) and len(value) > _ITEMS_TO_LIST:
+            flat[name] = f"({counted(len(value), 'item')})"
+        else:
+            text = value if type(value) is str and value else json.dumps(value, ensure_ascii=False)
+            flat[name] = printable(clip(text, _CHARACTERS_IN_A_VALUE))
+    return flat
+
+
+def _is_ref(value: object) -> bool:
+    return type(value) is dict and "hash_str" in value
+
+
+def _holds_ref(value: object) -> bool:
+    return _is_ref(value) or (type(value) is dict and any(map(_is_ref, value.values())))
+
+
+def _type_of(found: Object) -> str:
+    if found.type is None:
+        return "blob" if found.kind in ("blob", "omitted") else "object"
+    built_in = found.type in DATA_TITLES or found.is_output
+    return found.type.removeprefix("cas.") if built_in else printable(found.type)
+
+
+def _note(found: Object) -> str:
+    rows, columns = found.field("rows", int), found.field("columns", list)
+    shape, files = found.field("shape", list), found.field("files", int)
+    if found.type == "cas.Frame" and rows is not None and columns is not None:
+        return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
+    if found.type == "cas.Array" and shape is not None:
+        lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)
+        return f"{lengths or 'scalar'} {found.field('dtype', str) or ''}".strip()
+    if found.type == "cas.Pickled":
+        return str(found.field("type", str) or "").rpartition(".")[2]
+    return counted(files, "file") if found.is_folder and files is not None else ""
+
+
+def _commit(code: dict[str, Any]) -> str:
+    commit = code.get("commit")
+    if type(commit) is not str:
+        return ""
+    return f"commit {printable(commit[:7])}{' (dirty)' if code.get('dirty') else ''}"

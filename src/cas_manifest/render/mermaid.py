@@ -1,0 +1,42 @@
+"""A lineage as a Mermaid flowchart."""
+
+import re
+
+from cas_manifest.render.flow import Card
+from cas_manifest.render.palette import COLOURS, look_of
+from cas_manifest.render.view import Lineage
+from cas_manifest.render.wording import picture_label, picture_lines
+
+# A label passes through Mermaid's grammar, Markdown and HTML, so all but plain words is an entity.
+_SPECIAL = re.compile(r"[^\w ,/=×·….-]|(?<![^\W_])_|_(?![^\W_])|\.(?!\d)|^[ -]")
+
+
+def to_mermaid(view: Lineage) -> str:
+    """The source of a flowchart with the cards of a picture."""
+    flow = view.picture
+    names = {each: f"n{index}" for index, each in enumerate(flow.cards)}
+    lines = [f"{names[each]}{_box(card)}:::{look_of(card)}" for each, card in flow.cards.items()]
+    for source, target, carried in flow.arrows():
+        label = picture_label(carried, flow.cards[target]).strip()
+        text = f'|"{_escape(label)}"|' if label else ""
+        lines.append(f"{names[source]} -->{text} {names[target]}")
+    for look in sorted(set(map(look_of, flow.cards.values()))):
+        fill, line, ink = (COLOURS[name].light for name in (f"{look}-fill", f"{look}-line", "ink"))
+        dashes = ",stroke-dasharray:5 3" if look in ("missing", "omitted") else ""
+        lines.append(f"classDef {look} fill:{fill},stroke:{line},color:{ink}{dashes}")
+    lines += [f"style {names[each]} stroke-width:3px" for each in names if flow.cards[each].root]
+    return "".join(["flowchart LR\n", *(f"  {line}\n" for line in lines)])
+
+
+def _box(card: Card) -> str:
+    label = "<br/>".join(
+        _escape(text) if style in ("plain", "quiet") else f"<b>{_escape(text)}</b>"
+        for style, text in picture_lines(card)
+    )
+    if card.members:
+        return f'[["{label}"]]'
+    return f'["{label}"]' if card.role == "step" else f'("{label}")'
+
+
+def _escape(text: str) -> str:
+    return _SPECIAL.sub(lambda match: f"#{ord(match[0])};", text)

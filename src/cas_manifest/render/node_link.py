@@ -1,0 +1,49 @@
+"""A lineage as node-link JSON: every object in scope, as `walk` gives it."""
+
+import json
+import math
+from typing import Any
+
+from cas_manifest.render.view import Lineage
+
+
+def to_node_link(view: Lineage) -> str:
+    """Strict JSON that `networkx.node_link_graph(data, edges="edges")` reads, an item a line."""
+    nodes = (
+        {
+            "id": each,
+            "kind": found.kind,
+            "type": found.type,
+            "size": found.size,
+            "tags": found.tags,
+            "value": found.value,
+        }
+        for each, found in view.objects.items()
+    )
+    edges = (
+        {"source": each, "target": target, "fields": paths}
+        for each, found in view.objects.items()
+        for target, paths in found.links.items()
+    )
+    head = json.dumps({"directed": True, "multigraph": False, "graph": {"roots": view.roots}})
+    node_lines, edge_lines = (",\n".join(map(strict_json, items)) for items in (nodes, edges))
+    return f'{head[:-1]},\n"nodes": [\n{node_lines}\n],\n"edges": [\n{edge_lines}\n]}}\n'
+
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def strict_json(value: object) -> str:
+    """JSON that any parser reads: `NaN` and `Infinity` become strings."""
+    try:
+        return _encode(value)
+    except ValueError:
+        return _encode(_finite(value))
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
