@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import FormatError, InvalidInputError, TagConflictError
@@ -12,12 +13,13 @@ from cas_manifest.graph.reader import Reader
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import Manifest, find_links
 from cas_manifest.operations.transfer import transfer, transfer_on
+from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, Resolved, resolve_all
-from cas_manifest.stores.objects import Files, Stored, holds
+from cas_manifest.stores.objects import Files, holds
 from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.tag_files import read_tag
 from cas_manifest.stores.tags import Tags
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 _BYTES_TO_KEEP = 32 * 1024 * 1024
+_IDS_PER_SLICE = 50_000
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,16 @@ def copy_closure(
     cargo = _Cargo(origin, resolved, without, progress)
 
     if dry_run:
-        return cargo.report(target.objects.find(cargo.closure.nodes, every=True), tags, dry_run)
+        cargo.compare(partial(target.objects.find, every=True))
+        return cargo.report(tags, dry_run)
     with target.writing() as writer:
-        present = writer.claim(cargo.closure.nodes, every=True)
-        report = cargo.report(present, tags, dry_run)
+        cargo.compare(partial(writer.claim, every=True))
+        report = cargo.report(tags, dry_run)
         omissions = Omissions(target.backend)
-        omissions.add({each: cargo.left_at[each] for each in report.omitted})
+        omissions.add(cargo.left_at)
         meter = Meter(progress, "Copying", report.bytes, "bytes")
         for layer in reversed(parents_first(cargo.closure.nodes)) if report.copied else ():
-            if files := cargo.lacking(layer, present):
+            if files := [stored for each in layer for stored in cargo.lacking.get(each, ())]:
                 writer.confirm()
                 if executor is None:
                     transfer(origin, target, files, cargo.bytes_read, meter)
@@ -143,14 +147,16 @@ class _Cargo:
         self._without = {without} if isinstance(without, str) else set(without)
         self._thinned: dict[str, tuple[str, ...]] = {}
         self._room = _BYTES_TO_KEEP
+        self._present: list[str] = []
+        self.lacking: Files = {}
         self.bytes_read: dict[str, bytes] = {}
 
         reader = Reader(origin, visit=self._visit, meter=Meter(progress, "Reading"))
         self.closure = find_closure(reader, roots, list_files=True)
-        self.files = reader.listing
+        self._files = reader.listing
         self.closure.require_readable()
         for root in roots:
-            if root.id not in self.files:
+            if root.id not in self._files:
                 raise reader.omissions.absence(root.id)
         self.left_at = dict.fromkeys(self._unwanted(self.closure), origin.location)
         for each in self.closure.of_kind("omitted"):
@@ -175,24 +181,24 @@ class _Cargo:
         wanted = reachable(nodes, (root.id for root in closure.roots))
         return [each for each in closure.of_kind("blob") if each not in wanted]
 
-    def lacking(self, ids: Collection[str], present: Files) -> list[Stored]:
-        """The files of `ids` that are to be taken and are not among `present`."""
-        return [
-            stored
-            for each in ids
-            if each not in self.left_at
-            for stored in self.files[each]
-            if not holds(present, stored)
-        ]
+    def compare(self, find: Callable[[list[str]], Files]) -> None:
+        """Learn from `find` what the destination has, a slice at a time to bound the memory."""
+        for batch in batched(sorted(self.closure.nodes), _IDS_PER_SLICE):
+            found = find(batch)
+            for each in batch:
+                files = () if each in self.left_at else self._files.pop(each)
+                if lacking := tuple(stored for stored in files if not holds(found, stored)):
+                    self.lacking[each] = files if lacking == files else lacking
+                elif each in found:
+                    self._present.append(each)
+                    self.left_at.pop(each, None)
 
-    def report(self, present: Files, tags: Mapping[str, str], dry_run: bool) -> CopyReport:
-        files = self.lacking(self.closure.nodes, present)
-        copied = frozenset(stored.id for stored in files)
+    def report(self, tags: Mapping[str, str], dry_run: bool) -> CopyReport:
         return CopyReport(
-            copied=copied,
-            present=frozenset(each for each in present if each not in copied),
-            bytes=sum(stored.size for stored in files),
-            omitted=frozenset(each for each in self.left_at if each not in present),
+            copied=frozenset(self.lacking),
+            present=frozenset(self._present),
+            bytes=sum(stored.size for files in self.lacking.values() for stored in files),
+            omitted=frozenset(self.left_at),
             tags=tags,
             dry_run=dry_run,
         )

@@ -133,10 +133,14 @@ class LocalBackend(Backend):
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
         # Bookkeeping is synced at once: after a power cut, an empty pin would stop gc.
-        self.publish(self.stage(chunks, durable=key.startswith(".cas/")), key)
+        staged = self.stage(chunks, durable=key.startswith(".cas/"), eager=size > CHUNK_BYTES)
+        self.publish(staged, key)
 
-    def stage(self, chunks: Iterable[Chunk], *, durable: bool = False) -> str:
-        """Write a temporary file inside the store, for `publish` or `discard`. Gives its path."""
+    def stage(self, chunks: Iterable[Chunk], *, durable: bool = False, eager: bool = False) -> str:
+        """Write a temporary file inside the store, for `publish` or `discard`. Gives its path.
+
+        With `eager`, the disk starts on each chunk at once, which shortens the sync that follows.
+        """
         staged = f"{self._base}{STAGING}{os.urandom(12).hex()}"
         try:
             try:
@@ -151,6 +155,10 @@ class LocalBackend(Backend):
                     written = os.write(descriptor, chunk)
                     while written < len(chunk):
                         written += os.write(descriptor, memoryview(chunk)[written:])
+                    if eager and hasattr(os, "posix_fadvise"):
+                        # Dirty pages are not dropped: this only queues them for writing.
+                        start = os.lseek(descriptor, 0, os.SEEK_CUR) - written
+                        os.posix_fadvise(descriptor, start, written, os.POSIX_FADV_DONTNEED)
                 if durable:
                     os.fsync(descriptor)
             finally:
