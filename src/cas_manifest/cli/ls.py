@@ -5,44 +5,40 @@ from typing import Annotated
 import typer
 
 from cas_manifest.cli.options import JsonOption, StoreOption, open_location
-from cas_manifest.cli.output import progress_bar, say_json, say_table
-from cas_manifest.text import format_bytes
+from cas_manifest.cli.output import progress_bar, say_json
+from cas_manifest.cli.tables import say_report
 
 
 def ls(
+    title: Annotated[
+        str | None,
+        typer.Option("--type", "-t", metavar="TYPE", help="Only this class, such as Run or Frame."),
+    ] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--where",
+            "-w",
+            metavar="FIELD=VALUE",
+            help="Only where this holds. Also takes !=, <, <=, > and >=. Repeatable.",
+        ),
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", "-a", help="List blobs too.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the artifacts in a store.
+    """List the artifacts and runs in a store, or those that match.
+
+    A FIELD is a path such as params.C or folds[0].rows, and goes on through Refs.
 
     \b
     Example:
-      casm ls --all
+      casm ls --type Run --where step=train --where 'metrics.auc>=0.9'
+      casm ls --type Output --where run.inputs.data=data/train
     """
-    from cas_manifest.graph.reader import Reader
-    from cas_manifest.graph.walker import tags_by_id
-    from cas_manifest.ids import short
-    from cas_manifest.progress import Meter
+    from cas_manifest.graph.query import find
 
     fs = open_location(store)
-    tags, listing = tags_by_id(fs), fs.objects.listing()
     with progress_bar() as progress:
-        reader = Reader(fs, listing=listing, meter=Meter(progress, "Reading", len(listing)))
-        nodes = reader.read(sorted(listing))
-    shown = {
-        each: node
-        for each, node in nodes.items()
-        if everything or node.kind != "blob" or each in tags
-    }
-    if as_json:
-        say_json(
-            {"id": each, "kind": kind, "type": title, "size": size, "tags": tags.get(each, [])}
-            for each, (kind, title, size, *_) in shown.items()
-        )
-    else:
-        rows = (
-            (short(each), title or kind, format_bytes(size or 0), ", ".join(tags.get(each, ())))
-            for each, (kind, title, size, *_) in shown.items()
-        )
-        say_table(("ID", "TYPE", "SIZE", "TAGS"), rows, right=["SIZE"])
+        matches = find(fs, title, where or (), blobs=everything, progress=progress)
+    say_json(matches.matches) if as_json else say_report(matches, right=["SIZE"])

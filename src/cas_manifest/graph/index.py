@@ -1,0 +1,239 @@
+"""The edge index: a store's manifests and their edges, for questions that run against the Refs.
+
+Objects never change, so the listing alone shows what the index lacks and what it must forget. It
+keeps a fingerprint of each shard's names, and looks closer only where that has changed.
+"""
+
+import hashlib
+import os
+import sqlite3
+from collections import deque
+from collections.abc import Collection, Container, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from cas_manifest.errors import CasError
+from cas_manifest.graph import index_file
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.ids import is_hex
+from cas_manifest.manifest import Manifest, parse_manifest
+from cas_manifest.parallel import batched
+from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.cache import user_cache_folder
+from cas_manifest.stores.waiting import log
+from cas_manifest.text import counted
+
+_FILE_NAME = "edges-1.sqlite"  # numbered by schema, so that versions can share a cache folder
+_SCHEMA = """
+CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, size INTEGER, title BLOB, manifest BLOB
+);
+CREATE TABLE edges (
+    child BLOB, parent INTEGER, opaque INTEGER, PRIMARY KEY (child, parent, opaque)
+) WITHOUT ROWID;
+"""
+_IDS_PER_READ = 2000
+
+
+def index_path(store: Store) -> Path:
+    return Path(user_cache_folder("index", store.identity), _FILE_NAME)
+
+
+class Index:
+    """A store as it was just listed. `unreadable` holds the objects whose edges are unknown."""
+
+    def __init__(
+        self, store: Store, database: sqlite3.Connection, unreadable: dict[str, CasError]
+    ) -> None:
+        self.unreadable = unreadable
+        self._database = database
+        self._digest_length = store.layout.digest_length
+        self._reader = Reader(store)
+
+    def __contains__(self, object_id: str) -> bool:
+        found = self._database.execute("SELECT 1 FROM objects WHERE id = ?", [_key(object_id)])
+        return found.fetchone() is not None or object_id in self.unreadable
+
+    def node(self, object_id: str) -> Node:
+        """An object as a root or a plain Ref finds it, with its manifest."""
+        row = self._database.execute(
+            "SELECT size, manifest FROM objects WHERE id = ?", [_key(object_id)]
+        ).fetchone()
+        if row is None:
+            unreadable = object_id in self.unreadable
+            return Node("unreadable") if unreadable else self._reader.absent(object_id)
+        size, data = row
+        manifest = parse_manifest(data, self._digest_length) if data else None
+        if manifest is None:
+            return Node("blob", None, size)
+        refs = tuple(link.id for link in manifest.links if link.blob_size is None)
+        blobs = tuple(link.id for link in manifest.links if link.blob_size is not None)
+        return Node("manifest", manifest.title, size, refs, blobs, manifest)
+
+    def objects(self) -> Iterator[tuple[str, str | None, int]]:
+        """The id, title and size of every readable object. A blob has no title."""
+        for key, title, size in self._database.execute("SELECT id, title, size FROM objects"):
+            yield key.hex(), None if title is None else title.decode(errors="surrogatepass"), size
+
+    def referrers(self, object_id: str) -> list[tuple[str, bool]]:
+        """Each manifest that refers to an object, and whether it does so by a BlobRef."""
+        rows = self._database.execute(
+            "SELECT id, opaque FROM edges JOIN objects ON number = parent WHERE child = ?",
+            [_key(object_id)],
+        )
+        return sorted((key.hex(), bool(opaque)) for key, opaque in rows)
+
+    def ancestors(self, targets: Iterable[str]) -> dict[str, str | None]:
+        """All whose closure holds a target, nearest first, each with its next step towards it."""
+        towards: dict[str, str | None] = dict.fromkeys(targets)
+        queue = deque(towards)
+        while queue:
+            current = queue.popleft()
+            for parent, opaque in self.referrers(current):
+                # A BlobRef reaches its target and nothing beyond, so it can only be the last step.
+                if parent not in towards and (not opaque or towards[current] is None):
+                    towards[parent] = current
+                    queue.append(parent)
+        return towards
+
+    def is_opaque(self, object_id: str, tagged: Container[str]) -> bool:
+        """Whether an object is only someone's file, whatever it looks like.
+
+        That is so if BlobRefs lead to it, and neither a tag nor the plain Ref of an artifact does.
+        """
+        pending, seen = [object_id], {object_id}
+        while pending:
+            current = pending.pop()
+            as_blob = self._database.execute(
+                "SELECT 1 FROM edges WHERE child = ? AND opaque", [_key(current)]
+            ).fetchone()
+            if current in tagged or not as_blob:
+                return False
+            plain = {parent for parent, opaque in self.referrers(current) if not opaque} - seen
+            seen |= plain
+            pending += plain
+        return True
+
+
+@contextmanager
+def open_index(store: Store, progress: ProgressCallback | None = None) -> Iterator[Index]:
+    """The index of `store`, brought up to date. Only objects that are new to it are read."""
+    path = index_path(store)
+    with closing(index_file.open_sound(path) or _empty()) as saved:
+        changes = list(_changes(store, saved))
+        if not changes:
+            yield Index(store, saved, {})
+            return
+        with closing(sqlite3.connect(":memory:")) as database:
+            saved.backup(database)
+            try:
+                unreadable = _apply(store, database, changes, progress)
+            finally:  # what was read before an interruption need not be read again
+                if database.total_changes:
+                    index_file.save(database, path)
+            if unreadable:
+                log.warning(
+                    "The answer may be incomplete, because %s cannot be read. %s",
+                    counted(len(unreadable), "object"),
+                    unreadable[min(unreadable)],
+                )
+            yield Index(store, database, unreadable)
+
+
+def _empty() -> sqlite3.Connection:
+    database = sqlite3.connect(":memory:")
+    database.executescript(_SCHEMA)
+    return database
+
+
+class _Change(NamedTuple):
+    shard: str
+    fingerprint: bytes | None
+    """None for a shard that is now empty."""
+    new: set[str]
+    gone: set[str]
+
+
+def _changes(store: Store, database: sqlite3.Connection) -> Iterator[_Change]:
+    def known(shard: str) -> set[str]:
+        bounds = [_key(shard.ljust(store.layout.digest_length, digit)) for digit in "0f"]
+        rows = database.execute("SELECT id FROM objects WHERE id BETWEEN ? AND ?", bounds)
+        return {key.hex() for (key,) in rows}
+
+    fingerprints = dict(database.execute("SELECT shard, fingerprint FROM shards"))
+    for shard, names in store.objects.ids_by_shard():
+        fingerprint = hashlib.sha256(os.fsencode("/".join(names))).digest()
+        if fingerprints.pop(shard, None) != fingerprint:
+            listed, before = {shard + name.partition(".")[0] for name in names}, known(shard)
+            yield _Change(shard, fingerprint, listed - before, before - listed)
+    for shard in fingerprints:
+        yield _Change(shard, None, set(), known(shard))
+
+
+def _apply(
+    store: Store,
+    database: sqlite3.Connection,
+    changes: Collection[_Change],
+    progress: ProgressCallback | None,
+) -> dict[str, CasError]:
+    """Make the changes, and give the objects that could not be read."""
+    with database:
+        # Until a shard is complete it has no fingerprint, so an interruption loses nothing.
+        unsettled = [[change.shard] for change in changes]
+        database.executemany("INSERT OR IGNORE INTO shards VALUES (?, NULL)", unsettled)
+        database.executemany(
+            "UPDATE shards SET fingerprint = NULL WHERE shard = ? AND fingerprint NOT NULL",
+            unsettled,
+        )
+        _forget(database, [each for change in changes for each in change.gone])
+
+    manifests: dict[str, bytes] = {}
+
+    def keep(object_id: str, data: bytes, manifest: Manifest | None) -> None:
+        if manifest:
+            manifests[object_id] = data
+
+    new = sorted(each for change in changes for each in change.new)
+    reader = Reader(store, visit=keep, meter=Meter(progress, "Indexing", len(new)))
+    unread: set[str] = set()
+    for batch in batched(new, _IDS_PER_READ):
+        nodes = reader.read(batch)
+        with database:
+            for each, node in nodes.items():
+                if node.size is None:
+                    unread.add(each)
+                else:
+                    _add(database, each, node, manifests.pop(each, None))
+    with database:
+        for shard, fingerprint, added, _ in changes:
+            if fingerprint is None:
+                database.execute("DELETE FROM shards WHERE shard = ?", [shard])
+            elif unread.isdisjoint(added):
+                database.execute("REPLACE INTO shards VALUES (?, ?)", [shard, fingerprint])
+    return reader.errors
+
+
+def _add(database: sqlite3.Connection, object_id: str, node: Node, data: bytes | None) -> None:
+    title = None if node.type is None else node.type.encode(errors="surrogatepass")
+    number = database.execute(
+        "INSERT INTO objects VALUES (NULL, ?, ?, ?, ?)", [_key(object_id), node.size, title, data]
+    ).lastrowid
+    edges = [(_key(child), number, False) for child in node.refs]
+    edges += [(_key(child), number, True) for child in node.blobs]
+    database.executemany("INSERT OR IGNORE INTO edges VALUES (?, ?, ?)", edges)
+
+
+def _forget(database: sqlite3.Connection, ids: Collection[str]) -> None:
+    if ids:
+        database.executemany("DELETE FROM objects WHERE id = ?", ([_key(each)] for each in ids))
+        database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")
+
+
+def _key(object_id: str) -> bytes:
+    """An id in half the room. An old manifest's Ref may hold text that is no digest."""
+    if is_hex(object_id) and len(object_id) % 2 == 0:
+        return bytes.fromhex(object_id)
+    return b"?" + object_id.encode(errors="surrogatepass")

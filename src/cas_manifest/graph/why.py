@@ -1,0 +1,181 @@
+"""Why one artifact depends on another, and why gc keeps one."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal, NamedTuple
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph.closure import find_closure
+from cas_manifest.graph.fields import name_of
+from cas_manifest.graph.index import open_index
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.subjects import Subject, identify, unknown
+from cas_manifest.graph.walker import fields_by_target, tags_by_id
+from cas_manifest.hashfs_types import HashFS
+from cas_manifest.ids import short
+from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.reports import Report, Table
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import Resolved
+from cas_manifest.stores.pins import PinReader
+
+Reason = Literal["depends", "tag", "in use", "recent"]
+
+
+class Hop(NamedTuple):
+    """One object on a path. `field` is where the one before holds its Ref."""
+
+    id: str
+    type: str
+    name: str
+    field: str
+
+
+class Route(NamedTuple):
+    """A shortest path, and what it starts from.
+
+    That is the artifact that `depends` on the other; or a `tag`, work that has it `in use`, or an
+    object that is `recent`: written, reused or untagged within the grace period.
+    """
+
+    reason: Reason
+    tags: tuple[str, ...]
+    hops: tuple[Hop, ...]
+
+    @property
+    def ids(self) -> list[str]:
+        return [hop.id for hop in self.hops]
+
+
+@dataclass(frozen=True)
+class WhyReport(Report):
+    """The paths that answer the question. It is false if there are none."""
+
+    routes: tuple[Route, ...]
+
+    def __bool__(self) -> bool:
+        return bool(self.routes)
+
+    @property
+    def tags(self) -> list[str]:
+        """The tags that the paths start from."""
+        return sorted(name for route in self.routes for name in route.tags)
+
+    def table(self) -> Table:
+        return ("from", "field", "type", "name", "id"), [
+            (
+                "" if number else ", ".join(route.tags) or route.reason,
+                *(hop.field, hop.type, hop.name, short(hop.id)),
+            )
+            for route in self.routes
+            for number, hop in enumerate(route.hops)
+        ]
+
+
+def why(
+    fs: HashFS,
+    artifact: Subject,
+    other: Subject | None = None,
+    *,
+    grace: timedelta = timedelta(days=7),
+    progress: ProgressCallback | None = None,
+) -> WhyReport:
+    """A shortest path by which one of two artifacts depends on the other, in either order.
+
+    Of one artifact: what keeps it from a gc with this `grace`. That is a path from every tagged
+    object that reaches it, from the nearest in use, and from the nearest that is recent.
+    """
+    store = as_store(fs)
+    if other is not None:
+        return WhyReport(tuple(_between(store, artifact, other, progress)))
+    if not isinstance(grace, timedelta) or grace < timedelta(0):
+        raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
+    return WhyReport(tuple(_keepers(store, artifact, grace, progress)))
+
+
+def _between(
+    store: Store, one: Subject, other: Subject, progress: ProgressCallback | None
+) -> Iterator[Route]:
+    ids = identify(store, one), identify(store, other)
+    reader = Reader(store, keep_manifests=True, remember=True, meter=Meter(progress, "Reading"))
+    closures = []
+    for start, end in (ids, ids[::-1]):
+        closure = find_closure(reader, [Resolved(start)])
+        if end in closure.nodes and closure.nodes[start].kind != "missing":
+            hops = _hops(_shortest(closure.nodes, start, end), closure.nodes.__getitem__)
+            yield Route("depends", tuple(tags_by_id(store).get(start, ())), hops)
+            return
+        closures.append(closure)
+    # "No path" is an answer only if nothing could be hiding one.
+    for subject, each, closure in zip((one, other), ids, closures, strict=True):
+        if closure.nodes[each].kind == "missing":
+            raise unknown(store, subject, each)
+        closure.require_readable(allow_missing=True)
+
+
+def _shortest(nodes: Mapping[str, Node], start: str, end: str) -> list[str]:
+    before: dict[str, str | None] = {start: None}
+    queue = deque(before)
+    while end not in before:
+        current = queue.popleft()
+        node = nodes[current]
+        for child in (end,) if end in node.blobs else node.refs:
+            if child not in before:
+                before[child] = current
+                queue.append(child)
+    return _followed(before, end)[::-1]
+
+
+def _keepers(
+    store: Store, subject: Subject, grace: timedelta, progress: ProgressCallback | None
+) -> Iterator[Route]:
+    target = identify(store, subject)
+    now = store.backend.now()
+    cutoff = now - grace.total_seconds() if grace else math.inf
+    pins = PinReader(store.backend)
+    pins.expire(now, cutoff)
+    in_use = set(pins.read(only_open=True))
+    recent = pins.read() - in_use
+    tags = tags_by_id(store)
+
+    with open_index(store, progress) as index:
+        towards = index.ancestors([target])
+        if target not in index and target not in tags and len(towards) == 1:
+            raise unknown(store, subject, target)
+        if grace:
+            for each, files in store.objects.find(towards, every=True).items():
+                if any(stored.modified > cutoff for stored in files):
+                    recent.add(each)
+
+        def route(reason: Reason, start: str, names: Sequence[str] = ()) -> Route:
+            return Route(reason, tuple(names), _hops(_followed(towards, start), index.node))
+
+        yield from (route("tag", each, tags[each]) for each in towards if each in tags)
+        if start := next((each for each in towards if each in in_use), None):
+            yield route("in use", start)
+        if start := next((each for each in towards if each in recent), None):
+            yield route("recent", start)
+
+
+def _followed(following: Mapping[str, str | None], start: str) -> list[str]:
+    path = [start]
+    while (step := following[path[-1]]) is not None:
+        path.append(step)
+    return path
+
+
+def _hops(path: Sequence[str], node_of: Callable[[str], Node]) -> tuple[Hop, ...]:
+    hops, before = [], None
+    for each in path:
+        node = node_of(each)
+        if before and node.manifest and each not in before.refs:
+            node = Node("blob")
+        field = fields_by_target(before)[each][0] if before else ""
+        name = name_of(node.type, node.manifest.value if node.manifest else None)
+        hops.append(Hop(each, node.type or node.kind, name, field))
+        before = node
+    return tuple(hops)

@@ -1,0 +1,212 @@
+"""Recording another program as a step."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any
+
+from cas_manifest.errors import CasError, InvalidInputError, SourceError
+from cas_manifest.graph.reader import read_node
+from cas_manifest.manifest import OUTPUT_TITLE
+from cas_manifest.progress import ProgressCallback
+from cas_manifest.provenance.recording import Recorder, record_run
+from cas_manifest.ref import Ref
+from cas_manifest.serializers import get_path, put_path, titles
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.tag_names import check_tag_name
+from cas_manifest.stores.waiting import log
+
+_EXTENSIONS = {
+    titles.FRAME: ".parquet",
+    titles.ARRAY: ".npy",
+    titles.JSON: ".json",
+    titles.PICKLED: ".pkl",
+}
+_SECONDS_TO_STOP = 10
+_CANNOT_EXECUTE, _NOT_FOUND, _BY_SIGNAL = 126, 127, 128
+
+Stage = Callable[[], AbstractContextManager[ProgressCallback | None]]
+
+
+class CommandFailedError(CasError):
+    """The program of a step failed. `exit_code` is what a shell would give."""
+
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(f"{message} Nothing was recorded.")
+        self.exit_code = exit_code
+
+
+@dataclass(frozen=True)
+class Command:
+    """A step as `casm run` describes it. `tags` maps a tag to an output, or to None for the run."""
+
+    words: Sequence[str]
+    step: str | None = None
+    inputs: Mapping[str, str] = field(default_factory=dict)
+    used: Mapping[str, str] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, str] = field(default_factory=dict)
+    metrics: str | None = None
+    tags: Mapping[str, str | None] = field(default_factory=dict)
+
+
+def record_command(
+    store: Store, command: Command, *, stdout: int | None = None, stage: Stage = nullcontext
+) -> Recorder:
+    """Write out the inputs, run the program, store what it made, and sync.
+
+    `stage` gives a progress callback for each transfer, so that none is shown while it runs.
+    """
+    _check(store, command)
+    params = {name: _parsed(text) for name, text in command.params.items()}
+    step = command.step or os.path.basename(command.words[0])
+    with (
+        TemporaryDirectory(prefix="casm-run-", ignore_cleanup_errors=True) as scratch,
+        record_run(store, step, {"command": list(command.words), **params}, external=True) as run,
+    ):
+        for name, artifact in command.used.items():
+            run.use(name, artifact)
+        refs = {name: run.use(name, artifact) for name, artifact in command.inputs.items()}
+        with stage() as progress:
+            paths = {name: _fetch(store, ref, scratch, progress) for name, ref in refs.items()}
+        products = [*command.outputs.values(), *filter(None, [command.metrics])]
+        before = list(map(_state, products))
+
+        _execute(command, paths, stdout)
+
+        for path, state in zip(products, before, strict=True):
+            if not os.path.exists(path):
+                raise SourceError(f"{step} succeeded, but made no {path}. Nothing was recorded.")
+            if state == _state(path):
+                log.warning("%s was there before, and %s did not change it.", path, step)
+        if command.metrics:
+            run.log(_read_metrics(command.metrics))
+        for name, path in command.outputs.items():
+            with stage() as progress, store.writing():
+                run.save(name, put_path(store, path, progress))
+        for tag, output in command.tags.items():
+            run.tag(tag, output)
+    store.backend.sync()
+    return run
+
+
+def _check(store: Store, command: Command) -> None:
+    """Refuse now what would otherwise fail after the work."""
+    for tag in command.tags:
+        check_tag_name(tag, store.layout)
+    if "command" in command.params:
+        raise InvalidInputError("The parameter 'command' holds the command. Choose another name.")
+    groups = (command.inputs, command.outputs, command.params)
+    for name in (name for group in groups for name in group):
+        if sum(name in group for group in groups) > 1 and f"{{{name}}}" in "\0".join(command.words):
+            raise InvalidInputError(f"{{{name}}} could mean two things. Give each its own name.")
+    for group in groups:
+        if len(set(map(_variable, group))) < len(group):
+            raise InvalidInputError(
+                f"Two of the names {', '.join(group)} would share a variable. Rename one."
+            )
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _fetch(store: Store, ref: Ref, scratch: str, progress: ProgressCallback | None) -> str:
+    """Write an input out under a fitting name, since programs go by the extension."""
+    manifest = read_node(store, ref.hash_str).manifest
+    while manifest and manifest.title == OUTPUT_TITLE:
+        values = [link.id for link in manifest.links if link[1:] == ("value", None)]
+        manifest = read_node(store, values[0]).manifest if values else None
+    title = manifest.title if manifest else ""
+    folder = Path(mkdtemp(dir=scratch))
+    path = folder if title == titles.FILE else folder / f"input{_EXTENSIONS.get(title, '')}"
+    return str(get_path(store, ref, path, progress=progress))
+
+
+def _state(path: str) -> list[tuple[str, int, int]]:
+    """What changes when a file is written, or one in a folder."""
+    inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
+    state = []
+    for each in (path, *inside):
+        with suppress(OSError):
+            status = os.stat(each)
+            state.append((each, status.st_ino, status.st_ctime_ns))
+    return state
+
+
+def _variable(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII).upper()
+
+
+def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) -> None:
+    groups = {"IN": inputs, "OUT": command.outputs, "PARAM": command.params}
+    values = {name: value for group in groups.values() for name, value in group.items()}
+    environment = os.environ | {
+        f"CASM_{prefix}_{_variable(name)}": value
+        for prefix, group in groups.items()
+        for name, value in group.items()
+    }
+    # Other braces belong to the program, as do a shell's ${variables}.
+    words = [
+        re.sub(r"(?<!\$)\{([^{}]+)\}", lambda found: values.get(found[1], found[0]), word)
+        for word in command.words
+    ]
+    try:
+        process = subprocess.Popen(words, env=environment, stdout=stdout)
+    except OSError as error:
+        code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+        raise CommandFailedError(f"Cannot run {words[0]!r}: {error.strerror}.", code) from error
+    with _supervising(process):
+        code = process.wait()
+    if code < 0:
+        raise CommandFailedError(f"{words[0]} was ended by signal {-code}.", _BY_SIGNAL - code)
+    if code:
+        raise CommandFailedError(f"{words[0]} failed with exit code {code}.", code)
+
+
+@contextmanager
+def _supervising(process: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """Pass a scheduler's SIGTERM on, and leave no program running after Ctrl-C."""
+    stopped = threading.Event()
+
+    def pass_on(number: int, frame: object) -> None:
+        stopped.set()
+        process.send_signal(number)
+
+    in_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, pass_on) if in_main else None
+    try:
+        yield
+    except KeyboardInterrupt:
+        with suppress(subprocess.TimeoutExpired):  # the terminal has told the program too
+            process.wait(_SECONDS_TO_STOP)
+        raise
+    finally:
+        process.kill()
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+    if stopped.is_set():  # even a clean exit then leaves the work unfinished
+        raise CommandFailedError("The command was told to stop.", _BY_SIGNAL + signal.SIGTERM)
+
+
+def _read_metrics(path: str) -> dict[str, Any]:
+    try:
+        metrics = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise SourceError(f"{path} holds no metrics: {error}. Nothing was recorded.") from error
+    if not isinstance(metrics, dict):
+        raise SourceError(
+            f'{path} must hold an object, such as {{"auc": 0.9}}. Nothing was recorded.'
+        )
+    return metrics
