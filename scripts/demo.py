@@ -1,36 +1,98 @@
-"""The main job, end to end. Run it with `scripts/demo`."""
+"""The main job, end to end. Run it with `scripts/demo [FOLDER]`."""
 
-import io
-import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from datetime import timedelta
 from pathlib import Path
 
-import pandas as pd
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
-from sklearn.tree import DecisionTreeClassifier
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import train_test_split
 
 import cas_manifest as cas
+from cas_manifest.provenance.recording import current_run
 from support.s3_server import point_boto3_at, running_s3_server
 
 
-class Table(cas.Serializable[pd.DataFrame]):
-    path: cas.Ref
+def train_models(store: cas.Store) -> cas.Ref:
+    """Record a pipeline with three models. Gives the one that is left without a tag."""
+    tags = cas.Tags(store)
+    tags["data/raw"] = cas.Frame.dump(load_breast_cancer(as_frame=True).frame, store)
 
-    @classmethod
-    def pack(cls, inst, fs):
-        return cls(path=cas.Ref(fs.put(io.BytesIO(inst.to_parquet()), "parquet")))
+    # A block records a run with any number of inputs and outputs.
+    params = {"test_size": 0.3, "random_state": 0}
+    with cas.record_run(store, "split", params) as split:
+        train, test = train_test_split(split.load("raw", "data/raw"), **params)
+        split.save("train", train)
+        split.save("test", test)
+    train, test = split.outputs["train"], split.outputs["test"]
 
-    def unpack(self, fs):
-        return pd.read_parquet(fs.get(self.path).abspath)
+    # A decorator records each call: Refs arrive unpacked, and the result comes back as a Ref.
+    @cas.step(store, output="sample")
+    def sample(data, rows):
+        return data.sample(rows, random_state=0)
+
+    @cas.step(store, output="model", serializer=cas.Pickled)
+    def fit(train, test, trees, depth):
+        model = RandomForestClassifier(trees, max_depth=depth, random_state=0)
+        model.fit(train.drop(columns="target"), train["target"])
+        scores = model.predict_proba(test.drop(columns="target"))[:, 1]
+        current_run().log(auc=round(roc_auc_score(test["target"], scores), 4))
+        return model
+
+    tags["baseline"] = fit(train, test, trees=3, depth=1)
+    tags["prod/model"] = fit(train, test, trees=100, depth=8)
+    return fit(sample(train, rows=30), test, trees=3, depth=8)
 
 
-class Model(cas.Registerable):
-    weights: cas.Ref
-    trained_on: cas.Ref
+def predictions(store: cas.Store) -> list[list[float]]:
+    features = load_breast_cancer(as_frame=True).data
+    with cas.SerializableRegistry(store, [cas.Pickled]).open("prod/model") as model:
+        return model.predict_proba(features).tolist()
+
+
+def ship(store: cas.Store) -> None:
+    """Copy one model and its history to an S3 server on this machine, and load it from there."""
+    with running_s3_server() as server, tempfile.TemporaryDirectory() as caches:
+        point_boto3_at(server.endpoint)
+        url = f"s3://{server.new_bucket('demo')}/models"
+        remote = cas.open_store(url, create=True, cache=Path(caches, "sender"))
+        report = cas.copy_closure(store, remote, "prod/model")
+        print(f"\nCopied {len(report.copied)} objects ({report.bytes:,} bytes) to {url}.")
+        remote = cas.open_store(url, cache=Path(caches, "empty"))
+        same = predictions(remote) == predictions(store)
+        check(same, "the model from S3, through an empty cache, predicts as the original does")
+
+
+def prune(store: cas.Store, abandoned: cas.Ref) -> None:
+    wanted = set(cas.walk(store, list(cas.Tags(store))))
+    unwanted = set(cas.walk(store, abandoned)) - wanted
+    report = cas.collect_garbage(store, grace=timedelta(0))
+    print(f"\nDeleted {len(report.garbage)} objects ({report.bytes:,} bytes).")
+    left = set(cas.find(store, blobs=True).ids)
+    check(report.garbage == unwanted and left == wanted, "gc removed exactly the abandoned work")
+
+
+def main(output: Path) -> None:
+    store = cas.open_store(claim(output) / "store", create=True)
+    abandoned = train_models(store)
+    casm(store, "lineage", "prod/model")
+    casm(store, "impact", "data/raw")
+    casm(store, "diff", "baseline", "prod/model")
+    casm(store, "du")
+    ship(store)
+    prune(store, abandoned)
+    picture = cas.draw(cas.walk(store, "prod/model", "baseline"), output / "lineage.svg")
+    print(f"\nStore:   {output / 'store'}\nPicture: {picture}")
+
+
+def casm(store: cas.Store, *words: str) -> None:
+    print(f"\n$ casm {' '.join(words)}", flush=True)
+    command = [sys.executable, "-m", "cas_manifest", "--store", store.location, *words]
+    subprocess.run(command, check=True)
 
 
 def check(holds: bool, claim: str) -> None:
@@ -39,40 +101,17 @@ def check(holds: bool, claim: str) -> None:
     print(f"Checked: {claim}.")
 
 
-def main(output: Path) -> None:
-    shutil.rmtree(output, ignore_errors=True)
-    store = cas.open_store(output / "store", create=True)
-    frame = load_breast_cancer(as_frame=True).frame
-    features = frame.drop(columns="target")
-
-    def train(estimator, rows: pd.DataFrame) -> str:
-        estimator.fit(rows.drop(columns="target"), rows["target"])
-        weights = cas.Ref(store.put(io.BytesIO(pickle.dumps(estimator))))
-        return (
-            Model(weights=weights, trained_on=cas.Ref(Table.dump(rows, store))).self_dump(store).id
-        )
-
-    forest = RandomForestClassifier(random_state=0)
-    cas.Tags(store)["prod/model"] = train(forest, frame)
-    cas.Tags(store)["baseline"] = train(DecisionTreeClassifier(random_state=0), frame)
-    abandoned = set(cas.walk(store, train(DecisionTreeClassifier(random_state=0), frame[:60])))
-    lineage = ["lineage", "prod/model", "baseline", "--store", store.location]
-    subprocess.run([sys.executable, "-m", "cas_manifest", *lineage], check=True)
-
-    with running_s3_server() as server:
-        point_boto3_at(server.endpoint)
-        url = f"s3://{server.new_bucket('demo')}/models"
-        remote = cas.open_store(url, create=True, cache=output / "cache")
-        cas.copy_closure(store, remote, "prod/model")
-        remote = cas.open_store(url, cache=output / "empty-cache")
-        with remote.open(cas.Registry(remote, [Model]).load("prod/model").weights) as stream:
-            same = (pickle.load(stream).predict(features) == forest.predict(features)).all()
-        check(same, "the model from S3 predicts as the original does")
-
-    report = cas.collect_garbage(store, grace=timedelta(0))
-    check(report.garbage == abandoned, "gc removed exactly the abandoned work")
-    print(f"Picture: {cas.draw(cas.walk(store, 'prod/model', 'baseline'), output / 'lineage.svg')}")
+def claim(output: Path) -> Path:
+    """Clear away an earlier demo's store, and stop at anything else of the same name."""
+    store, marker = output / "store", output / "store" / "made-by-the-demo"
+    if marker.exists():
+        shutil.rmtree(store)
+    elif taken := [path for path in (store, output / "lineage.svg") if path.exists()]:
+        sys.exit(f"{taken[0]} was not made by the demo. Give it another folder.")
+    store.mkdir(parents=True)
+    marker.touch()
+    return output
 
 
 if __name__ == "__main__":
-    main(Path("output/demo"))
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "output/demo"))
