@@ -34,6 +34,13 @@ def gc(
     keep: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Keep this as if tagged. Repeatable.")
     ] = None,
+    keep_from: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Keep what this file names, one a line; - is standard input. Repeatable.",
+        ),
+    ] = None,
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Go on although a kept artifact is incomplete.")
     ] = False,
@@ -53,12 +60,16 @@ def gc(
     Example:
       casm gc --dry-run
       casm gc --grace 30d --yes
+      casm gc --keep-from ids.txt
     """
+    from cas_manifest.cli.keep_file import read_keep_file
     from cas_manifest.operations.gc import collect_garbage
 
     period = parse_duration(grace, "--grace")
     fs = open_location(store)
     roots = list(keep or ())
+    for path in keep_from or ():
+        roots += read_keep_file(fs, path)
 
     def collect(*, dry_run: bool, only: Collection[str] | None = None) -> "GcReport":
         with progress_bar() as progress:

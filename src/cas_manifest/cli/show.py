@@ -2,19 +2,32 @@
 
 import json
 import sys
+from typing import Annotated
+
+import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
 from cas_manifest.text import format_bytes
 
 
-def show(name: NameArgument, store: StoreOption = None, as_json: JsonOption = False) -> None:
+def show(
+    name: NameArgument,
+    everything: Annotated[
+        bool, typer.Option("--all", "-a", help="List every column of a frame or entry of a folder.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Show an artifact's type, size, tags and fields.
+
+    For a frame it shows the schema, and for a folder the entries. --json has all their fields.
 
     \b
     Example:
       casm show prod/model
     """
+    from cas_manifest.cli.previews import preview, preview_of_value
     from cas_manifest.graph.reader import read_node
     from cas_manifest.graph.walker import node_facts, tags_by_id
     from cas_manifest.stores.names import resolve
@@ -31,9 +44,15 @@ def show(name: NameArgument, store: StoreOption = None, as_json: JsonOption = Fa
     say(f"size  {format_bytes(node.size or 0)}")
     if tags:
         say(f"tags  {', '.join(tags)}")
-    if node.manifest:
+    if node.manifest is None:
+        return
+    shown = preview(node.manifest)
+    if shown is None:
         for line in json.dumps(node.manifest.value, indent=2, ensure_ascii=False).split("\n"):
             say(line)
+        shown = preview_of_value(fs, node.manifest)
+    if shown is not None:
+        shown.say(everything=everything)
 
 
 def cat(name: NameArgument, store: StoreOption = None) -> None:

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import sys
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 from pydantic import ConfigDict
 
@@ -52,15 +52,17 @@ def plain_json(value: Any, trail: tuple[str | int, ...] = ()) -> Any:
         return value
     if kind is str:
         if not value.isascii() and has_surrogate_pair(value):
-            _refuse(trail, "holds a pair of surrogates", "Decode the text properly")
+            raise _refusal(trail, "holds a pair of surrogates", "Decode the text properly")
         return value
     if kind is list or kind is dict:
         if len(trail) >= MAX_NESTING:
-            _refuse((), f"holds itself, or is nested over {MAX_NESTING} deep", "Flatten it")
+            raise _refusal((), f"holds itself, or is nested over {MAX_NESTING} deep", "Flatten it")
         plain: Any = [None] * len(value) if kind is list else {}
         for key, item in enumerate(value) if kind is list else value.items():
             if kind is dict and not isinstance(key, str):
-                _refuse(trail, f"has the key {key!r}, and JSON keys are text", "Use str(key)")
+                raise _refusal(
+                    trail, f"has the key {key!r}, and JSON keys are text", "Use str(key)"
+                )
             here = (*trail, key)
             plain[plain_json(key, here)] = plain_json(item, here)
         return plain
@@ -71,13 +73,13 @@ def plain_json(value: Any, trail: tuple[str | int, ...] = ()) -> Any:
     way_out = "Convert it"
     if isinstance(value, dict | tuple | set):
         way_out += f" with {'dict' if isinstance(value, dict) else 'list'}()"
-    _refuse(trail, f"is a {kind.__name__}, which would not come back as one", way_out)
+    raise _refusal(trail, f"is a {kind.__name__}, which would not come back as one", way_out)
 
 
-def _refuse(trail: tuple[str | int, ...], problem: str, way_out: str) -> NoReturn:
+def _refusal(trail: tuple[str | int, ...], problem: str, way_out: str) -> UnstorableError:
     path = "value"
     for step in trail:
         path = field_path(path, step) if isinstance(step, str) else f"{path}[{step}]"
-    raise UnstorableError(
+    return UnstorableError(
         f"Json cannot store this: {path} {problem}. {way_out}, or store the whole with Pickled."
     )

@@ -1,6 +1,5 @@
 """Looking at a file or folder that is to be stored."""
 
-import logging
 import os
 import stat
 from dataclasses import dataclass, field
@@ -9,9 +8,9 @@ from typing import Any, NamedTuple
 from cas_manifest.errors import SourceError
 from cas_manifest.progress import Meter
 from cas_manifest.serializers.file_names import stored_name
+from cas_manifest.stores.waiting import log
 from cas_manifest.text import counted
 
-_log = logging.getLogger("cas_manifest")
 _SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
 
 Entry = dict[str, Any]
@@ -64,7 +63,7 @@ def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks:
         scanner.read_folder(index)
         meter.add(len(folder.entries))
     if outward := scanner.outward_links:
-        _log.warning(
+        log.warning(
             "Stored only the link, not the data, for %s leading out of the folder, such as %r. "
             "`casm put --follow-symlinks` stores the data.",
             counted(len(outward), "symlink"),
@@ -108,7 +107,7 @@ class _Scanner:
                 elif not stat.S_ISDIR(mode):
                     raise _special(path, mode, "Remove it, or move it out of the folder.")
                 elif self._is_store(status):
-                    _log.warning("Left out %r, which is the store's own folder.", path)
+                    log.warning("Left out %r, which is the store's own folder.", path)
                     continue
                 else:
                     entry = {"name": name, "kind": "folder", "ref": None}

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from cas_manifest.serializers.json_data import has_surrogate_pair
 from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
@@ -38,7 +39,9 @@ def encode_cell(value: Any) -> Any:
         return value
     if kind is list:
         return _each(value)
-    codec = _CODECS.get(np.generic if isinstance(value, np.generic) else kind)
+    codec = _CODECS.get(kind) or next(
+        (_CODECS[family] for family in _FAMILIES if isinstance(value, family)), None
+    )
     if codec is None:
         raise TypeError(f"it holds a {kind.__name__}")
     return {codec.tag: codec.encode(value)}
@@ -88,11 +91,33 @@ def _decode_array(payload: list[Any]) -> Any:
 
 
 def _encode_clock(value: dt.datetime | dt.time) -> list[Any]:
-    return [value.replace(tzinfo=None).isoformat(), encode_zone(value.tzinfo), value.fold]
+    return [value.isoformat(), encode_zone(value.tzinfo), value.fold]
 
 
-def _clock_decoder(kind: type[dt.datetime] | type[dt.time]) -> Callable[[Any], Any]:
-    return lambda it: kind.fromisoformat(it[0]).replace(tzinfo=decode_zone(it[1]), fold=it[2])
+def _decode_time(payload: list[Any]) -> dt.time:
+    text, zone, fold = payload
+    return dt.time.fromisoformat(text).replace(tzinfo=decode_zone(zone), fold=fold)
+
+
+def _decode_datetime(payload: list[Any]) -> dt.datetime:
+    text, zone, fold = payload
+    fixed = dt.datetime.fromisoformat(text)
+    value = fixed.replace(tzinfo=decode_zone(zone), fold=fold)
+    # A zone of pytz has the right offset only after a conversion.
+    return value if value.utcoffset() == fixed.utcoffset() else fixed.astimezone(value.tzinfo)
+
+
+def _encode_pandas_array(array: Any) -> Any:
+    """Such as `unique` leaves in the cells of a groupby result."""
+    from cas_manifest.serializers.parquet.dtypes import encode_index  # which encodes cells in turn
+
+    return encode_index(pd.Index(array, dtype=array.dtype))
+
+
+def _decode_pandas_array(payload: Any) -> Any:
+    from cas_manifest.serializers.parquet.dtypes import decode_index
+
+    return decode_index(payload).array
 
 
 def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
@@ -102,7 +127,8 @@ def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
 
 
 _CODECS: dict[type, _Codec] = {
-    float: _Codec("float", repr, float),
+    # Lists and tuples that hold NaN are equal only if it is the same object, as pandas' own is.
+    float: _Codec("float", repr, lambda it: np.nan if it == "nan" else float(it)),
     complex: _Codec(
         "complex", lambda it: _each([it.real, it.imag]), lambda it: complex(*decode_cell(it))
     ),
@@ -116,8 +142,8 @@ _CODECS: dict[type, _Codec] = {
     type(Path()): _Codec("path", str, Path),
     PurePosixPath: _Codec("pure_path", str, PurePosixPath),
     dt.date: _Codec("date", dt.date.isoformat, dt.date.fromisoformat),
-    dt.time: _Codec("time", _encode_clock, _clock_decoder(dt.time)),
-    dt.datetime: _Codec("datetime", _encode_clock, _clock_decoder(dt.datetime)),
+    dt.time: _Codec("time", _encode_clock, _decode_time),
+    dt.datetime: _Codec("datetime", _encode_clock, _decode_datetime),
     dt.timedelta: _Codec(
         "timedelta", lambda it: [it.days, it.seconds, it.microseconds], lambda it: dt.timedelta(*it)
     ),
@@ -125,6 +151,7 @@ _CODECS: dict[type, _Codec] = {
     np.generic: _Codec(
         "numpy", lambda it: _encode_array(np.asarray(it)), lambda it: _decode_array(it)[()]
     ),
+    ExtensionArray: _Codec("array", _encode_pandas_array, _decode_pandas_array),
     type(pd.NA): _Codec("NA", lambda it: None, lambda it: pd.NA),
     type(pd.NaT): _Codec("NaT", lambda it: None, lambda it: pd.NaT),
     pd.Timestamp: _Codec(
@@ -148,4 +175,5 @@ _CODECS: dict[type, _Codec] = {
         lambda it: pd.Interval(*decode_cell(it)),
     ),
 }
+_FAMILIES = (np.generic, ExtensionArray)
 _DECODERS = {codec.tag: codec.decode for codec in _CODECS.values()}

@@ -18,6 +18,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     index_traits,
 )
 from cas_manifest.serializers.parquet.objects import decode_objects, encode_objects
+from cas_manifest.serializers.parquet.zones import zone_name
 
 _LABELS_WORTH_LISTING = 100
 _NOT_A_TIME = np.iinfo(np.int64).min
@@ -67,9 +68,7 @@ def _to_arrow(values: Any) -> Any:
         return pa.array(values.asi8, mask=values.isna())
     if isinstance(dtype, pd.DatetimeTZDtype):
         instants = _to_arrow(values.tz_convert(None).to_numpy())
-        zone = encode_dtype(dtype)["zone"]
-        zone = zone.removeprefix("dateutil/") if isinstance(zone, str) else "UTC"
-        return instants.cast(pa.timestamp(dtype.unit, zone))
+        return instants.cast(pa.timestamp(dtype.unit, zone_name(dtype.tz) or "UTC"))
     if isinstance(dtype, pd.StringDtype):
         return whole(pa.array(values, pa.large_string()).cast(pa.large_string()))
     if not isinstance(dtype, np.dtype):

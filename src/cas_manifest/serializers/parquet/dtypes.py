@@ -9,10 +9,17 @@ import pyarrow as pa
 from pandas.tseries.frequencies import to_offset
 
 from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell, object_array
-from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
+from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone, zone_name
 
 Spec = dict[str, Any]
 MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
+
+
+def dtype_name(dtype: Any) -> str:
+    """For people. The name that pandas gives can hold the path of a zone's file."""
+    if isinstance(dtype, pd.DatetimeTZDtype) and (zone := zone_name(dtype.tz)):
+        return f"datetime64[{dtype.unit}, {zone}]"
+    return str(dtype)
 
 
 def encode_dtype(dtype: Any) -> Any:
@@ -83,7 +90,8 @@ def decode_index(spec: Spec) -> Any:
     if "levels" in spec:
         return multi_index([decode_index(level) for level in spec["levels"]], spec["codes"])
     if "range" in spec:
-        return pd.RangeIndex(*spec["range"], name=decode_cell(spec.get("name")))
+        start, stop, step = spec["range"]
+        return pd.RangeIndex(start, stop, step, name=decode_cell(spec.get("name")))
     dtype = decode_dtype(spec["dtype"])
     if "codes" in spec:
         return as_index(pd.Categorical.from_codes(np.array(spec["codes"], int), dtype=dtype), spec)
@@ -105,7 +113,7 @@ def as_index(values: Any, traits: Spec) -> Any:
     name = decode_cell(traits.get("name"))
     index = pd.Index(values, dtype=values.dtype, name=name, tupleize_cols=False)
     if "freq" in traits:
-        return type(index)(index, freq=_decode_frequency(traits["freq"]))  # type: ignore[call-overload]
+        return type(index)(index, freq=_decode_frequency(traits["freq"]))
     return index
 
 

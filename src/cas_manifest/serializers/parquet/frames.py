@@ -23,6 +23,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     Spec,
     as_index,
     decode_index,
+    dtype_name,
     encode_index,
     index_traits,
     multi_index,
@@ -61,18 +62,19 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
     names = [_text(label) for label in frame.columns]
     parts = [f"the column {name!r}" for name in names]
     columns = [values_of(column) for _, column in frame.items()]
-    dtypes = [str(values.dtype) for values in columns]
 
-    arrays, specs = [], {}
+    arrays, dtypes, specs = [], [], {}
     for position, values in enumerate(columns):
         with _refusing(parts[position], _CONVERT):
             array, spec = encode_column(values)
         arrays.append(array)
+        dtypes.append(dtype_name(values.dtype))
         if spec != {"dtype": dtypes[position]}:
             specs[str(position)] = spec
     with _refusing("the index", _CONVERT):
         levels, index = _encode_rows(frame.index)
-    details = {"index": index, "labels": _encode_labels(frame.columns, names), "columns": specs}
+    labels = _encode_labels(frame.columns, names)
+    details: Spec = {"index": index, "labels": labels, "columns": specs}
     if frame.attrs:
         with _refusing("its attrs", "Remove that item"):
             details["attrs"] = encode_cell(frame.attrs)
@@ -114,7 +116,7 @@ def read_frame(file: IO[bytes], description: Description) -> pd.DataFrame:
     frame.index = _decode_rows(stored, description)
     frame.columns = _decode_labels(description)
     frame.attrs = decode_cell(details["attrs"]) if "attrs" in details else {}
-    frame.flags.allows_duplicate_labels = details.get("allows_duplicate_labels", True)
+    frame.flags["allows_duplicate_labels"] = details.get("allows_duplicate_labels", True)
     return frame
 
 

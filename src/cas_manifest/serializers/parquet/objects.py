@@ -31,7 +31,8 @@ def encode_objects(values: Any) -> tuple[Any, Spec]:
     missing = missing_cells(values)
     letters = "".join([_LETTERS[type(cell)] for cell in values[missing]])
     spec: Spec = {"missing": letters[0] if len(set(letters)) == 1 else letters} if letters else {}
-    cells = np.where(missing, None, values)  # type: ignore[call-overload]
+    cells = values.copy()
+    cells[missing] = None
     kinds = set(map(type, values[~missing])) or {str}
     kind = kinds.pop() if len(kinds) == 1 else None
     try:

@@ -1,39 +1,50 @@
-"""Time zones as JSON: a name, or a library and an offset in seconds."""
+"""Time zones as JSON: a library, and a name or an offset in seconds.
+
+pandas takes one zone from two libraries for two dtypes.
+"""
 
 import datetime as dt
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
-
-import pandas as pd
+from zoneinfo import ZoneInfo
 
 
 def encode_zone(zone: Any) -> Any:
     if zone is None:
         return None
-    library = type(zone).__module__.partition(".")[0]
-    if name := getattr(zone, "key", None) or getattr(zone, "zone", None):
-        return name
-    if library == "dateutil" and "zoneinfo/" in getattr(zone, "_filename", ""):
-        return f"dateutil/{zone._filename.rpartition('zoneinfo/')[2]}"
-    offset = zone.utcoffset(None)
-    if offset is None or library not in ("datetime", "dateutil", "pytz"):
-        raise TypeError(f"its time zone {zone!r} has no name")
-    if type(zone).__name__ == "tzutc" or zone is dt.UTC:
+    library, kind = type(zone).__module__.partition(".")[0], type(zone).__name__
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    if name == "UTC" or kind == "tzutc" or zone is dt.UTC:
         return "UTC"
+    if library == "dateutil" and not name:
+        name = getattr(zone, "_filename", "").rpartition("zoneinfo/")[2]
+    if name and library in ("zoneinfo", "dateutil", "pytz"):
+        return [library, name]
+    offset = zone.utcoffset(None)
+    if offset is None or library not in ("datetime", "dateutil", "pytz") or kind == "tzlocal":
+        raise TypeError(f"its time zone {zone!r} has no name, which tz_convert would give it")
     return [library, offset.total_seconds()]
 
 
 def decode_zone(encoded: Any) -> Any:
-    if encoded is None:
-        return None
-    if isinstance(encoded, str):
-        return pd.DatetimeTZDtype(tz=encoded).tz
-    library, seconds = encoded
-    try:
+    if encoded in (None, "UTC"):
+        return encoded and dt.UTC
+    library, zone = encoded
+    named = isinstance(zone, str)
+    with suppress(ImportError):  # the standard library's zone then gives the same times
         if library == "pytz":
-            return import_module("pytz").FixedOffset(int(seconds // 60))
+            pytz = import_module("pytz")
+            return pytz.timezone(zone) if named else pytz.FixedOffset(int(zone // 60))
         if library == "dateutil":
-            return import_module("dateutil.tz").tzoffset(None, seconds)
-    except ImportError:
-        pass  # the standard library's zone gives the same times
-    return dt.timezone(dt.timedelta(seconds=seconds))
+            tz = import_module("dateutil.tz")
+            if found := tz.gettz(zone) if named else tz.tzoffset(None, zone):
+                return found
+    return ZoneInfo(zone) if named else dt.timezone(dt.timedelta(seconds=zone))
+
+
+def zone_name(zone: Any) -> str | None:
+    """None for a fixed offset."""
+    encoded = encode_zone(zone)
+    name = encoded if isinstance(encoded, str) else encoded[1]
+    return name if isinstance(name, str) else None

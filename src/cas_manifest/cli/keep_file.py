@@ -1,0 +1,91 @@
+"""The file of `casm gc --keep-from`. A misread line would cost an artifact, so doubt stops gc."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from cas_manifest.errors import InvalidInputError, UnknownNameError, UnsafeCollectionError
+from cas_manifest.parallel import map_parallel
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.names import resolve
+from cas_manifest.stores.omitted import Omissions
+from cas_manifest.stores.tag_files import read_tags
+from cas_manifest.text import counted
+
+# Byte order marks, zero-width spaces, direction marks and the end-of-file mark of DOS.
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\x1a"))
+_LINE = re.compile(
+    r"""
+    (?: ["'`“‘] (?P<quoted>.*?) ["'`”’] | (?P<bare>.*?) )
+    [\s,;]*+
+    (?: (?<=[\s"'`”’,;]) \# .* )?
+    """,
+    re.VERBOSE,
+)
+_LONGEST_LINE = 4096
+# An id may have any extension, or folders before it, where a second id could hide.
+_SEVERAL_NAMES = re.compile(r"[\s,;|]|[0-9a-f]{32}[^0-9a-f].*[0-9a-f]{12}", re.IGNORECASE).search
+
+
+def read_keep_file(store: Store, path: str) -> list[str]:
+    """The ids that a file names, one a line. Raises unless there are some, and all are present."""
+    source = "standard input" if path == "-" else path
+    lines = list(enumerate(_read(path, source).translate(_INVISIBLE).splitlines(), 1))
+    tags = read_tags(store)
+    problems: dict[int, str] = {}
+
+    def understand(line: tuple[int, str]) -> str | None:
+        try:
+            return _id_on(line[1].strip(), store, tags)
+        except (InvalidInputError, UnknownNameError) as error:
+            problems[line[0]] = str(error)
+            return None
+
+    named = dict(enumerate(map_parallel(understand, lines, store.backend.workers), 1))
+    ids = dict.fromkeys(filter(None, named.values()))
+    if absent := ids.keys() - store.objects.find(ids).keys():
+        absent -= Omissions(store.backend).origins.keys()
+        for number, each in named.items():
+            if each in absent:
+                problems[number] = f"Object {each} is not in {store.location}."
+    if problems:
+        first, *others = sorted(problems)
+        rest = f" {counted(len(others), 'more line')} failed too." if others else ""
+        raise UnsafeCollectionError(
+            f"gc deleted nothing. On line {first} of {source}: {problems[first]} "
+            f"Correct the line, or start it with #.{rest}"
+        )
+    if not ids:
+        raise UnsafeCollectionError(
+            f"gc deleted nothing: {source} names no artifact, as if its export had failed. "
+            "To keep only what is tagged, leave out --keep-from."
+        )
+    return list(ids)
+
+
+def _read(path: str, source: str) -> str:
+    try:
+        data = sys.stdin.buffer.read() if path == "-" and sys.stdin else Path(path).read_bytes()
+    except OSError as error:
+        raise UnsafeCollectionError(
+            f"gc deleted nothing. Cannot read {source!r}: {error.strerror}."
+        ) from error
+    # Bytes of another encoding do no harm in a comment, and in a name they stop gc.
+    return data.decode(json.detect_encoding(data), "replace")
+
+
+def _id_on(line: str, store: Store, tags: Mapping[str, str]) -> str | None:
+    """None for a line that is blank or a comment."""
+    if line.startswith("#"):
+        return None
+    parts = _LINE.fullmatch(line) if len(line) <= _LONGEST_LINE else None
+    if parts is None:
+        raise InvalidInputError(f"{line[:40]!r}... is too long for a name. Give one name a line.")
+    name = line if line in tags else (parts["quoted"] or parts["bare"] or "").strip()
+    if not name:
+        return None
+    if name not in tags and _SEVERAL_NAMES(name):
+        raise InvalidInputError(f"{name[:200]!r} is no tag, nor one id. Give one name a line.")
+    return resolve(store, name).id

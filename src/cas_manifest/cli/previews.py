@@ -1,0 +1,73 @@
+"""What `casm show` prints for a frame or a folder. It takes only the manifest."""
+
+from typing import Any, NamedTuple
+
+from cas_manifest.cli.output import say, say_table
+from cas_manifest.graph.reader import Reader
+from cas_manifest.ids import short
+from cas_manifest.manifest import OUTPUT_TITLE, Manifest
+from cas_manifest.stores.base import Store
+from cas_manifest.text import counted, format_bytes
+
+_ROWS_TO_SHOW = 50
+
+
+class Preview(NamedTuple):
+    summary: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+    def say(self, *, everything: bool) -> None:
+        rows = self.rows if everything else self.rows[:_ROWS_TO_SHOW]
+        say()
+        say(self.summary)
+        if rows:
+            say_table(self.header, rows, right=["SIZE"])
+        if hidden := len(self.rows) - len(rows):
+            say(f"... and {hidden:,} more, which --all lists.")
+
+
+def preview(manifest: Manifest) -> Preview | None:
+    """None for any other class, and for a manifest that only has the title of these."""
+    build = {"cas.Frame": _frame, "cas.Directory": _folder}.get(manifest.title)
+    try:
+        return build(manifest.value) if build else None
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def preview_of_value(store: Store, manifest: Manifest) -> Preview | None:
+    """The preview of what an Output stands for."""
+    ids = [link.id for link in manifest.links if link.path == "value" and link.blob_size is None]
+    if manifest.title != OUTPUT_TITLE or not ids:
+        return None
+    value = Reader(store, keep_manifests=True).read(ids)[ids[0]].manifest
+    return preview(value) if value else None
+
+
+def _frame(fields: dict[str, Any]) -> Preview:
+    columns, data = fields["columns"], fields["data"]
+    return Preview(
+        f"{counted(fields['rows'], 'row')} and {counted(len(columns), 'column')}, in "
+        f"{format_bytes(data['blob_size'])} of Parquet (blob {short(data['hash_str'])})",
+        ("COLUMN", "DTYPE"),
+        [(str(name), str(dtype)) for name, dtype in zip(columns, fields["dtypes"], strict=True)],
+    )
+
+
+def _folder(fields: dict[str, Any]) -> Preview:
+    return Preview(
+        f"{counted(fields['files'], 'file')}, {format_bytes(fields['size'])} in all",
+        ("KIND", "SIZE", "ID", "NAME"),
+        [_entry(entry) for entry in fields["entries"]],
+    )
+
+
+def _entry(entry: dict[str, Any]) -> tuple[str, ...]:
+    if entry["kind"] == "symlink":
+        return "symlink", "", "", f"{entry['name']} -> {entry['target']}"
+    object_id = short(str(entry["ref"]["hash_str"]))
+    if entry["kind"] == "folder":
+        return "folder", "", object_id, f"{entry['name']}/"
+    kind = "executable" if entry["executable"] else "file"
+    return kind, format_bytes(entry["ref"]["blob_size"]), object_id, str(entry["name"])
