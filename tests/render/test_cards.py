@@ -12,7 +12,7 @@ from cas_manifest.errors import InvalidInputError
 from cas_manifest.render.view import Lineage
 from cas_manifest.render.wording import picture_lines, spell
 from tests.support import lineages
-from tests.support.artifacts import blob, id_of, item
+from tests.support.artifacts import blob, flip_a_byte, id_of, item
 from tests.support.lineages import frame, manifest, pipeline, ref, run
 
 
@@ -161,6 +161,24 @@ def test_downstream_shows_what_was_made_with_the_facts_of_each_value(store):
     assert ids["test"] not in view.objects
     near = lineage(store, "data/raw", downstream=True, depth=1)
     assert titles(near) == ["data/raw", "split", "test", "train"]
+
+
+def test_downstream_of_a_file_leads_through_its_folder(local):
+    inner = lineages.folder(local, {"a.txt": b"wanted", "b.txt": b"other"})
+    outer, _ = lineages.folder(local, {}, part=inner)
+    run(local, "read", {"texts": outer}, {"n": frame(local, b"")})
+    assert arrows(lineage(local, id_of(b"wanted"), downstream=True)) == {
+        ("blob", "a.txt", "Directory"),
+        ("Directory", "texts", "read"),
+        ("read", "n", "n"),
+    }
+
+
+def test_downstream_warns_of_objects_that_it_could_not_read(local, caplog):
+    ids = pipeline(local)
+    flip_a_byte(local, ids["score"])
+    assert "score" not in titles(lineage(local, "data/raw", downstream=True))
+    assert f"may be incomplete: 1 object cannot be read, such as {ids['score']}" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"depth": -1}, {"depth": "2"}])

@@ -71,7 +71,7 @@ def test_users_text_stays_text_in_pictures(local, tmp_path, engine):
 @pytest.mark.parametrize("text", AWKWARD_TEXTS, ids=ascii)
 def test_users_text_stays_text_in_the_tree_and_in_mermaid(local, tmp_path, text):
     view, shown = lineage(local, awkward(local, text)), printable(text)
-    assert str(view).count(shown) == 6
+    assert str(view).count(shown) == 5  # output, step, parameter, its value, class
     assert all(line.isprintable() for line in str(view).split("\n"))
     source = draw(view, tmp_path / "a.mmd").read_text()
     labels = re.findall(r'^  n\d(?:\(|\[| -->\|)"([^"]*)"[])|](?::::\w+| n\d)$', source, re.M)
@@ -86,7 +86,7 @@ def test_mermaid_has_the_cards_and_arrows(local, tmp_path):
     source = draw(lineage(local, "prod/model"), tmp_path / "a.mmd").read_text()
     titles = dict(re.findall(r'(n\d)[(\[]"<b>(.*?)</b>', source))
     arrows = re.findall(r'(n\d) -->(?:\|"(.*)"\|)? (n\d)', source)
-    assert source.startswith("flowchart LR\n")
+    assert "flowchart LR" in source.splitlines()
     assert [(titles[a], label, titles[b]) for a, label, b in arrows] == [
         ("data/raw", "data", "split"),
         ("split", "", "train"),
@@ -166,6 +166,14 @@ def test_what_cannot_be_drawn_is_refused_and_writes_nothing(tmp_path, graph, nam
     with pytest.raises(InvalidInputError, match=cause):
         draw(graph, tmp_path / name)
     assert os.listdir(tmp_path) == ["folder.dot"]
+
+
+def test_drawing_again_keeps_a_files_mode_and_a_link_to_it(tmp_path):
+    (tmp_path / "private.dot").touch(mode=0o600)
+    (tmp_path / "link.dot").symlink_to("private.dot")
+    assert draw(graph_of([(1, 0)]), tmp_path / "link.dot").is_symlink()
+    assert "digraph" in (tmp_path / "private.dot").read_text()
+    assert (tmp_path / "private.dot").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_write_that_fails_midway_leaves_the_old_file(tmp_path):

@@ -42,6 +42,13 @@ def test_a_few_like_cards_stay_apart(local):
     assert len(lineage(local, sweep(local, 5)[1]).picture.cards) == 11
 
 
+@pytest.mark.parametrize(("names", "cards"), [("abcdefgh", 10), ("abcdefghijklmn", 3)])
+def test_inputs_with_names_of_their_own_stay_apart_while_they_fit(local, names, cards):
+    Tags(local).update(inputs := {name: frame(local, name.encode()) for name in names})
+    _, joined = run(local, "join", inputs, {"all": frame(local, b"all")})
+    assert len(lineage(local, joined).picture.cards) == cards
+
+
 def test_missing_members_do_not_hide_among_the_others(local):
     _, models = sweep(local, 30)
     for n in range(10):

@@ -110,7 +110,6 @@ def test_the_keyboard_alone_reaches_everything(local, open_page):
     for key in ("Enter", "ArrowLeft", " "):
         page.keyboard.press(key)
     assert titles(page, ".selected") == ["train"]
-    page.keyboard.press("ArrowDown")
     page.keyboard.press("Escape")
     assert titles(page, ".selected") == []
     page.keyboard.press("0")
@@ -119,15 +118,18 @@ def test_the_keyboard_alone_reaches_everything(local, open_page):
     assert card(page, "fit").bounding_box()["width"] == pytest.approx(1.3 * width, rel=0.05)
 
 
-def test_search_finds_a_member_of_a_group(local, open_page):
+def test_search_finds_a_member_of_a_group_and_leads_to_its_own_step(local, open_page):
     _, models = sweep(local, 30)
     page = open_page(lineage(local, models))
     page.get_by_role("searchbox").fill(models[17][:10])
     assert titles(page, ".match") == ["30 × model"]
     page.keyboard.press("Enter")
     expect(page.locator("#panel")).to_contain_text(models[17])
+    page.locator("#panel button", has_text="depth=17").click()
+    assert titles(page, ".selected") == ["30 × fit"]
     card(page, "30 × fit").click()
-    expect(page.locator("#panel button", has_text="depth=")).to_have_count(30)
+    listed = page.locator("#panel small", has_text="seed=0").all_text_contents()
+    assert listed == [f"depth={n}  seed=0" for n in range(30)]
 
 
 def test_the_colours_follow_the_system_and_the_switch(local, open_page):

@@ -154,7 +154,7 @@ def _in_order_of_names(sources: dict[str, list[str]]) -> dict[str, list[str]]:
 
 
 def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
-    """A run's metrics describe its only output. With more outputs, they stay on the step."""
+    """A run's metrics go with its output if only one is shown, and else stay on the step."""
     runs = {each: objects[each].target_of("run") for each in flow.cards if objects[each].is_output}
     outputs = Counter(runs.values())
     for each, run in runs.items():

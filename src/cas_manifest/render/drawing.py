@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -75,7 +76,10 @@ def _write(path: Path, data: bytes) -> Path:
     staged = target.with_name(f".casm-{uuid.uuid4().hex}.tmp")
     try:
         try:
-            staged.write_bytes(data)
+            with staged.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, staged)
+                file.write(data)
             staged.replace(target)
         finally:
             staged.unlink(missing_ok=True)

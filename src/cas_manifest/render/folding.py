@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from cas_manifest.render.flow import Card, Flow
 from cas_manifest.render.groups import merge
+from cas_manifest.render.wording import reading_order
 
 LIKE_CARDS_IN_A_PICTURE = 6
 LIKE_CARDS_IN_A_TREE = 20
@@ -28,10 +29,10 @@ def fold_for_tree(flow: Flow) -> Flow:
 def fold_for_picture(flow: Flow) -> Flow:
     """Fold wide fan-outs, then the middle of a long chain, then whatever layer is still crowded."""
     flow = _fold_middle(_fold_fan_outs(flow, LIKE_CARDS_IN_A_PICTURE))
-    flow = _fold_layers(flow, lambda card: (card.role, card.type), CARDS_IN_A_LAYER)
-    flow = _fold_layers(flow, lambda card: card.role == "step", CARDS_IN_A_LAYER)
+    flow = _fold(flow, _crowds(flow, lambda card: (card.role, card.type), CARDS_IN_A_LAYER))
+    flow = _fold(flow, _crowds(flow, lambda card: card.role == "step", CARDS_IN_A_LAYER))
     if len(flow.cards) > CARDS_IN_A_PICTURE:
-        flow = _fold_layers(flow, lambda card: card.role == "step", 2)
+        flow = _fold(flow, _crowds(flow, lambda card: card.role == "step", 1))
     return flow
 
 
@@ -44,22 +45,37 @@ def _fold_fan_outs(flow: Flow, limit: int) -> Flow:
         name = _NUMBERS.sub("", card.name) if named else ""
         return layers[card.id], card.role, card.type, name, card.state
 
-    return _fold_layers(flow, likeness, limit)
+    crowds = _crowds(flow, likeness, limit)
+    return _fold(flow, [cards for cards in crowds if not _worth_telling_apart(cards)])
 
 
-def _fold_layers(flow: Flow, likeness: Callable[[Card], Hashable], limit: int) -> Flow:
-    """Fold each crowd of more than `limit` like cards. No arrow joins two cards of one layer."""
+def _worth_telling_apart(cards: list[Card]) -> bool:
+    """Eight tables with names of their own are no fan-out, as long as they fit."""
+    if len(cards) > CARDS_IN_A_LAYER:
+        return False
+    return len({_NUMBERS.sub("", card.title) for card in cards}) > len(cards) / 2
+
+
+def _crowds(flow: Flow, likeness: Callable[[Card], Hashable], limit: int) -> list[list[Card]]:
+    """Each set of more than `limit` like cards in one layer, where no path joins two cards."""
     layers = flow.layers_from_end()
     alike: dict[Hashable, list[Card]] = defaultdict(list)
     for each, card in flow.cards.items():
         alike[layers[each], likeness(card)].append(card)
-    crowds = [cards for cards in alike.values() if len(cards) > limit]
+    return [cards for cards in alike.values() if len(cards) > limit]
+
+
+def _fold(flow: Flow, crowds: list[list[Card]]) -> Flow:
+    """Make a group of each crowd, but for its landmarks and the steps that made them."""
     spared = {each for cards in crowds for each in _landmarks(cards)}
     makers = {source for each in spared for source in flow.sources[each]}
     for cards in crowds:
         spared.update(_if_few(card for card in cards if card.role == "step" and card.id in makers))
-    rests = ([card.id for card in cards if card.id not in spared] for cards in crowds)
-    return merge(flow, (rest for rest in rests if len(rest) > 1))
+    rests = (
+        sorted((card for card in cards if card.id not in spared), key=reading_order)
+        for cards in crowds
+    )
+    return merge(flow, ([card.id for card in rest] for rest in rests if len(rest) > 1))
 
 
 def _landmarks(cards: list[Card]) -> list[str]:

@@ -9,6 +9,7 @@ from cas_manifest.render.wording import picture_label, picture_lines
 
 # A label passes through Mermaid's grammar, Markdown and HTML, so all but plain words is an entity.
 _SPECIAL = re.compile(r"[^\w ,/=×·….-]|(?<![^\W_])_|_(?![^\W_])|\.(?!\d)|^[ -]")
+_OPENING = "---\nconfig: {flowchart: {wrappingWidth: 400}}\n---\nflowchart LR\n"
 
 
 def to_mermaid(view: Lineage) -> str:
@@ -25,7 +26,7 @@ def to_mermaid(view: Lineage) -> str:
         dashes = ",stroke-dasharray:5 3" if look in ("missing", "omitted") else ""
         lines.append(f"classDef {look} fill:{fill},stroke:{line},color:{ink}{dashes}")
     lines += [f"style {names[each]} stroke-width:3px" for each in names if flow.cards[each].root]
-    return "".join(["flowchart LR\n", *(f"  {line}\n" for line in lines)])
+    return "".join([_OPENING, *(f"  {line}\n" for line in lines)])
 
 
 def _box(card: Card) -> str:

@@ -6,6 +6,7 @@ const { cards, arrows } = JSON.parse(byId("data").textContent);
 const [canvas, panel, search, statusLine] = ["canvas", "panel", "search", "status"].map(byId);
 const svg = canvas.querySelector("svg");
 const RESULTS_TO_LIST = 200;
+const SMALLEST_LEGIBLE_SCALE = 0.7;
 
 cards.forEach((card, index) => {
   Object.assign(card, { node: byId(`card${index}`), upstream: [], downstream: [] });
@@ -62,11 +63,16 @@ function zoom(factor, around = centreOf(canvas)) {
 
 function reveal(card) {
   look();
-  if (camera.scale < 0.5) zoom(1 / camera.scale, centreOf(card.node));
   const [box, frame] = [card.node, canvas].map((each) => each.getBoundingClientRect());
   const outside = (low, high) => Math.min(box[low] - frame[low], 0) || Math.max(box[high] - frame[high], 0);
   const [right, down] = [outside("left", "right"), outside("top", "bottom")];
   if (right || down) pan(right + Math.sign(right) * 40, down + Math.sign(down) * 40);
+}
+
+/** Like `reveal`, and near enough to read. */
+function enlarge(card) {
+  if (camera.scale < SMALLEST_LEGIBLE_SCALE) zoom(1 / camera.scale, centreOf(card.node));
+  reveal(card);
 }
 
 const pointers = new Map();
@@ -113,9 +119,11 @@ function button(text, note, action, className) {
   return made;
 }
 
-function link(card, item, note) {
-  return button(item.title, note || item.brief || item.id?.slice(0, 12), () => {
+function link(card, item, label) {
+  const note = [label, item.brief || item.id?.slice(0, 12)].filter(Boolean).join(" · ");
+  return button(item.title, note, () => {
     select(card, item);
+    enlarge(card);
     card.node.focus({ preventScroll: true });
   });
 }
@@ -141,6 +149,12 @@ function detailsOf(card, item) {
     const some = card.members.length < card.count ? `, the first ${card.members.length} of ${card.count}` : "";
     section(`Members${some}`, card.members.map((member) => link(card, member)));
   } else {
+    const links = (neighbours) => neighbours.flatMap(([id, label]) => {
+      const entry = entriesById.get(id);
+      return entry ? [link(entry.card, entry.item, label)] : [];
+    });
+    section("Made from", links(item.upstream));
+    section("Goes into", links(item.downstream));
     section("One of", [link(card, card)]);
   }
   for (const [type, fields] of item.manifests) {
@@ -209,6 +223,7 @@ const entries = cards.flatMap((card) => [card, ...card.members].map((item) => {
   const words = [item.title, item.id, item.valueId, ...item.alerts, ...item.facts.map((fact) => fact.join("="))];
   return { card, item, text: words.join(" ").toLowerCase() };
 }));
+const entriesById = new Map(entries.map((entry) => [entry.item.id, entry]));
 
 function find() {
   const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
@@ -240,7 +255,7 @@ canvas.addEventListener("click", (event) => {
 });
 canvas.addEventListener("focusin", (event) => {
   const card = cardAt(event.target);
-  if (card && pointers.size === 0) reveal(card);
+  if (card?.node.matches(":focus-visible")) enlarge(card);
 });
 
 // Buttons and keys.

@@ -5,6 +5,7 @@ import hashlib
 import html
 import json
 from importlib.resources import files
+from itertools import islice
 from string import Template
 from typing import Any
 from xml.etree import ElementTree
@@ -20,6 +21,7 @@ MEMBERS_ON_A_PAGE = 1000
 
 _CHARACTERS_OF_FIELDS = 20_000
 _CHARACTERS_OF_A_MEMBERS_FIELDS = 2_000
+_NEIGHBOURS_OF_A_MEMBER = 50
 _COLOUR_NAMES = {colour.light: name for name, colour in COLOURS.items()}
 
 
@@ -28,7 +30,7 @@ def to_page(view: Lineage, svg: bytes) -> str:
     flow = view.picture
     numbers = {each: index for index, each in enumerate(flow.cards)}
     data = {
-        "cards": [_details(card, view, _CHARACTERS_OF_FIELDS) for card in flow.cards.values()],
+        "cards": [_card(card, view) for card in flow.cards.values()],
         "arrows": [
             {"from": numbers[source], "to": numbers[target], "label": arrow_label(names)}
             for source, target, names in flow.arrows()
@@ -45,10 +47,29 @@ def to_page(view: Lineage, svg: bytes) -> str:
     )
 
 
-def _details(card: Card, view: Lineage, room: int) -> dict[str, Any]:
+def _card(card: Card, view: Lineage) -> dict[str, Any]:
+    telling = [*card.metrics, *card.params]  # A group lists first what varies among its members.
+    members = [
+        _details(member, view, telling, _CHARACTERS_OF_A_MEMBERS_FIELDS)
+        | {
+            "upstream": _neighbours(view.flow.sources[member.id]),
+            "downstream": _neighbours(view.flow.targets[member.id]),
+        }
+        for member in card.members[:MEMBERS_ON_A_PAGE]
+    ]
+    details = _details(card, view, telling, _CHARACTERS_OF_FIELDS)
+    return details | {"count": len(card.members), "members": members}
+
+
+def _neighbours(arrows: dict[str, list[str]]) -> list[tuple[str, str]]:
+    some = islice(arrows.items(), _NEIGHBOURS_OF_A_MEMBER)
+    return [(printable(each), arrow_label(names)) for each, names in some]
+
+
+def _details(card: Card, view: Lineage, telling: list[str], room: int) -> dict[str, Any]:
     facts = [
         ("tags", ", ".join(card.tags)),
-        ("name", card.name if card.name not in card.title else ""),
+        ("name", card.name if card.tags else ""),
         ("type", card.type),
         ("size", size_of(card)),
         ("about", ", ".join(filter(None, [*card.notes, beyond_of(card)]))),
@@ -56,24 +77,20 @@ def _details(card: Card, view: Lineage, room: int) -> dict[str, Any]:
         *((name, spell(value, exact=True)) for name, value in card.params.items()),
         *((name, spell(value, exact=True)) for name, value in card.metrics.items()),
     ]
-    ids = [] if card.members else [each for each in (card.id, card.value_id) if each]
-    settings = [*card.params.items(), *card.metrics.items()][:3]
+    ids = [] if card.members else [each for each in (card.value_id, card.id) if each]
+    values = card.params | card.metrics
+    names = [name for name in telling if name in values] or list(values)
     return {
-        "id": printable(ids[0]) if ids else None,
+        "id": printable(card.id) if ids else None,
         "valueId": card.value_id and printable(card.value_id),
         "title": card.title,
-        "brief": "  ".join(f"{name}={spell(value)}" for name, value in settings),
+        "brief": "  ".join(f"{name}={spell(values[name])}" for name in names[:3]),
         "alerts": card.alerts,
         "facts": [fact for fact in facts if fact[1]],
         "manifests": [
             (printable(found.type or ""), _fields(found.value, room))
             for found in map(view.objects.__getitem__, ids)
             if found.value is not None
-        ],
-        "count": len(card.members),
-        "members": [
-            _details(member, view, _CHARACTERS_OF_A_MEMBERS_FIELDS)
-            for member in card.members[:MEMBERS_ON_A_PAGE]
         ],
     }
 

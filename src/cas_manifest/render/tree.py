@@ -11,7 +11,9 @@ from cas_manifest.render.flow import Card, Flow
 from cas_manifest.render.wording import (
     arrow_label,
     beyond_of,
+    in_natural_order,
     names_itself,
+    reading_order,
     short_id,
     size_of,
     spell,
@@ -51,7 +53,7 @@ def tree_lines(view: Lineage, *, width: int | None = None, colour: bool = False)
             each, label, margin, branch = pending.pop()
             card = flow.cards[each]
             below = margin + {"": "", "├─ ": "│  ", "└─ ": "   "}[branch]
-            children = list(onward[each].items())
+            children = [] if each in shown and branch else _in_order(onward[each], flow)
             if resumed and each == start:
                 words = [*_mention(card), ("quiet", "(continued)")]
             elif each in shown:
@@ -85,10 +87,18 @@ def _starts(view: Lineage, flow: Flow) -> list[str]:
     return list(dict.fromkeys([*roots, *(each for each in flow.cards if not inward[each])]))
 
 
+def _in_order(arrows: dict[str, list[str]], flow: Flow) -> list[tuple[str, list[str]]]:
+    def key(arrow: tuple[str, list[str]]) -> tuple[object, ...]:
+        return in_natural_order(arrow_label(arrow[1])), reading_order(flow.cards[arrow[0]])
+
+    return sorted(arrows.items(), key=key) if len(arrows) > 1 else list(arrows.items())
+
+
 def _upstream_label(names: list[str], source: Card, of_an_output: bool) -> str:
     if of_an_output and source.role == "step":
         return "made by"
-    return f"{label}:" if (label := arrow_label(names)) else ""
+    label = arrow_label(names)
+    return "" if label in ("", source.title) else f"{label}:"
 
 
 def _downstream_label(names: list[str], target: Card, source: Card) -> str:

@@ -45,6 +45,12 @@ def in_natural_order(text: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(text))]
 
 
+def reading_order(card: Card) -> tuple[list[str | int], list[float]]:
+    """A sort key for like cards: by title, then by their numbers."""
+    values = (*card.params.values(), *card.metrics.values())
+    return in_natural_order(card.title), [each for each in values if isinstance(each, int | float)]
+
+
 def arrow_label(names: Sequence[str]) -> str:
     """The names that one arrow carries, or the first and last of many."""
     if len(names) <= 2:
@@ -61,7 +67,7 @@ def picture_label(names: Sequence[str], target: Card) -> str:
 
 def names_itself(card: Card, label: str) -> bool:
     """Whether a card's title already says what the arrow from its step would."""
-    return card.is_output and card.name == label and not card.tags
+    return card.name == label and not card.tags and card.is_output
 
 
 def short_id(card: Card) -> str:
