@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import cas_manifest as cas
-from cas_manifest.provenance.recording import current_run
 from support.s3_server import point_boto3_at, running_s3_server
 
 
@@ -40,7 +39,7 @@ def train_models(store: cas.Store) -> cas.Ref:
         model = RandomForestClassifier(trees, max_depth=depth, random_state=0)
         model.fit(train.drop(columns="target"), train["target"])
         scores = model.predict_proba(test.drop(columns="target"))[:, 1]
-        current_run().log(auc=round(roc_auc_score(test["target"], scores), 4))
+        cas.current_run().log(auc=round(roc_auc_score(test["target"], scores), 4))
         return model
 
     tags["baseline"] = fit(train, test, trees=3, depth=1)

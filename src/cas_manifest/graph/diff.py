@@ -79,6 +79,7 @@ class _Comparison:
             else:
                 answer = settled.get((inner.a, inner.b))
                 if answer is None:
+                    settled[inner.a, inner.b] = False  # a malformed Output may lead back here
                     tasks.append((inner, self._compare(inner)))
 
     def node(self, object_id: str) -> Node:

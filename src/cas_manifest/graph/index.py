@@ -25,7 +25,7 @@ from cas_manifest.stores.cache import user_cache_folder
 from cas_manifest.stores.waiting import log
 from cas_manifest.text import counted
 
-_FILE_NAME = "edges-1.sqlite"  # numbered by schema, so that versions can share a cache folder
+_SCHEMA_VERSION = 1
 _SCHEMA = """
 CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
 CREATE TABLE objects (
@@ -39,7 +39,9 @@ _IDS_PER_READ = 2000
 
 
 def index_path(store: Store) -> Path:
-    return Path(user_cache_folder("index", store.identity), _FILE_NAME)
+    """Named by schema and layout: another version may share it, and a store may be made anew."""
+    shape = f"{store.layout.depth}x{store.layout.width}-{store.layout.digest_length}"
+    return Path(user_cache_folder("index", store.identity), f"v{_SCHEMA_VERSION}-{shape}.sqlite")
 
 
 class Index:

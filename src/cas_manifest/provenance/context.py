@@ -92,14 +92,17 @@ def find_environment(*, with_packages: bool) -> Environment:
 
 @cache
 def _distributions() -> Mapping[str, list[str]]:
-    return metadata.packages_distributions()
+    try:
+        return metadata.packages_distributions()
+    except Exception:  # one broken install must not cost the record of finished work
+        return {}
 
 
 @cache
 def _installed(name: str) -> tuple[str, str] | None:
     try:
         facts = metadata.metadata(name)
-    except (metadata.PackageNotFoundError, OSError, ValueError):
+        title, version = facts["Name"], facts["Version"]
+    except Exception:  # no such distribution, or a broken one
         return None
-    title, version = facts["Name"], facts["Version"]
     return (title, version) if title and version else None

@@ -65,7 +65,7 @@ class Recorder:
         """
         from cas_manifest.serializers import BUILTINS
 
-        ref = self._acquire(name, artifact)
+        ref = Ref(self._acquire(name, artifact).hash_str)  # never opaque: what it reaches is used
         value: Any = Registry(self._fs, [*BUILTINS, *classes]).load(ref)
         if isinstance(manifest := value, Serializable):
             value = manifest.unpack(self._fs)

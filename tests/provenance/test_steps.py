@@ -1,0 +1,94 @@
+import pandas as pd
+import pytest
+
+from cas_manifest import BUILTINS, Json, Pickled, Ref, SerializableRegistry, current_run, find, step
+from cas_manifest.errors import InvalidInputError, UnstorableError
+from tests.support.histories import stored_run
+
+
+def opened(fs, name):
+    with SerializableRegistry(fs, [*BUILTINS, Pickled]).open(name) as value:
+        return value
+
+
+def test_artifacts_arrive_unpacked_as_inputs_and_the_rest_become_parameters(store):
+    @step(store)
+    def scale(numbers, factor, offset=1):
+        """Scales."""
+        current_run().log(count=len(numbers))
+        return [number * factor + offset for number in numbers]
+
+    data = Json.dump([1, 2], store)
+    once = scale(data, 10)
+    twice = scale(factor=2, numbers=once)
+    assert opened(store, twice) == [23, 43]
+    first, second = stored_run(store, once), stored_run(store, twice)
+    assert (first["step"], first["params"]) == ("scale", {"factor": 10, "offset": 1})
+    assert (first["inputs"], first["metrics"]) == ({"numbers": {"hash_str": data.id}}, {"count": 2})
+    assert second["inputs"] == {"numbers": {"hash_str": once.hash_str}}
+    assert (scale.__name__, scale.__doc__) == ("scale", "Scales.")
+
+
+def test_artifacts_are_found_in_containers_and_variable_arguments(local):
+    @step(local, "gather", output="all")
+    def function(folds, mixed, *more, **named):
+        return [folds, mixed, list(more), named]
+
+    a, b = (Ref(Json.dump(text, local)) for text in "ab")
+    output = function([a, b], {"data": a, "weight": 2}, b, extra=a, seed=3)
+    assert opened(local, output) == [
+        ["a", "b"],
+        {"data": "a", "weight": 2},
+        ["b"],
+        {"extra": "a", "seed": 3},
+    ]
+    run = stored_run(local, output)
+    assert list(run["inputs"]) == ["folds[0]", "folds[1]", "mixed.data", "more[0]", "extra"]
+    assert run["params"] == {"mixed": {"data": None, "weight": 2}, "seed": 3}
+    assert find(local, "Output", {"name": "all", "run.step": "gather"}).ids == [output.hash_str]
+
+
+def test_a_step_can_return_its_input_or_another_steps_output(local):
+    @step(local, serializer=Pickled, classes=[Pickled])
+    def same(value):
+        return value
+
+    @step(local)
+    def outer():
+        inner = same(Pickled.dump(1j, local))
+        current_run().log(after="the inner step")
+        return inner
+
+    output = outer()
+    assert opened(local, output) == 1j
+    assert stored_run(local, output)["metrics"] == {"after": "the inner step"}
+    assert len(find(local, Pickled)) == 1
+
+
+def test_data_that_is_not_stored_is_refused_before_the_function_runs(local):
+    @step(local)
+    def train(data):
+        pytest.fail("the function ran")
+
+    with pytest.raises(UnstorableError, match="params.data holds a DataFrame.*keep a Ref"):
+        train(pd.DataFrame({"x": [1]}))
+
+
+def test_a_step_that_raises_records_nothing(local):
+    with pytest.raises(ZeroDivisionError):
+        step(local)(lambda divisor: 1 / divisor)(0)
+    assert not find(local)
+    with pytest.raises(InvalidInputError, match="No run is open"):
+        current_run()
+
+
+def test_misuse_is_refused_when_the_function_is_decorated(local):
+    def generator():
+        yield 1
+
+    with pytest.raises(InvalidInputError, match="Expected a store"):
+        step(generator)
+    with pytest.raises(InvalidInputError, match="returns before its work is done"):
+        step(local)(generator)
+    with pytest.raises(InvalidInputError, match="subclass of Serializable"):
+        step(local, serializer=dict)
