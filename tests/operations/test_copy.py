@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cas_manifest import Tags, copy_closure, verify
-from cas_manifest.errors import FormatError, IntegrityError, TagConflictError
+from cas_manifest.errors import FormatError, IntegrityError, InvalidInputError, TagConflictError
 from tests.support.artifacts import blob, closure_of, dags, flip_a_byte, ids_in, item, store_dag
 
 KINDS = ["local", "s3", "boto3", "plain"]
@@ -72,3 +72,12 @@ def test_stores_of_different_algorithms_are_refused(local, tmp_path):
     with pytest.raises(FormatError, match="sha256.*md5"):
         copy_closure(local, HashFS(str(tmp_path), algorithm="md5"), item(local, "x"))
     assert not list(tmp_path.iterdir())
+
+
+def test_a_misspelt_field_is_refused_and_an_unused_one_is_noted(local, make_store, caplog):
+    root, destination = item(local, "root", blob(local, b"private")), make_store()
+    with pytest.raises(InvalidInputError, match="'part'. Did you mean 'parts'"):
+        copy_closure(local, destination, root, without=["part"])
+    assert not ids_in(destination)
+    assert len(copy_closure(local, destination, root, without=["inputs"]).copied) == 2
+    assert "field 'inputs', so it leaves nothing out" in caplog.text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,7 @@ from cas_manifest.stores.objects import Files, holds
 from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.tag_files import read_tag
 from cas_manifest.stores.tags import Tags
+from cas_manifest.stores.waiting import log
 from cas_manifest.text import format_bytes
 
 if TYPE_CHECKING:
@@ -146,6 +148,7 @@ class _Cargo:
         self._origin = origin
         self._without = {without} if isinstance(without, str) else set(without)
         self._thinned: dict[str, tuple[str, ...]] = {}
+        self._fields: set[str] = set()
         self._room = _BYTES_TO_KEEP
         self._present: list[str] = []
         self.lacking: Files = {}
@@ -158,6 +161,7 @@ class _Cargo:
         for root in roots:
             if root.id not in self._files:
                 raise reader.omissions.absence(root.id)
+        self._check_field_names()
         self.left_at = dict.fromkeys(self._unwanted(self.closure), origin.location)
         for each in self.closure.of_kind("omitted"):
             self.left_at[each] = reader.omissions.origins[each]
@@ -166,10 +170,25 @@ class _Cargo:
         if self._room >= len(data):
             self._room -= len(data) + 200  # what a dict entry and a bytes object cost
             self.bytes_read[object_id] = data
-        if manifest and not self._without.isdisjoint(manifest.value):
+        if not (manifest and self._without):
+            return
+        self._fields.update(manifest.value)
+        if not self._without.isdisjoint(manifest.value):
             kept = {key: item for key, item in manifest.value.items() if key not in self._without}
             links = find_links(kept, self._origin.layout.digest_length)
             self._thinned[object_id] = tuple(link.id for link in links)
+
+    def _check_field_names(self) -> None:
+        """A misspelt field would ship the very data that was to stay behind."""
+        for name in sorted(self._without - self._fields):
+            problem = f"No manifest that is to be copied has a field {name!r}"
+            if meant := difflib.get_close_matches(
+                name.lower(), self._fields - self._without, 1, 0.8
+            ):
+                raise InvalidInputError(
+                    f"{problem}. Did you mean {meant[0]!r}? Nothing was copied."
+                )
+            log.warning("%s, so it leaves nothing out.", problem)
 
     def _unwanted(self, closure: Closure) -> list[str]:
         if not self._thinned:
