@@ -136,7 +136,7 @@ frame = frame.set_index(["word", pd.date_range("2024", periods=2, tz="Europe/Par
 frame.attrs["words"] = words
 for value in (frame, np.eye(2), {"words": sorted(words)}):
     print(serializer_for(value).dump(value, store).id)
-print(Pickled.dump({"word": "alpha"}, store).id)
+print(Pickled.dump([words, frozenset(enumerate(sorted(words))), np.eye(2)], store).id)
 """
 
 

@@ -83,6 +83,7 @@ EXACT = {
     "aggregates": lambda: SALES.groupby("shop").agg({"price": ["min", "max"]}).reset_index(),
     "resample": lambda: SALES.groupby(["item", pd.Grouper(key="day", freq="2D")]).count(),
     "describe": lambda: SALES.describe(include="all"),
+    "profile": lambda: pd.DataFrame({"dtype": BANDS.dtypes, "missing": BANDS.isna().sum()}),
     "transposed": lambda: BANDS.T,
     "melt": lambda: SALES.melt("shop"),
     "concat with keys": lambda: pd.concat({"a": SALES, "b": SALES}),

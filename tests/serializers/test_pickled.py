@@ -54,6 +54,16 @@ def test_nothing_unpickles_but_a_registry_that_lists_it(local, make_store, tmp_p
         assert sign.exists()
 
 
+def test_sorting_sets_keeps_what_is_shared_and_copes_with_depth(local):
+    words = {"a", "b", ("c", 1)}
+    back = round_trip(Pickled, [words, words, {Fraction(1, 2)}], local)
+    assert back == [words, words, {Fraction(1, 2)}] and back[0] is back[1]
+    deep = [words]
+    for _ in range(sys.getrecursionlimit() // 3):
+        deep = [deep]
+    assert round_trip(Pickled, deep, local) == deep
+
+
 def test_what_does_not_pickle_is_refused(local):
     with pytest.raises(UnstorableError, match="builtins.dict cannot be pickled.*lambda"):
         Pickled.dump({"transform": lambda x: x}, local)

@@ -2,8 +2,9 @@
 
 import pickle
 import sys
+from contextlib import suppress
 from functools import cache
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from pydantic import ConfigDict
 
@@ -16,6 +17,8 @@ from cas_manifest.serializers.blobs import Blobs
 from cas_manifest.serializers.scratch import spool
 
 _PROTOCOL = 5  # fixed, so that a new default changes no id
+_SETS = (set, frozenset)
+_PLAIN = (str, bytes, int, float, bool, type(None))
 
 
 class Pickled(Serializable[Any]):
@@ -39,7 +42,7 @@ class Pickled(Serializable[Any]):
         name = f"{kind.__module__}.{kind.__qualname__}"
         with spool() as file:
             try:
-                pickle.dump(inst, file, _PROTOCOL)
+                _write_pickle(inst, file)
             except OSError:
                 raise
             except Exception as error:  # an object's own hooks can raise anything
@@ -61,6 +64,45 @@ class Pickled(Serializable[Any]):
                     f"{error!r}. It needs the code that it was stored with: "
                     f"{self.library} {self.version or 'of that time'}."
                 ) from error
+
+
+class _UnorderedSetError(Exception):
+    pass
+
+
+class _SetFinder(pickle.Pickler):
+    def persistent_id(self, value: object) -> None:
+        if type(value) in _SETS and _can_be_sorted(value):
+            raise _UnorderedSetError
+
+
+class _SetSorter(pickle._Pickler):
+    """The pickler written in Python. It is slow, but the fast one has no hook for sets."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in _SETS and _can_be_sorted(value):
+            return type(value), (sorted(value, key=repr),)
+        return NotImplemented
+
+
+def _write_pickle(value: object, file: IO[bytes]) -> None:
+    """Pickle with sets in order: their own depends on the hash seed, and would reach the id."""
+    with suppress(_UnorderedSetError):
+        return _SetFinder(file, _PROTOCOL).dump(value)
+    # The slow pickler recurses more, and in some versions of Python it trips on empty buffers.
+    with suppress(AssertionError, RecursionError):
+        return _SetSorter(_emptied(file), _PROTOCOL).dump(value)
+    return pickle.dump(value, _emptied(file), _PROTOCOL)
+
+
+def _can_be_sorted(items: Any) -> bool:
+    return all(type(it) in _PLAIN or (type(it) is tuple and _can_be_sorted(it)) for it in items)
+
+
+def _emptied(file: IO[bytes]) -> IO[bytes]:
+    file.seek(0)
+    file.truncate()
+    return file
 
 
 @cache

@@ -11,12 +11,13 @@ import math
 import uuid
 from collections.abc import Callable
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.api.extensions import ExtensionArray
+from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
 from cas_manifest.serializers.json_data import has_surrogate_pair
 from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
@@ -107,17 +108,9 @@ def _decode_datetime(payload: list[Any]) -> dt.datetime:
     return value if value.utcoffset() == fixed.utcoffset() else fixed.astimezone(value.tzinfo)
 
 
-def _encode_pandas_array(array: Any) -> Any:
-    """Such as `unique` leaves in the cells of a groupby result."""
-    from cas_manifest.serializers.parquet.dtypes import encode_index  # which encodes cells in turn
-
-    return encode_index(pd.Index(array, dtype=array.dtype))
-
-
-def _decode_pandas_array(payload: Any) -> Any:
-    from cas_manifest.serializers.parquet.dtypes import decode_index
-
-    return decode_index(payload).array
+def _dtypes() -> Any:
+    """The module for dtypes and indexes, which imports this one for their labels."""
+    return import_module("cas_manifest.serializers.parquet.dtypes")
 
 
 def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
@@ -126,6 +119,9 @@ def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
     return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
 
 
+_DTYPE = _Codec(
+    "dtype", lambda it: _dtypes().encode_dtype(it), lambda it: _dtypes().decode_dtype(it)
+)
 _CODECS: dict[type, _Codec] = {
     # Lists and tuples that hold NaN are equal only if it is the same object, as pandas' own is.
     float: _Codec("float", repr, lambda it: np.nan if it == "nan" else float(it)),
@@ -151,7 +147,13 @@ _CODECS: dict[type, _Codec] = {
     np.generic: _Codec(
         "numpy", lambda it: _encode_array(np.asarray(it)), lambda it: _decode_array(it)[()]
     ),
-    ExtensionArray: _Codec("array", _encode_pandas_array, _decode_pandas_array),
+    ExtensionArray: _Codec(
+        "array",
+        lambda it: _dtypes().encode_index(pd.Index(it, dtype=it.dtype)),
+        lambda it: _dtypes().decode_index(it).array,
+    ),
+    np.dtype: _DTYPE,
+    ExtensionDtype: _DTYPE,
     type(pd.NA): _Codec("NA", lambda it: None, lambda it: pd.NA),
     type(pd.NaT): _Codec("NaT", lambda it: None, lambda it: pd.NaT),
     pd.Timestamp: _Codec(
@@ -175,5 +177,5 @@ _CODECS: dict[type, _Codec] = {
         lambda it: pd.Interval(*decode_cell(it)),
     ),
 }
-_FAMILIES = (np.generic, ExtensionArray)
+_FAMILIES = (np.generic, np.dtype, ExtensionArray, ExtensionDtype)
 _DECODERS = {codec.tag: codec.decode for codec in _CODECS.values()}
