@@ -23,11 +23,12 @@ def unlock(
     holder = fs.guard.holder()
     tell = warn if as_json else say
     tell(f"The sweep is held by {holder}." if holder else f"No gc holds {fs.location}.")
+    removed = False
     if holder and not dry_run:
-        if not yes:
+        if not (yes or fs.guard.frees_itself):
             confirm("Removing it while that gc runs can lose data. Is that process dead?")
-        fs.guard.unlock(holder)
-        tell("Removed the sweep.")
+        removed = fs.guard.unlock(holder)
+        tell("Removed the sweep." if removed else "That gc has ended. Nothing was removed.")
     if as_json:
         held = holder and {"who": holder.who, "pid": holder.pid, "since": holder.since}
-        say_json({"holder": held, "removed": bool(holder) and not dry_run})
+        say_json({"holder": held, "removed": removed})

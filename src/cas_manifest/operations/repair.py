@@ -1,29 +1,46 @@
 """Restoring damaged objects from another store."""
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from cas_manifest.errors import IntegrityError, MissingObjectError
+from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.parallel import map_by_size
+from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.names import Resolved
 from cas_manifest.stores.objects import Stored
 
 
-def restore(
-    store: Store, donor: Store, damaged: Collection[str], bad_files: Sequence[Stored]
-) -> set[str]:
-    """Write sound copies of `damaged` objects from `donor`, and give the ids that it could.
+class Damage(NamedTuple):
+    """What a check found."""
 
-    A corrupt file is replaced under its own extension. The order does not matter: their referrers
-    are incomplete already, and every object that arrives makes them less so.
+    ids: Collection[str]
+    opaque: Collection[str]
+    """Those of `ids` that only BlobRefs reach, and that therefore have no closure."""
+    bad_files: Sequence[Stored]
+
+
+def restore(
+    store: Store, donor: Store, damage: Damage, progress: ProgressCallback | None = None
+) -> set[str]:
+    """Write sound copies of damaged objects from `donor`, and give the ids that it could.
+
+    What a damaged manifest hid is restored too if it is absent, and before that manifest, as in
+    any other write. A corrupt file is replaced under its own extension.
     """
     require_same_ids(donor, store)
-    donated = donor.objects.find(damaged, every=True)
+    reader = Reader(donor, meter=Meter(progress, "Reading"))
+    roots = [Resolved(each) for each in damage.ids if each not in damage.opaque]
+    nodes = reader.locate(damage.opaque) | find_closure(reader, roots).nodes
     extensions: dict[str, set[str]] = {}
-    for stored in bad_files:
+    for stored in damage.bad_files:
         extensions.setdefault(stored.id, set()).add(stored.extension)
 
     def restore_one(files: tuple[Stored, ...]) -> bool:
+        meter.add(1)
         for offered in files:
             try:
                 for extension in extensions.get(offered.id) or {each.extension for each in files}:
@@ -34,9 +51,15 @@ def restore(
             return True
         return False
 
+    restored: set[str] = set()
+    workers = max(store.backend.workers, donor.backend.workers)
     with store.writing() as writer:
-        writer.announce(donated)
-        workers = max(store.backend.workers, donor.backend.workers)
-        done = map_by_size(restore_one, list(donated.values()), lambda each: each[0].size, workers)
+        donated = donor.objects.find(writer.absent(nodes).union(damage.ids), every=True)
+        meter = Meter(progress, "Repairing", len(donated))
+        for layer in reversed(parents_first(nodes)):
+            offers = [donated[each] for each in layer if each in donated]
+            writer.confirm()
+            done = map_by_size(restore_one, offers, lambda files: files[0].size, workers)
+            restored.update(files[0].id for files, ok in zip(offers, done, strict=True) if ok)
         store.backend.sync()
-    return {each for each, restored in zip(donated, done, strict=True) if restored}
+    return restored

@@ -7,7 +7,7 @@ from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError, 
 from cas_manifest.graph.closure import Closure, find_closure
 from cas_manifest.graph.reader import Reader
 from cas_manifest.hashfs_types import HashFS
-from cas_manifest.operations.repair import restore
+from cas_manifest.operations.repair import Damage, restore
 from cas_manifest.parallel import map_by_size
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
@@ -57,11 +57,12 @@ def verify(
     # A restored manifest or a replaced one can bring more damage to light.
     while repair_from is not None and not report.ok:
         damaged = (report.missing | report.corrupt) - repaired
-        if not (restored := restore(store, as_store(repair_from), damaged, check.bad_files)):
+        damage = Damage(damaged, damaged - check.expanded, check.bad_files)
+        if not (restored := restore(store, as_store(repair_from), damage, progress)):
             break
         repaired |= restored
         report = check.run()
-    return replace(report, repaired=frozenset(repaired))
+    return replace(report, repaired=frozenset(repaired - report.missing - report.corrupt))
 
 
 class _Check:
@@ -73,10 +74,13 @@ class _Check:
         self._progress = progress
         self._sound: set[tuple[str, str]] = set()
         self.bad_files: list[Stored] = []
+        self.expanded: set[str] = set()
 
     def run(self) -> VerifyReport:
         closure = self._closure()
         listing = closure.reader.listing
+        self.expanded = {root.id for root in closure.roots}
+        self.expanded.update(ref for node in closure.nodes.values() for ref in node.refs)
         reasons = {each: str(closure.reader.errors[each]) for each in closure.of_kind("unreadable")}
         files = [
             stored
@@ -121,8 +125,10 @@ class _Check:
 
     def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:
         """Of objects that are not there, those that were not simply collected meanwhile."""
-        referrers = [each for each, node in closure.nodes.items() if gone & set(node.children)]
+        nodes = closure.nodes
+        referrers = [each for each, node in nodes.items() if not gone.isdisjoint(node.children)]
         needed = set(read_tags(self._store).values())
         for each in self._store.objects.find(referrers):
-            needed.update(closure.nodes[each].children)
-        return gone & needed
+            needed.update(nodes[each].children)
+        needed &= gone
+        return needed - self._store.objects.find(needed).keys()  # collected, then written again

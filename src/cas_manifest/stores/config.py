@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 
-from cas_manifest.errors import FormatError
+from cas_manifest.errors import FormatError, MissingObjectError
 from cas_manifest.ids import is_hex
 from cas_manifest.stores.backend import Backend, Entry
 from cas_manifest.stores.layout import Layout
@@ -64,9 +65,10 @@ def detect_layout(backend: Backend) -> Layout | None:
     candidates.sort(key=lambda candidate: candidate[0].size)
     for entry, digest, layouts in candidates[:_OBJECTS_TO_HASH]:
         hashes = [layout.new_hash(b"") for layout in layouts]
-        for chunk in backend.stream(entry.key, entry.size):
-            for running in hashes:
-                running.update(chunk)
+        with suppress(MissingObjectError):  # collected since it was listed
+            for chunk in backend.stream(entry.key, entry.size):
+                for running in hashes:
+                    running.update(chunk)
         for layout, running in zip(layouts, hashes, strict=True):
             if running.hexdigest() == digest:
                 return layout

@@ -88,6 +88,9 @@ class Guard(ABC):
     covers_every_id: bool
     """Whether one open operation keeps gc from all objects, announced or not."""
 
+    frees_itself: bool
+    """Whether a sweep ends with its process, so that a holder is always alive."""
+
     @abstractmethod
     def protect(self) -> Protection:
         """Begin an operation that writes."""
@@ -101,5 +104,5 @@ class Guard(ABC):
         """The gc that holds the sweep, if any."""
 
     @abstractmethod
-    def unlock(self, holder: Holder) -> None:
-        """Take the sweep from `holder`, which must be dead."""
+    def unlock(self, holder: Holder) -> bool:
+        """Take the sweep from `holder`, which must be dead. False if it no longer has it."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.pins import Pin
+from cas_manifest.stores.pins import Pin, collected_in_silence
 
 
 class Hold:
@@ -21,14 +21,23 @@ class Hold:
         To leave no gap after writing an object, write and add inside one `store.writing()`.
         """
         if self._pin.lapsed:
-            self._pin.close()
-            self._pin = Pin(self._store.backend)
-            ids, self._ids = {*self._ids, *ids}, set()
+            self._start_again()
         if fresh := set(ids) - self._ids:
             with self._store.writing() as writer:
                 writer.require(fresh)
                 self._pin.add(fresh)
             self._ids |= fresh
+
+    def _start_again(self) -> None:
+        """Pin anew what is left after a long silence, and only then raise for what is not."""
+        lapsed, pin = self._pin, Pin(self._store.backend)
+        with self._store.writing() as writer:
+            lost = writer.absent(self._ids)
+            pin.add(self._ids - lost)
+        self._pin, self._ids = pin, self._ids - lost
+        lapsed.close()
+        if lost:
+            raise collected_in_silence(min(lost), self._store.location)
 
     def close(self) -> None:
         self._pin.close()

@@ -21,6 +21,7 @@ from cas_manifest.stores.waiting import wait_until
 LOCK = ".cas/lock"
 SWEEP = ".cas/sweep"
 _SECONDS_GATE_SHUT = 1.0
+_MOST_SECONDS_GATE_SHUT = 64.0
 _LONGEST_PAUSE = 0.05
 
 
@@ -28,6 +29,7 @@ class LocalGuard(Guard):
     """`guest` is for a plain `HashFS`, which would count a lock file as one of its objects."""
 
     covers_every_id = True
+    frees_itself = True
 
     def __init__(self, folder: LocalBackend, objects: Objects, timeout: float, guest: bool):
         self.identity = folder.location
@@ -45,23 +47,21 @@ class LocalGuard(Guard):
             raise explain(error, "write to", self.folder.location) from None
 
     def _lock_shared(self) -> FileLock:
-        gate = self.open_gate()
-        with ExitStack() as leaving:
-            leaving.push(gate)
-            self._wait_for_gc(gate)
-            try:
-                lock = FileLock(self.folder.path(LOCK), os.O_RDONLY)
-            except FileNotFoundError:
-                if self._guest:  # stand in the gate instead, which stops gc as well
-                    leaving.pop_all()
-                    return gate
-                lock = self.create_lock(LOCK)
-            try:
-                self._wait_for_gc(lock)
-            except BaseException:
-                lock.close()
-                raise
-            return lock
+        # Ctrl-C can come at any line, and a notebook lives on: no path may leave a lock held.
+        with ExitStack() as on_failure:
+            with ExitStack() as passing:
+                gate = passing.enter_context(self.open_gate())
+                self._wait_for_gc(gate)
+                try:
+                    lock = FileLock(self.folder.path(LOCK), os.O_RDONLY)
+                except FileNotFoundError:
+                    if self._guest:  # stand in the gate instead, which stops gc as well
+                        passing.pop_all()
+                        return gate
+                    lock = self.create_lock(LOCK)
+                self._wait_for_gc(on_failure.enter_context(lock))
+            on_failure.pop_all()
+        return lock
 
     def _wait_for_gc(self, lock: FileLock) -> None:
         wait_until(
@@ -117,12 +117,13 @@ class LocalGuard(Guard):
         note = self.folder.read(SWEEP)
         return Holder.decode(note.data if note else b"")
 
-    def unlock(self, holder: Holder) -> None:
+    def unlock(self, holder: Holder) -> bool:
         if self.holder() is not None:
             raise BusyError(
                 f"gc is still running in {self.folder.location}, by {holder}. "
                 "Stop that process, and the lock frees itself."
             )
+        return False
 
 
 class _SharedLock(Protection):
@@ -158,6 +159,7 @@ class _ExclusiveLock(Sweep):
         self._held = held
         self._gate_shut_at: float | None = None
         self._gate_open_until = 0.0
+        self._patience = _SECONDS_GATE_SHUT
 
     def exclude_writers(self, candidates: Collection[str], listing: Files) -> set[str]:
         guard = self._guard
@@ -180,10 +182,12 @@ class _ExclusiveLock(Sweep):
             self._gate_shut_at = now
         if lock.try_acquire():
             return True
-        if now - self._gate_shut_at > _SECONDS_GATE_SHUT:
+        if now - self._gate_shut_at > self._patience:
             # One long writer must not stall all the others, least of all those that it waits for.
             gate.release()
-            self._gate_shut_at, self._gate_open_until = None, now + 3 * _SECONDS_GATE_SHUT
+            self._gate_shut_at, self._gate_open_until = None, now + self._patience
+            # Longer each time, or writes that overlap and outlast it would starve gc after all.
+            self._patience = min(2 * self._patience, _MOST_SECONDS_GATE_SHUT)
         return False
 
     def confirm(self) -> None:

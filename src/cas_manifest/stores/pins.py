@@ -6,14 +6,14 @@ which pins are open and how old they are.
 """
 
 import json
+import os
 import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Collection
-from contextlib import suppress
 
-from cas_manifest.errors import CasError, FormatError
+from cas_manifest.errors import CasError, FormatError, MissingObjectError, UnreachableError
 from cas_manifest.parallel import batched, map_parallel
 from cas_manifest.stores.backend import Backend, Entry
 
@@ -30,7 +30,8 @@ class Pin:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._name = f"{PINS}{uuid.uuid4().hex}"
-        self._batches = 0
+        self._pid = os.getpid()
+        self._used = False
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._heard = 0.0
@@ -39,27 +40,37 @@ class Pin:
     def add(self, ids: Collection[str]) -> None:
         for batch in batched(ids, _IDS_PER_BATCH):
             with self._lock:
-                self._batches += 1
-                if self._batches == 1:
-                    self._heard = time.time()
+                if not self._used:
+                    self._heard, self._used = time.time(), True
                     threading.Thread(target=self._keep_alive, daemon=True).start()
-                number = self._batches
-            self._write(str(number), json.dumps(batch).encode())
+            # Not a count, which a forked child would repeat, replacing its parent's batch.
+            self._write(str(uuid.uuid4().int >> 64), json.dumps(batch).encode())
 
     @property
     def lapsed(self) -> bool:
         """Whether it was ever silent for so long that gc may have dropped it."""
         # The wall clock, because the monotonic one stops while a laptop sleeps.
-        if self._batches and time.time() - self._heard > SILENCE_BEFORE_STARTING_AGAIN:
+        if self._used and time.time() - self._heard > SILENCE_BEFORE_STARTING_AGAIN:
             self._lapsed = True
         return self._lapsed
 
     def close(self, *, settled: bool = True) -> None:
         """End the pin. It stays open unless `settled`: a request may still be under way."""
         self._closed.set()
-        if self._batches and settled:
-            with suppress(CasError):  # the work is done, and an open pin only keeps more
-                self._write("closed", b"")
+        if self._used and settled and self._pid == os.getpid():
+            self._signal("closed")
+
+    def _signal(self, part: str) -> None:
+        """Write a mark if possible. The work does not depend on it, so failure is no error."""
+        # Twice, because no lock is held: gc in a folder can take the staged mark for a leftover.
+        for _ in range(2):
+            try:
+                return self._write(part, b"")
+            except UnreachableError:
+                break
+            except CasError:
+                continue
+        return None
 
     def _write(self, part: str, data: bytes) -> None:
         started = time.time()
@@ -69,8 +80,15 @@ class Pin:
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(REFRESH_SECONDS):
-            with suppress(CasError):
-                self._write("alive", b"")
+            self._signal("alive")
+
+
+def collected_in_silence(object_id: str, where: str) -> MissingObjectError:
+    """The error for an object that went while its pin had lapsed."""
+    return MissingObjectError(
+        f"Object {object_id} was collected from {where} "
+        "while this process was silent for over twelve hours. Run it again."
+    )
 
 
 class PinReader:

@@ -33,6 +33,12 @@ def code_of(error: Exception) -> str:
     return ""
 
 
+def worth_repeating(error: Exception) -> bool:
+    """Whether this is a passing failure that boto3 does not retry by itself."""
+    # An error whose own body was cut has its status for a code, and a bare 404 is no absence.
+    return isinstance(error, BROKEN_BODY) or code_of(error) in ("404", "ConditionalRequestConflict")
+
+
 def without_password(endpoint: str) -> str:
     return re.sub(r"(?<=//)[^/]*@", "", endpoint)
 
@@ -63,6 +69,13 @@ def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
         )
     if code in _BAD_CREDENTIALS:
         return AccessDeniedError(f"{failed}: the credentials were rejected ({code}).")
+    if code == "RequestTimeTooSkewed":
+        return StoreError(f"{failed}: this machine's clock is too far from the server's. Set it.")
+    if code == "NotImplemented":
+        return StoreError(
+            f"{failed}: the server does not implement this request. "
+            "Tags and gc need one that has conditional writes (If-Match and If-None-Match)."
+        )
     if code == "InvalidObjectState":
         return StoreError(f"{failed}: it is archived. Restore it in S3 first.")
     if status == 403:
@@ -72,5 +85,10 @@ def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
         )
     if status == 507:
         return StoreError(f"{failed}: the server's disk is full ({code}).")
+    if code == str(status) and status < 500:
+        return UnreachableError(
+            f"{failed}: {without_password(endpoint)} answered {status} with no S3 error code. "
+            "Check that it is an S3 server, and any proxy on the way."
+        )
     kind = UnreachableError if status >= 500 else StoreError
     return kind(f"{failed}: the server answered {status} {code}.")

@@ -23,6 +23,7 @@ _IF_DEAD = "If that gc is dead, run `casm unlock`."
 
 class S3Guard(Guard):
     covers_every_id = False
+    frees_itself = False
 
     def __init__(self, backend: Backend, timeout: float) -> None:
         self.identity = self
@@ -52,9 +53,11 @@ class S3Guard(Guard):
         content = self.backend.read(SWEEP, _HOLDER_BYTES)
         return Holder.decode(content.data) if content else None
 
-    def unlock(self, holder: Holder) -> None:
-        if self.holder() == holder:
-            self.backend.delete([SWEEP])
+    def unlock(self, holder: Holder) -> bool:
+        if self.holder() != holder:
+            return False
+        self.backend.delete([SWEEP])
+        return True
 
 
 class _Pinning(Protection):
@@ -67,9 +70,12 @@ class _Pinning(Protection):
     def announce(self, ids: Collection[str]) -> None:
         fresh = [each for each in ids if each not in self._announced]
         if fresh:
-            self._pin.add(fresh)
-            wait_until(lambda: self._clear(fresh), self._why, self._guard.timeout, _LONGEST_PAUSE)
+            self._pin_and_wait(self._pin, fresh)
             self._announced.update(fresh)
+
+    def _pin_and_wait(self, pin: Pin, ids: Collection[str]) -> None:
+        pin.add(ids)
+        wait_until(lambda: self._clear(ids), self._why, self._guard.timeout, _LONGEST_PAUSE)
 
     def _clear(self, ids: Collection[str]) -> bool:
         """Whether the sweep names none of `ids`."""
@@ -99,10 +105,13 @@ class _Pinning(Protection):
     def renew(self) -> bool:
         if not self._pin.lapsed:
             return False
-        self._pin.close()
-        self._pin = Pin(self._guard.backend)
-        ids, self._announced = self._announced, set()
-        self.announce(ids)
+        # The new pin takes over only once it holds, so that a failure here is not forgotten.
+        pin, ids = Pin(self._guard.backend), tuple(self._announced)
+        try:
+            self._pin_and_wait(pin, ids)
+            pin, self._pin = self._pin, pin
+        finally:
+            pin.close()
         return True
 
     def close(self, *, settled: bool) -> None:

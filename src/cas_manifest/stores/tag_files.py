@@ -57,6 +57,10 @@ def read_tags(store: Store) -> dict[str, str]:
     return dict(sorted((file.name, file.id) for file in files if file and file.id))
 
 
+def _is_sound(event: TagEvent) -> bool:
+    return (event.id is None or bool(is_hex(event.id))) and isinstance(event.by, str)
+
+
 def _read(store: Store, key: str) -> TagFile | None:
     content = store.backend.read(key)
     if content is None:
@@ -68,7 +72,7 @@ def _read(store: Store, key: str) -> TagFile | None:
             for each in document["history"]
         )
         file = TagFile(document["name"], events, content.version)
-        if not events or tag_key(file.name) != key or not (file.id is None or is_hex(file.id)):
+        if not events or tag_key(file.name) != key or not all(map(_is_sound, events)):
             raise ValueError("it does not hold this tag")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(

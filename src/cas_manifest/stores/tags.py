@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
 from datetime import UTC, datetime
 
-from cas_manifest.errors import TagConflictError, UnknownTagError
+from cas_manifest.errors import StoreError, TagConflictError, UnknownTagError
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.ref import Ref
 from cas_manifest.stores.local import as_store
@@ -12,6 +12,8 @@ from cas_manifest.stores.names import Name, resolve
 from cas_manifest.stores.tag_files import TagEvent, read_tag, read_tags
 from cas_manifest.stores.tag_names import check_tag_name, tag_key
 from cas_manifest.stores.waiting import whoami
+
+_REFUSALS_WITHOUT_A_RIVAL = 5
 
 
 class Tags(MutableMapping[str, Ref]):
@@ -89,6 +91,7 @@ class Tags(MutableMapping[str, Ref]):
                 writer.require([target], allow_omitted=False)
             store.mark()
             store.backend.sync()  # the closure must be on disk before a tag vouches for it
+            refusals = 0
             while file.id != target:
                 if file.id is not None:
                     writer.claim([file.id])
@@ -97,13 +100,20 @@ class Tags(MutableMapping[str, Ref]):
                 data = file._replace(events=(*file.events, event)).encode()
                 if store.backend.swap(tag_key(name), data, file.version):
                     return
-                file = read_tag(store, name)
+                refused, file = file.version, read_tag(store, name)
                 if any(each.token == token for each in file.events):
                     return
                 check(file.id)
+                refusals += file.version == refused
+                if refusals == _REFUSALS_WITHOUT_A_RIVAL:
+                    raise StoreError(
+                        f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
+                        "write, though nobody else has changed it. Check that the server "
+                        "supports If-Match."
+                    )
 
     def _snapshot(self) -> dict[str, Ref]:
         return {name: Ref(target) for name, target in read_tags(self._store).items()}
 
     def _unknown(self, name: str) -> UnknownTagError:
-        return UnknownTagError(f"There is no tag {name!r} in {self._store.location}.")
+        return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")

@@ -6,10 +6,11 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-from cas_manifest.errors import MissingObjectError, UnreachableError
+from cas_manifest.errors import UnreachableError
 from cas_manifest.stores.guard import Guard, Protection
 from cas_manifest.stores.objects import Files, Objects
 from cas_manifest.stores.omitted import Omissions
+from cas_manifest.stores.pins import collected_in_silence
 
 
 class Writer:
@@ -60,10 +61,16 @@ class Writer:
         if self._protection.renew():
             known, self._present = self._present, set()
             if lost := known - self.claim(known).keys():
-                raise MissingObjectError(
-                    f"Object {min(lost)} was collected from {self._objects.backend.location} "
-                    "while this process was silent for over twelve hours. Run it again."
-                )
+                raise collected_in_silence(min(lost), self._objects.backend.location)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Note the failures that leave a request under way, even if the caller then goes on."""
+        try:
+            yield
+        except (UnreachableError, KeyboardInterrupt, SystemExit):
+            self._settled = False
+            raise
 
     def _release(self) -> None:
         with _state.lock:
@@ -106,7 +113,8 @@ def is_packing(guard: Guard) -> bool:
 def writing(guard: Guard, objects: Objects) -> Iterator[Writer]:
     """Begin an operation, or join the one that the caller is inside."""
     if writer := current_writer(guard):
-        yield writer
+        with writer._watching():
+            yield writer
         return
     writer = Writer(objects, guard.protect())
     with _state.lock:
@@ -116,10 +124,8 @@ def writing(guard: Guard, objects: Objects) -> Iterator[Writer]:
                 writer._holds += 1
     token = _current.set((*_current.get(), (guard.identity, writer)))
     try:
-        yield writer
-    except UnreachableError:
-        writer._settled = False
-        raise
+        with writer._watching():
+            yield writer
     finally:
         _current.reset(token)
         writer._ended = True
