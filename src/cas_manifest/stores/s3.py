@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from cas_manifest.errors import MissingObjectError, StoreError
 from cas_manifest.parallel import batched, map_by_size
 from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.base import ObjectId, Store
@@ -134,7 +135,12 @@ class S3HashFS(Store):
         return absent
 
     def _upload(self, stored: Stored, meter: Meter = SILENT) -> None:
-        self.objects.write(stored, self.cache.objects.chunks(stored))
+        try:
+            self.objects.write(stored, self.cache.objects.chunks(stored))
+        except MissingObjectError:
+            raise StoreError(
+                f"The cache {self.root} was emptied during this put. Run it again."
+            ) from None
         meter.add(stored.size)
 
     def local_file(self, stored: Stored) -> str:

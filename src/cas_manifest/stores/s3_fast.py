@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_SHORTEST_DIGEST = 32
 _FAILURES_BEFORE_RESTING = 16
 _SECONDS_TO_REST = 30.0
 
@@ -45,6 +46,10 @@ if hasattr(os, "register_at_fork"):
 
 class _LeftToBoto3Error(Exception):
     """obstore cannot be used for a request, or has failed at it."""
+
+
+def _fits_a_header(text: str) -> bool:
+    return text.isascii() and text.isprintable()
 
 
 class FastS3Backend(S3Backend):
@@ -89,10 +94,8 @@ class FastS3Backend(S3Backend):
             super().put(key, data)
 
     def scan(self, prefix: str, after: str) -> Iterator[Entry]:
-        # obstore lists whole folders only. It also takes the final slash off a folder marker, so
-        # it is used only where keys that are not objects' get ignored.
         try:
-            if prefix:
+            if prefix:  # obstore cannot list by part of a name
                 raise _LeftToBoto3Error
             offset = self.prefix + after if after else None
             pages = self._attempt(
@@ -102,7 +105,10 @@ class FastS3Backend(S3Backend):
             while page := self._attempt("0", lambda _: next(pages, None)):
                 for item in page:
                     after = item["path"][len(self.prefix) :]
-                    yield Entry(after, item["size"], item["last_modified"].timestamp())
+                    if item["size"] or len(after) < _SHORTEST_DIGEST:
+                        yield Entry(after, item["size"], item["last_modified"].timestamp())
+                    else:  # obstore trims a folder marker's slash, so this may be no object
+                        yield from (each for each in super().scan(after, "") if each.key == after)
         except _LeftToBoto3Error:
             yield from super().scan(prefix, after)
 
@@ -125,7 +131,8 @@ class FastS3Backend(S3Backend):
     def _current_transport(self) -> S3Store:
         """An obstore client with the credentials that boto3 would use now."""
         credentials = self.connection.credentials()
-        if credentials is None:
+        # obstore panics at a key that cannot stand in a header, such as one with a newline.
+        if credentials is None or not all(_fits_a_header(each or "") for each in credentials):
             raise _LeftToBoto3Error
         with self._building:
             if self._transport is None or self._transport[0] != credentials:
