@@ -57,13 +57,11 @@ def test_a_50_step_chain_is_no_endless_strip(local, tmp_path):
 
 
 def test_users_text_stays_text_in_pictures(local, tmp_path, engine):
-    for batch in (AWKWARD_TEXTS[:5], AWKWARD_TEXTS[5:10], AWKWARD_TEXTS[10:]):
-        view = lineage(local, [awkward(local, text) for text in batch], fold=False)
-        shown = [text for text, _ in texts_in(draw(view, tmp_path / "a.svg").read_text())]
-        for text in map(printable, batch):
-            assert shown.count(text) == 4  # the class, the input, the step and the output
-            assert f"{text} = {text}" in shown
     view = lineage(local, [awkward(local, text) for text in AWKWARD_TEXTS], fold=False)
+    shown = [text for text, _ in texts_in(draw(view, tmp_path / "a.svg").read_text())]
+    for text in map(printable, AWKWARD_TEXTS):
+        assert shown.count(text) == 4  # the class, the input, the step and the output
+        assert f"{text} = {text}" in shown
     for suffix in (".png", ".pdf"):
         assert draw(view, tmp_path / f"a{suffix}").stat().st_size > 10_000
 
@@ -78,7 +76,8 @@ def test_users_text_stays_text_in_the_tree_and_in_mermaid(local, tmp_path, text)
     lines = [line for label in labels for line in re.split("<b>|</b>|<br/>", label)]
     assert not re.search(r"[<>&*`$\\|:\[\]{}]", "".join(lines))
     decoded = [re.sub(r"#(\d+);", lambda entity: chr(int(entity[1])), line) for line in lines]
-    assert decoded.count(shown) == 4
+    assert not re.search(r"\\n|\$\$|:fa-", " ".join(decoded))
+    assert [line.replace("\u2060", "") for line in decoded].count(shown) == 4
 
 
 def test_mermaid_has_the_cards_and_arrows(local, tmp_path):

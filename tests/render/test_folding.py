@@ -87,9 +87,9 @@ def test_thousands_of_tangled_objects_collapse_and_none_is_lost(tmp_path, reach,
     assert len(view.picture.cards) <= CARDS_IN_A_PICTURE
     assert members(view.picture) == sorted(graph)
     assert nx.is_directed_acyclic_graph(nx.DiGraph([arrow[:2] for arrow in view.picture.arrows()]))
-    assert draw(view, tmp_path / "tangle.svg").read_text().count('class="node"') == len(
-        view.picture.cards
-    )
+    for suffix, marker in {".svg": 'class="node"', ".html": 'class="node"', ".mmd": ":::"}.items():
+        drawn = draw(view, tmp_path / f"tangle{suffix}").read_text()
+        assert drawn.count(marker) == len(view.picture.cards)
 
 
 def test_a_chain_of_100_000_manifests_is_exported_and_printed(tmp_path):
@@ -102,3 +102,9 @@ def test_a_chain_of_100_000_manifests_is_exported_and_printed(tmp_path):
     assert len(json.loads(draw(view, tmp_path / "a.prov.json").read_text())["entity"]) == length
     for suffix in (".dot", ".mmd", ".html"):
         assert "99,994 × Item" in draw(view, tmp_path / f"a{suffix}").read_text()
+
+
+@pytest.mark.parametrize("suffix", [".png", ".pdf"])
+def test_a_fan_out_of_thousands_is_a_small_picture(tmp_path, suffix):
+    graph = graph_of((0, n) for n in range(1, 3000))
+    assert 1000 < draw(graph, tmp_path / f"wide{suffix}").stat().st_size < 100_000

@@ -21,6 +21,7 @@ AWKWARD_TEXTS = [
     "{a|b} [c] --> d",
     "*a* _b_ `c` $x",
     "\x1b[2J\x07",
+    "$$x$$ fa:fa-x",
     "two\nlines",
     "模型 é \udcff",
 ]

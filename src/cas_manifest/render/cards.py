@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.ids import short
 from cas_manifest.render.facts import DATA_TITLES, describe, stated_size
 from cas_manifest.render.flow import Card, Flow, State, sources_first
@@ -37,6 +38,7 @@ class _Contents:
             self.absent[state] = (count + self.absent.get(state, (0,))[0], example)
 
 
+@cycle_collector_paused()
 def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
     """The cards of `objects`. With `raw`, each object has one."""
     shown = set(objects) if raw else _with_a_card(objects, roots)

@@ -25,7 +25,7 @@ def to_dot(view: Lineage, *, for_pixels: bool = False) -> str:
     picture = graphviz.Digraph(
         "lineage",
         graph_attr=spacing | {"bgcolor": _colour("paper")} | (_FOR_PIXELS if for_pixels else {}),
-        node_attr={"fontname": _FONT, "margin": "0.12,0.1"},
+        node_attr={"fontname": _FONT},
         edge_attr={
             "fontname": _FONT,
             "fontsize": str(_POINTS["quiet"]),
@@ -69,6 +69,7 @@ def _outline(card: Card) -> dict[str, str]:
         styles.append("dashed")
     return {
         "shape": shape,
+        "margin": "0.17,0.13" if card.members else "0.12,0.1",
         "style": ",".join(styles),
         "fillcolor": _colour(f"{look_of(card)}-fill"),
         "color": _colour(f"{look_of(card)}-line"),

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.render.flow import Card, Flow
 from cas_manifest.render.groups import merge
 from cas_manifest.render.wording import reading_order
@@ -21,11 +22,13 @@ _CARDS_TO_SPARE = 3
 _NUMBERS = re.compile(r"[0-9]+")
 
 
+@cycle_collector_paused()
 def fold_for_tree(flow: Flow) -> Flow:
     """Text scrolls, so only a wide fan-out folds."""
     return _fold_fan_outs(flow, LIKE_CARDS_IN_A_TREE)
 
 
+@cycle_collector_paused()
 def fold_for_picture(flow: Flow) -> Flow:
     """Fold wide fan-outs, then the middle of a long chain, then whatever layer is still crowded."""
     flow = _fold_middle(_fold_fan_outs(flow, LIKE_CARDS_IN_A_PICTURE))

@@ -61,7 +61,7 @@ def _group(members: list[Card]) -> Card:
         sizes = [member.size for member in members if member.size is not None]
         group.size = sum(sizes) if sizes else None
         if all(member.notes == members[0].notes for member in members):
-            group.notes += members[0].notes
+            group.notes += [note + " each" * note[0].isdigit() for note in members[0].notes]
     _mark(group)
     return group
 

@@ -9,6 +9,8 @@ from cas_manifest.render.wording import picture_label, picture_lines
 
 # A label passes through Mermaid's grammar, Markdown and HTML, so all but plain words is an entity.
 _SPECIAL = re.compile(r"[^\w ,/=×·….-]|(?<![^\W_])_|_(?![^\W_])|\.(?!\d)|^[ -]")
+# Mermaid 11 finds line breaks, formulas and icons even among entities. A word joiner splits them.
+_INSIDE_MARKUP = re.compile(r"(?<=\\)(?=n)|(?<=\$)(?=\$)|(?<=:)(?=fa-)")
 _OPENING = "---\nconfig: {flowchart: {wrappingWidth: 400}}\n---\nflowchart LR\n"
 
 
@@ -40,4 +42,4 @@ def _box(card: Card) -> str:
 
 
 def _escape(text: str) -> str:
-    return _SPECIAL.sub(lambda match: f"#{ord(match[0])};", text)
+    return _SPECIAL.sub(lambda match: f"#{ord(match[0])};", _INSIDE_MARKUP.sub("\u2060", text))

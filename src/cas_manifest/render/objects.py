@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import fields_by_target
 from cas_manifest.manifest import OUTPUT_TITLE, RUN_TITLE
@@ -52,6 +53,7 @@ Objects = dict[str, Object]
 """In the order of their ids, so that no format depends on the order in which they were read."""
 
 
+@cycle_collector_paused()
 def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Objects:
     """The objects of a closure whose reader kept its manifests."""
     objects = {}
@@ -63,6 +65,7 @@ def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Obje
     return objects
 
 
+@cycle_collector_paused()
 def from_digraph(graph: nx.DiGraph[str]) -> Objects:
     """The objects of what `walk` or `impact` gave, or of a part of it."""
     import networkx as nx

@@ -1,12 +1,9 @@
-// Users' text reaches the page through textContent and attributes only, never as markup.
-"use strict";
+// Selecting, searching and the keys. Users' text goes into the page as text, never as markup.
 
 const byId = (id) => document.getElementById(id);
 const { cards, arrows } = JSON.parse(byId("data").textContent);
-const [canvas, panel, search, statusLine] = ["canvas", "panel", "search", "status"].map(byId);
-const svg = canvas.querySelector("svg");
+const [panel, search, statusLine] = ["panel", "search", "status"].map(byId);
 const RESULTS_TO_LIST = 200;
-const SMALLEST_LEGIBLE_SCALE = 0.7;
 
 cards.forEach((card, index) => {
   Object.assign(card, { node: byId(`card${index}`), upstream: [], downstream: [] });
@@ -21,87 +18,6 @@ arrows.forEach((arrow, index) => {
   cards[arrow.from].downstream.push({ card: cards[arrow.to], arrow });
 });
 const cardAt = (target) => cards.find((card) => card.node.contains(target));
-
-// Panning and zooming. The camera holds the point at the centre, and the pixels to a unit.
-
-const whole = { width: svg.viewBox.baseVal.width, height: svg.viewBox.baseVal.height };
-const camera = { x: 0, y: 0, scale: 1, fitted: true };
-const scaleThatFits = () =>
-  Math.min(canvas.clientWidth / whole.width, canvas.clientHeight / whole.height, 1.5) || 1;
-
-function look() {
-  if (camera.fitted) {
-    Object.assign(camera, { x: whole.width / 2, y: whole.height / 2, scale: scaleThatFits() });
-  }
-  const [width, height] = [canvas.clientWidth / camera.scale, canvas.clientHeight / camera.scale];
-  svg.setAttribute("viewBox", [camera.x - width / 2, camera.y - height / 2, width, height].join(" "));
-}
-
-function fit() {
-  camera.fitted = true;
-  look();
-}
-
-function pan(right, down) {
-  camera.x += right / camera.scale;
-  camera.y += down / camera.scale;
-  camera.fitted = false;
-  look();
-}
-
-function centreOf(element) {
-  const box = element.getBoundingClientRect();
-  return { x: box.x + box.width / 2, y: box.y + box.height / 2 };
-}
-
-function zoom(factor, around = centreOf(canvas)) {
-  const centre = centreOf(canvas);
-  pan(around.x - centre.x, around.y - centre.y);
-  camera.scale = Math.min(Math.max(camera.scale * factor, scaleThatFits() / 2), 6);
-  pan(centre.x - around.x, centre.y - around.y);
-}
-
-function reveal(card) {
-  look();
-  const [box, frame] = [card.node, canvas].map((each) => each.getBoundingClientRect());
-  const outside = (low, high) => Math.min(box[low] - frame[low], 0) || Math.max(box[high] - frame[high], 0);
-  const [right, down] = [outside("left", "right"), outside("top", "bottom")];
-  if (right || down) pan(right + Math.sign(right) * 40, down + Math.sign(down) * 40);
-}
-
-/** Like `reveal`, and near enough to read. */
-function enlarge(card) {
-  if (camera.scale < SMALLEST_LEGIBLE_SCALE) zoom(1 / camera.scale, centreOf(card.node));
-  reveal(card);
-}
-
-const pointers = new Map();
-let travelled = 0;
-
-canvas.addEventListener("pointerdown", (event) => {
-  if (event.button === 0) pointers.set(event.pointerId, { x: event.clientX, y: event.clientY });
-  travelled = 0;
-});
-addEventListener("pointermove", (event) => {
-  const before = pointers.get(event.pointerId);
-  if (!before) return;
-  const now = { x: event.clientX, y: event.clientY };
-  const distance = (from, to) => Math.hypot(from.x - to.x, from.y - to.y);
-  const otherFinger = [...pointers.values()].find((each) => each !== before);
-  pointers.set(event.pointerId, now);
-  travelled += distance(before, now);
-  if (otherFinger) zoom(distance(now, otherFinger) / (distance(before, otherFinger) || 1), otherFinger);
-  else pan(before.x - now.x, before.y - now.y);
-});
-for (const type of ["pointerup", "pointercancel"]) {
-  addEventListener(type, (event) => pointers.delete(event.pointerId));
-}
-canvas.addEventListener("wheel", (event) => {
-  event.preventDefault();
-  const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
-  zoom(Math.exp(-pixels * (event.ctrlKey ? 0.01 : 0.002)), { x: event.clientX, y: event.clientY });
-}, { passive: false });
-new ResizeObserver(look).observe(canvas);
 
 // The panel.
 

@@ -36,7 +36,8 @@ def to_page(view: Lineage, svg: bytes) -> str:
             for source, target, names in flow.arrows()
         ],
     }
-    styles, script = _colour_rules() + _asset("page.css"), _asset("page.js")
+    styles = _colour_rules() + _asset("page.css")
+    script = _asset("page_camera.js") + _asset("page.js")
     return Template(_asset("page.html")).substitute(
         heading=html.escape(view.heading),
         policy=f"default-src 'none'; style-src {_digest(styles)}; script-src {_digest(script)}",

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.render.cards import is_given_to_run, name_of_link
 from cas_manifest.render.node_link import strict_json
 from cas_manifest.render.objects import Object
@@ -24,6 +25,7 @@ _COLLECTION = {"$": "prov:Collection", "type": "prov:QUALIFIED_NAME"}
 Record = dict[str, Any]
 
 
+@cycle_collector_paused()
 def to_prov_json(view: Lineage) -> str:
     """One record for each object in scope, and one relation for each Ref."""
     document: dict[str, dict[str, Any]] = defaultdict(dict, prefix=_PREFIXES)

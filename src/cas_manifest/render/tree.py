@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _INDENT = 3
 _DEEPEST_LEVEL = 12
 _NARROWEST = 20
-_STYLES = {"title": "1;34", "step": "1;33", "quiet": "2", "metric": "1", "alert": "1;7;31"}
+_STYLES = {"title": "1;36", "step": "1;35", "quiet": "2", "metric": "1", "alert": "1;7;31"}
 
 Word = tuple[str, str]
 """A style, and text that stays on one line if it can."""
