@@ -211,10 +211,10 @@ def test_it_works_where_the_cache_cannot_be_written(local, tmp_path, monkeypatch
     elif obstacle == "folder as file":
         path.mkdir(parents=True)
     else:
-        if os.geteuid() == 0:
-            pytest.skip("root writes to any folder")
         impact(local, data)
         path.parent.chmod(0o555)
+        if os.access(path.parent, os.W_OK):
+            pytest.skip("root writes to any folder")
     user = item(local, "user", data)
     assert set(impact(local, data)) == {data, user}
     if obstacle == "read-only":

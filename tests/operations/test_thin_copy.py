@@ -18,7 +18,7 @@ from cas_manifest import (
     walk,
     why,
 )
-from cas_manifest.errors import OmittedError
+from cas_manifest.errors import InvalidInputError, OmittedError
 from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in
 from tests.support.command import casm, casm_json
 from tests.support.histories import ran
@@ -126,6 +126,15 @@ def test_a_thin_copy_takes_nothing_away_from_a_full_one(source, make_store):
     assert not copy_closure(source, target, "model", without=["inputs"]).omitted
     target.delete(id_of(ROWS))
     assert verify(target, "model").missing == {id_of(ROWS)}
+
+
+def test_a_mistyped_field_does_not_ship_the_data_in_silence(source, make_store, caplog):
+    target = make_store()
+    with pytest.raises(InvalidInputError, match="inputs"):
+        copy_closure(source, target, "model", without=["input"])
+    assert not ids_in(target)
+    copy_closure(source, target, "model", without=["trained_on"])
+    assert "trained_on" in caplog.text
 
 
 class Model(Registerable):

@@ -15,7 +15,8 @@ def _repeatable(flag: str, metavar: str, help_text: str) -> Any:
 
 def run(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")
+        list[str],
+        typer.Argument(metavar="COMMAND", help="The program and its arguments, after --."),
     ],
     inputs: Annotated[
         list[str] | None,
