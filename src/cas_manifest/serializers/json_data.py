@@ -54,6 +54,8 @@ def plain_json(value: Any, trail: tuple[str | int, ...] = ()) -> Any:
         if not value.isascii() and has_surrogate_pair(value):
             raise _refusal(trail, "holds a pair of surrogates", "Decode the text properly")
         return value
+    if kind is list and _SCALARS.issuperset(map(type, value)):
+        return value
     if kind is list or kind is dict:
         if len(trail) >= MAX_NESTING:
             raise _refusal((), f"holds itself, or is nested over {MAX_NESTING} deep", "Flatten it")

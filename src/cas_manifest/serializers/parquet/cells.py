@@ -104,8 +104,9 @@ def _decode_datetime(payload: list[Any]) -> dt.datetime:
     text, zone, fold = payload
     fixed = dt.datetime.fromisoformat(text)
     value = fixed.replace(tzinfo=decode_zone(zone), fold=fold)
-    # A zone of pytz has the right offset only after a conversion.
-    return value if value.utcoffset() == fixed.utcoffset() else fixed.astimezone(value.tzinfo)
+    if value.utcoffset() != fixed.utcoffset():  # a zone of pytz needs a conversion to find it
+        return fixed.astimezone(value.tzinfo).replace(fold=fold)
+    return value
 
 
 def _dtypes() -> Any:
