@@ -1,5 +1,6 @@
 """The format marker, and how a store that has none is recognised."""
 
+import errno
 import hashlib
 import itertools
 import json
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 
-from cas_manifest.errors import FormatError, MissingObjectError
+from cas_manifest.errors import FormatError, MissingObjectError, StoreError
 from cas_manifest.ids import is_hex
 from cas_manifest.stores.backend import Backend, Entry
 from cas_manifest.stores.layout import Layout
@@ -55,8 +56,14 @@ def check_config(backend: Backend, layout: Layout) -> bool:
 def write_config(backend: Backend, layout: Layout) -> None:
     """Mark the store, unless someone else just has."""
     data = json.dumps({"format": FORMAT_VERSION, **asdict(layout)}).encode()
-    if not backend.swap(CONFIG, data, None):
-        check_config(backend, layout)
+    try:
+        if not backend.swap(CONFIG, data, None):
+            check_config(backend, layout)
+    except StoreError as error:
+        if error.errno != errno.ENOLCK:
+            raise
+        if not check_config(backend, layout):  # objects can be stored without locks; tags cannot
+            backend.write(CONFIG, [data], len(data))
 
 
 def detect_layout(backend: Backend) -> Layout | None:

@@ -20,7 +20,7 @@ class FileLock:
 
     def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:
         if sys.platform == "win32":
-            raise LocksUnsupportedError("Windows has no flock")
+            raise LocksUnsupportedError(errno.ENOLCK, "Windows has no flock")
         self._descriptor = os.open(path, flags, 0o666)
 
     def try_acquire(self, *, shared: bool = False) -> bool:
@@ -31,7 +31,7 @@ class FileLock:
             return False
         except OSError as error:
             if error.errno in _NO_LOCKS:
-                raise LocksUnsupportedError(error.strerror) from error
+                raise LocksUnsupportedError(errno.ENOLCK, error.strerror) from error
             raise
         return True
 

@@ -7,6 +7,7 @@ from cas_manifest.errors import AccessDeniedError, CasError, StoreError
 _CAUSES = {
     errno.ENOSPC: "the disk is full. Free some space and run this again",
     errno.EDQUOT: "the disk quota is used up. Free some space and run this again",
+    errno.ENOLCK: "the file system has no locks. Mount it with flock, or keep the store elsewhere",
     errno.EROFS: "the file system is read-only",
     errno.EACCES: "permission denied. The folder or file is read-only or closed to this user",
 }

@@ -101,7 +101,7 @@ class LocalGuard(Guard):
             yield
         except LocksUnsupportedError as error:
             raise UnsafeCollectionError(
-                f"gc deleted nothing: files in {self.folder.location} cannot be locked ({error}), "
+                f"gc deleted nothing: files in {self.folder.location} cannot be locked, "
                 "so it cannot keep writers out. Run it where the file system has locks."
             ) from error
         except OSError as error:
