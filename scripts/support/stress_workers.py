@@ -1,0 +1,178 @@
+"""The processes of the stress run. They are forked from one that has imported this module."""
+
+import io
+import random
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import boto3
+import botocore.loaders
+import botocore.session
+
+import cas_manifest as cas
+from cas_manifest import Tags, collect_garbage, copy_closure, open_store
+from cas_manifest.errors import BusyError, MissingObjectError, UnknownTagError, UnreachableError
+from cas_manifest.stores import local_guard, s3_guard
+from support.s3_server import S3Server, point_boto3_at
+from support.stress_journal import Journal
+
+_LEAVES_IN_USE = 6
+_TAGS_PER_WRITER = 2
+_STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
+
+
+class Bundle(cas.Serializable[list[Any]]):
+    """Nested lists of bytes."""
+
+    parts: list[cas.Ref]
+
+    @classmethod
+    def pack(cls, inst: list[Any], fs: Any) -> "Bundle":
+        addresses = [
+            cls.dump(part, fs) if isinstance(part, list) else fs.put(io.BytesIO(part))
+            for part in inst
+        ]
+        return cls(parts=[cas.Ref(address) for address in addresses])
+
+    def unpack(self, fs: Any) -> list[Any]:
+        return list(self.parts)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that one process needs. `kills` and `steps` are shared counters."""
+
+    location: str
+    endpoint: str
+    scratch: Path
+    slot: int
+    seed: str
+    unprotected: bool
+    kills: Any
+    steps: Any
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.scratch / "journal")
+
+    def open(self) -> cas.Store:
+        point_boto3_at(self.endpoint)
+        cache = self.scratch / f"cache-{self.slot}"
+        if self.location.startswith("s3://") and self.slot == 0:
+            info = cas.S3CasInfo(*self.location.removeprefix("s3://").split("/"))
+            client = S3Server("proxy", self.endpoint).client(retries={"mode": "standard"})
+            return cas.S3HashFS(cache, client, info)
+        return open_store(self.location, cache=cache)
+
+    def repeat(self, step: Callable[[cas.Store], None]) -> None:
+        """Run `step` until killed. Only a failure of the network is no violation."""
+        store = None
+        for _ in range(_STEPS_PER_LIFE):
+            try:
+                store = self.open() if store is None else store
+                step(store)
+            except UnreachableError:
+                self.journal.note("count", "operations that gave up on the network", 1)
+            except Exception:
+                self.journal.note("violation", traceback.format_exc(limit=-3))
+            self.steps[self.slot] += 1
+
+
+def collector(job: Job) -> None:
+    def collect(store: cas.Store) -> None:
+        try:
+            report = collect_garbage(store, grace=timedelta(0))
+        except BusyError:
+            # There is one collector at a time, so the holder is a dead one.
+            if (holder := store.guard.holder()) and store.guard.unlock(holder):
+                job.journal.note("count", "dead sweeps unlocked", 1)
+        else:
+            job.journal.note("count", "collections finished", 1)
+            job.journal.note("count", "objects that they deleted", len(report.garbage))
+
+    job.repeat(collect)
+
+
+def writer(job: Job) -> None:
+    if job.unprotected:
+        s3_guard._Pinning.announce = lambda self, ids: None
+        local_guard.LocalGuard._lock_shared = lambda self: None
+    job.repeat(_Writer(job).step)
+
+
+class _Writer:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._chance = random.Random(job.seed)
+
+    def step(self, store: cas.Store) -> None:
+        name = f"writer-{self._job.slot}/{self._chance.randrange(_TAGS_PER_WRITER)}"
+        moves = [self._dump_and_tag, self._dump_then_tag, self._copy, self._revive, self._untag]
+        self._chance.choice(moves)(store, name)
+
+    def _value(self) -> list[Any]:
+        # All writers draw from the same few leaves, so most of what they write is old garbage.
+        # The few move on with each kill, because a dead writer's pin keeps its own for a day.
+        first = self._job.kills.value
+        leaves = self._chance.sample(range(first, first + _LEAVES_IN_USE), 2)
+        one, other = (f"leaf {number}\n".encode() * 50 for number in leaves)
+        return [[one], other]
+
+    def _dump_and_tag(self, store: cas.Store, name: str) -> None:
+        with store.writing():
+            self._tag(store, name, self._dump(store))
+
+    def _dump_then_tag(self, store: cas.Store, name: str) -> None:
+        self._tag_if_still_there(store, name, self._dump(store))
+
+    def _revive(self, store: cas.Store, name: str) -> None:
+        with suppress(UnknownTagError):
+            if targets := [event.id for event in Tags(store).history(name)[-4:] if event.id]:
+                self._tag_if_still_there(store, name, self._chance.choice(targets))
+
+    def _copy(self, store: cas.Store, name: str) -> None:
+        source = open_store(self._job.scratch / f"source-{self._job.slot}", create=True)
+        Tags(source)[name] = root = Bundle.dump(self._value(), source).id
+        self._job.journal.note("trying", name, root)
+        report = copy_closure(source, store, name, force=True)
+        self._job.journal.note("acknowledged", name, root)
+        self._job.journal.note("count", "objects reused", len(report.present))
+
+    def _untag(self, store: cas.Store, name: str) -> None:
+        with suppress(UnknownTagError):
+            self._tag(store, name, None)
+
+    def _dump(self, store: cas.Store) -> str:
+        address = Bundle.dump(self._value(), store)
+        self._job.journal.note("count", "objects reused", int(address.is_duplicate))
+        return address.id
+
+    def _tag_if_still_there(self, store: cas.Store, name: str, root: str) -> None:
+        try:
+            self._tag(store, name, root)
+        except MissingObjectError:
+            self._job.journal.note("count", "tags refused because gc came first", 1)
+
+    def _tag(self, store: cas.Store, name: str, root: str | None) -> None:
+        self._job.journal.note("trying", name, root)
+        if root is None:
+            del Tags(store)[name]
+        else:
+            Tags(store)[name] = root
+        self._job.journal.note("acknowledged", name, root)
+
+
+def _share_service_descriptions() -> None:
+    """Parse boto3's description of S3 once, and not in each of a thousand processes."""
+    loader = botocore.loaders.create_loader()
+    botocore.session.create_loader = lambda search_path=None: loader
+    keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused"}
+    boto3.Session(**keys).client("s3", "us-east-1", endpoint_url="http://127.0.0.1:1")
+
+
+_share_service_descriptions()
