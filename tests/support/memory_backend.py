@@ -1,0 +1,69 @@
+"""A backend in memory, so that the S3 protocol can be run thousands of times."""
+
+import threading
+import time
+import types
+import uuid
+
+from cas_manifest import S3HashFS
+from cas_manifest.errors import MissingObjectError
+from cas_manifest.stores.backend import Backend, Content, Entry, Tidied
+from cas_manifest.stores.cache import user_cache_folder
+from cas_manifest.stores.layout import Layout
+
+
+class MemoryBackend(Backend):
+    """Backends that are given the same `files` see the same keys."""
+
+    workers = 1
+    bucket, prefix, location = "memory", "", "s3://memory"
+    connection = types.SimpleNamespace(endpoint="memory")
+    _swapping = threading.Lock()
+
+    def __init__(self, files=None):
+        self.files = {} if files is None else files
+
+    def list(self, prefix, descend=None):
+        files = self.files.copy().items()
+        return (Entry(key, len(data), at) for key, (data, at) in files if key.startswith(prefix))
+
+    def find(self, stems, *, every):
+        return [entry for entry in self.list("") if entry.key.partition(".")[0] in stems]
+
+    def read(self, key, limit=None):
+        data, _ = self.files.get(key, (None, None))
+        return None if data is None else Content(data[:limit], len(data), data)
+
+    def stream(self, key, size):
+        if key not in self.files:
+            raise MissingObjectError(f"{key} has gone.")
+        yield self.files[key][0]
+
+    def write(self, key, chunks, size):
+        self.files[key] = (b"".join(chunks), self.now())
+
+    def swap(self, key, data, version):
+        with self._swapping:
+            if self.files.get(key, [None])[0] != version:
+                return False
+            self.files[key] = (data, self.now())
+        return True
+
+    def delete(self, keys):
+        for key in keys:
+            self.files.pop(key, None)
+
+    def now(self):
+        return time.time()
+
+    def sync(self):
+        pass
+
+    def tidy(self, abandoned):
+        return Tidied(0)
+
+
+def memory_store(files=None, timeout=60):
+    """The real S3 store, with its pins, sweep and cache, over a `MemoryBackend`."""
+    cache = user_cache_folder("objects", uuid.uuid4().hex)
+    return S3HashFS.over(MemoryBackend(files), Layout(), cache, timeout)
