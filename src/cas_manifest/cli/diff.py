@@ -18,7 +18,7 @@ def diff(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show where two histories differ: data, parameters, code, metrics, or a folder's files.
+    """Show where two histories or two folders differ.
 
     \b
     Example:

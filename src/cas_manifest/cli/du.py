@@ -9,7 +9,7 @@ from cas_manifest.text import counted, format_bytes
 
 
 def du(
-    tags: Annotated[list[str] | None, name_argument("[TAG]...", "Only these tags.")] = None,
+    tags: Annotated[list[str] | None, name_argument("TAG", "Only these tags.")] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -9,11 +9,11 @@ from cas_manifest.text import counted
 
 
 def impact(
-    names: Annotated[list[str], name_argument("NAME...", "Tags, ids, id prefixes or local files.")],
+    names: Annotated[list[str], name_argument("NAME", "Tags, ids, id prefixes or local files.")],
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the artifacts and tags that derive from an artifact, nearest first.
+    """List the artifacts and tags that derive from an artifact.
 
     A NAME that is no tag or id is a local file, and is matched by content.
 

@@ -10,7 +10,7 @@ from cas_manifest.cli.output import say, say_json
 
 def init(
     location: Annotated[
-        str | None, typer.Argument(metavar="[LOCATION]", help="A folder or s3://bucket/prefix.")
+        str | None, typer.Argument(metavar="LOCATION", help="A folder or s3://bucket/prefix.")
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,

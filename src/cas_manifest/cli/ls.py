@@ -12,7 +12,7 @@ from cas_manifest.cli.tables import say_report
 def ls(
     title: Annotated[
         str | None,
-        typer.Option("--type", "-t", metavar="TYPE", help="Only this class, such as Run or Frame."),
+        typer.Option("--type", metavar="TYPE", help="Only this class, such as Run or Frame."),
     ] = None,
     where: Annotated[
         list[str] | None,

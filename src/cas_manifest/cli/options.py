@@ -55,7 +55,7 @@ DryRunOption = Annotated[
 ]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
 NameArgument = Annotated[str, name_argument("NAME", "A tag, an id or an id prefix.")]
-NamesArgument = Annotated[list[str], name_argument("NAME...", "Tags, ids or id prefixes.")]
+NamesArgument = Annotated[list[str], name_argument("NAME", "Tags, ids or id prefixes.")]
 
 
 def open_location(location: str | None, *, create: bool = False) -> "Store":

@@ -19,7 +19,7 @@ def put(
         str, typer.Argument(metavar="PATH", help="A file, a folder, or - for standard input.")
     ],
     tag: Annotated[
-        str | None, typer.Option("--tag", "-t", metavar="NAME", help="Point this tag at it.")
+        str | None, typer.Option("--tag", metavar="TAG", help="Point this tag at it.")
     ] = None,
     name: Annotated[
         str | None,

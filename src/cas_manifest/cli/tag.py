@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def tag(
-    name: Annotated[str | None, name_argument("[TAG]", "The tag to show or change.")] = None,
-    target: Annotated[str | None, name_argument("[NAME]", "The artifact to point it at.")] = None,
+    name: Annotated[str | None, name_argument("TAG", "The tag to show or change.")] = None,
+    target: Annotated[str | None, name_argument("NAME", "The artifact to point it at.")] = None,
     delete: Annotated[bool, typer.Option("--delete", "-d", help="Delete the tag.")] = False,
     log: Annotated[bool, typer.Option("--log", help="Show the tag's history.")] = False,
     expect: Annotated[

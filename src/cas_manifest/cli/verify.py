@@ -11,7 +11,7 @@ from cas_manifest.text import counted
 
 def verify(
     names: Annotated[
-        list[str] | None, name_argument("[NAME]...", "What to check.  [default: the whole store]")
+        list[str] | None, name_argument("NAME", "What to check.  [default: the whole store]")
     ] = None,
     repair_from: Annotated[
         str | None,

@@ -21,14 +21,14 @@ _REASONS = {
 
 def why(
     name: Annotated[str, name_argument("NAME", "A tag, an id, an id prefix or a local file.")],
-    other: Annotated[str | None, name_argument("[OTHER]", "A second one.")] = None,
+    other: Annotated[str | None, name_argument("OTHER", "A second one.")] = None,
     grace: Annotated[
         str, typer.Option(metavar="DURATION", help="The grace period of the gc in question.")
     ] = "7d",
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show how one artifact depends on another, or what keeps one from gc.
+    """Show how an artifact depends on another, or why gc keeps it.
 
     \b
     Example:

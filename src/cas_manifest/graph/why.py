@@ -1,13 +1,11 @@
 """Why one artifact depends on another, and why gc keeps one."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Literal, NamedTuple
 
-from cas_manifest.errors import InvalidInputError
 from cas_manifest.graph.closure import find_closure
 from cas_manifest.graph.fields import name_of
 from cas_manifest.graph.index import open_index
@@ -19,6 +17,7 @@ from cas_manifest.ids import short
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.grace import DEFAULT_GRACE, check_grace, cutoff_for
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Resolved
 from cas_manifest.stores.pins import PinReader
@@ -81,7 +80,7 @@ def why(
     artifact: Subject,
     other: Subject | None = None,
     *,
-    grace: timedelta = timedelta(days=7),
+    grace: timedelta = DEFAULT_GRACE,
     progress: ProgressCallback | None = None,
 ) -> WhyReport:
     """A shortest path by which one of two artifacts depends on the other, in either order.
@@ -92,8 +91,7 @@ def why(
     store = as_store(fs)
     if other is not None:
         return WhyReport(tuple(_between(store, artifact, other, progress)))
-    if not isinstance(grace, timedelta) or grace < timedelta(0):
-        raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
+    check_grace(grace)
     return WhyReport(tuple(_keepers(store, artifact, grace, progress)))
 
 
@@ -135,7 +133,7 @@ def _keepers(
 ) -> Iterator[Route]:
     target = identify(store, subject)
     now = store.backend.now()
-    cutoff = now - grace.total_seconds() if grace else math.inf
+    cutoff = cutoff_for(grace, now)
     pins = PinReader(store.backend)
     pins.expire(now, cutoff)
     in_use = set(pins.read(only_open=True))

@@ -1,6 +1,5 @@
 """Deleting what nothing refers to, while others go on writing."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -25,6 +24,7 @@ from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.grace import DEFAULT_GRACE, check_grace, cutoff_for
 from cas_manifest.stores.guard import Sweep
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, Resolved, resolve_all
@@ -33,7 +33,6 @@ from cas_manifest.stores.tag_files import read_tags
 from cas_manifest.stores.writer import current_writer
 from cas_manifest.text import format_bytes
 
-DEFAULT_GRACE = timedelta(days=7)
 _IDS_PER_DELETE = 4000
 
 
@@ -81,8 +80,7 @@ def collect_garbage(
     the `garbage` of a dry run that someone has approved.
     """
     store = as_store(fs)
-    if not isinstance(grace, timedelta) or grace < timedelta(0):
-        raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
+    check_grace(grace)
     if current_writer(store.guard) and not dry_run:
         raise InvalidInputError("gc cannot run inside a write to the same store.")
     collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
@@ -121,8 +119,7 @@ class _Collection:
     ) -> None:
         """List the store. Pins expire first, so that the listing shows what they stood for."""
         now = self._store.backend.now()
-        # At zero, a clock that counts whole seconds must not make anything look young.
-        cutoff = now - grace.total_seconds() if grace else math.inf
+        cutoff = cutoff_for(grace, now)
         self._pins.expire(now, cutoff)
         if drop_pins:
             self._pins.drop_expired()
