@@ -1,10 +1,13 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+import typer
 
 from cas_manifest import Tags
-from cas_manifest.cli.app import COMMANDS
+from cas_manifest.cli.app import COMMANDS, app
 from tests.support.artifacts import item
 from tests.support.command import CASM, casm, casm_json
 
@@ -76,3 +79,12 @@ def test_the_shell_completes_commands_and_tags(local, monkeypatch):
     monkeypatch.setenv("CASM_STORE", local.location)
     assert complete("casm lin") == ["lineage"]
     assert complete("casm show pr") == ["prod/model"]
+
+
+def test_the_reference_lists_exactly_the_options_that_each_command_has():
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
+    for name, command in typer.main.get_command(app).commands.items():
+        [row] = re.findall(rf"^\| `casm {name}\b.*", page, re.MULTILINE)
+        options = {each for p in command.params for each in p.opts if each.startswith("--")}
+        shared = {"--store"} if name == "cat" else {"--store", "--json"}
+        assert set(re.findall(r"`(--[\w-]+)`", row)) | shared == options, name

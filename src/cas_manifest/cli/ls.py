@@ -18,7 +18,6 @@ def ls(
         list[str] | None,
         typer.Option(
             "--where",
-            "-w",
             metavar="FIELD=VALUE",
             help="Only where this holds. Also takes !=, <, <=, > and >=. Repeatable.",
         ),
