@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import os
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from cas_manifest.errors import StoreError
 from cas_manifest.stores.s3_errors import BOTO_ERRORS, explain, without_password
 
 if TYPE_CHECKING:
+    from botocore.loaders import Loader
     from botocore.session import Session
     from mypy_boto3_s3 import S3Client
 
 CONNECTIONS = 64
 _ATTEMPTS = 5
+
+
+@cache
+def _loader(data_path: str | None) -> Loader:
+    """One for all clients: parsing S3's service description is most of what a client costs."""
+    from botocore.loaders import create_loader
+
+    return create_loader(data_path)
 
 
 class Connection:
@@ -45,6 +55,9 @@ class Connection:
         )
         try:
             session = Session()
+            session.register_component(
+                "data_loader", _loader(session.get_config_variable("data_path"))
+            )
             client = boto3.Session(botocore_session=session).client(
                 "s3", endpoint_url=endpoint, region_name=region, config=config
             )
