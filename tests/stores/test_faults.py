@@ -10,15 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cas_manifest import (
-    Registry,
-    Tags,
-    collect_garbage,
-    copy_closure,
-    open_store,
-    verify,
-    walk,
-)
+from cas_manifest import Registry, Tags, collect_garbage, copy_closure, open_store, verify, walk
 from cas_manifest.errors import AccessDeniedError, IntegrityError, StoreError, StoreNotFoundError
 from tests.support.artifacts import (
     NO_GRACE,

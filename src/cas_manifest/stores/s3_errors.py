@@ -7,6 +7,7 @@ request, so it is left out, and so is the original exception.
 import re
 
 from botocore import exceptions as boto
+from urllib3.exceptions import HTTPError
 
 from cas_manifest.errors import (
     AccessDeniedError,
@@ -16,8 +17,10 @@ from cas_manifest.errors import (
     UnreachableError,
 )
 
-BOTO_ERRORS = (boto.ClientError, boto.BotoCoreError)
+# Older versions of boto3 let urllib3's error through when the body of an S3 error is cut.
+BOTO_ERRORS = (boto.ClientError, boto.BotoCoreError, HTTPError)
 BROKEN_BODY = (
+    HTTPError,
     boto.IncompleteReadError,
     boto.ResponseStreamingError,
     boto.ReadTimeoutError,
