@@ -139,3 +139,23 @@ def test_a_stopped_run_leaves_no_program_behind_and_records_nothing(local, numbe
     with pytest.raises(ProcessLookupError):
         os.kill(child, 0)
     assert not find(local)
+
+
+def test_an_output_that_links_to_an_input_keeps_the_data(local):
+    os.mkdir("set")
+    Path("set/vocab").write_text("words")
+    script = "mkdir m; ln -s {data}/vocab m/file; ln -s {data} m/folder; ln -s file m/own"
+    options = ["--in", f"data={Directory.dump('set', local).id}", "--out", "m=m", "--tag", "model"]
+    casm("run", *options, "--", "sh", "-ec", script, store=local)
+    casm("get", "model", "back", store=local)
+    assert Path("back/file").read_text() == Path("back/folder/vocab").read_text() == "words"
+    assert os.readlink("back/own") == "file"
+
+
+def test_a_parameter_that_only_looks_like_a_number_stays_text(local):
+    params = ["commit=1234e56", "huge=1e999", 'python="3.10"', "steps=1e5", "n=12345678"]
+    options = [*(f"--param={each}" for each in params), "--out", "o=o", "--tag", "t"]
+    casm("run", *options, "--", "sh", "-c", 'echo "$0" > o', "{python}", store=local)
+    assert content(local, "t") == "3.10\n"
+    stored = list(stored_run(local, "t")["params"].values())[1:]
+    assert stored == ["1234e56", "1e999", "3.10", 1e5, 12345678]

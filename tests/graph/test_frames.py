@@ -3,7 +3,7 @@ import math
 import pandas as pd
 import pytest
 
-from cas_manifest import Json, Tags, find, impact, to_frame, walk
+from cas_manifest import Json, Tags, find, impact, lineage, to_frame, walk
 from cas_manifest.errors import InvalidInputError
 from tests.support.artifacts import blob, item
 from tests.support.histories import ran
@@ -47,3 +47,19 @@ def test_mistakes_are_errors(local):
         to_frame(local, "edges")
     with pytest.raises(InvalidInputError, match="not str"):
         to_frame("./store")
+
+
+def test_a_run_has_one_row_however_it_was_found(local):
+    Tags(local)["best"] = ran(local, "train", 1, {"C": 1})
+    ran(local, "other", 2, {"C": 2})
+    whole = to_frame(local, "runs")
+    assert whole["tags"].iloc[0] == ["best"]
+    runs, outputs = find(local, "Run", "step=train"), find(local, "Output", "run.step=train")
+    for source in (runs, outputs, lineage(local, "best")):
+        assert to_frame(source, "runs").to_dict() == whole.iloc[:1].to_dict()
+
+
+def test_a_long_integer_beside_a_float_is_not_rounded(local):
+    for seed in (2**62 + 1, 0.5):
+        ran(local, "train", 1, {"seed": seed})
+    assert set(to_frame(local, "runs")["params.seed"]) == {2**62 + 1, 0.5}

@@ -1,13 +1,15 @@
 import io
 import json
+import os
 
 import pytest
 from hashfs import HashFS
 
 from cas_manifest import BlobRef, Directory, File, Ref, Tags, draw, find, impact, walk, why
 from cas_manifest.errors import InvalidInputError, MissingObjectError, SourceError, UnknownNameError
-from tests.support.artifacts import NO_GRACE, Item, blob, id_of, item
+from tests.support.artifacts import NO_GRACE, Item, blob, id_of, ids_in, item
 from tests.support.histories import ran
+from tests.support.values import make_tree
 
 
 def test_impact_is_the_graph_of_walk_seen_from_the_other_end(fs, tmp_path):
@@ -45,10 +47,13 @@ def test_a_local_file_is_matched_by_content_under_any_name(store, tmp_path, monk
 
 def test_what_cannot_be_asked_about_is_an_error_and_not_an_empty_answer(local, tmp_path):
     (tmp_path / "new.csv").write_text("never stored")
+    (tmp_path / "new").mkdir()
+    os.mkfifo(tmp_path / "pipe")
     for subjects, error, complaint in [
         ([tmp_path / "new.csv"], MissingObjectError, "has the content of"),
         ([tmp_path / "absent.csv"], SourceError, "Cannot read"),
-        ([tmp_path], InvalidInputError, "no regular file"),
+        ([tmp_path / "new"], MissingObjectError, "only as a whole"),
+        ([tmp_path / "pipe"], InvalidInputError, "no file or folder"),
         (["typo"], UnknownNameError, "Nor is there a file"),
         (["a" * 64], MissingObjectError, "is not in"),
         ([], InvalidInputError, "at least one"),
@@ -88,3 +93,19 @@ def test_odd_manifests_are_indexed(local):
     odd = local.put(io.BytesIO(json.dumps({"class": "\udc80\0", "value": value}).encode())).id
     assert dict(impact(local, data).nodes("type")) == {data: None, odd: "\udc80\0"}
     assert find(local, "\udc80\0").ids == [odd]
+
+
+def test_a_local_folder_is_matched_as_a_whole_and_nothing_is_stored(store, tmp_path):
+    inner = {"run": (b"#!",), "empty": {}, "é.txt": b"x" * 100_000}
+    for name in ("set", "copy"):
+        make_tree(tmp_path / name, {"a.csv": b"1", "inner": inner, "link": "a.csv"})
+    folder = Directory.dump(tmp_path / "set", store)
+    Tags(store)["model"] = ran(store, "train", 1, data=folder)
+    before = ids_in(store)
+    assert impact(store, tmp_path / "copy").graph["subjects"] == [folder.id]
+    assert impact(store, str(tmp_path / "copy" / "inner")).graph["tags"] == ["model"]
+    assert why(store, "model", tmp_path / "copy").routes[0].ids[-1] == folder.id
+    (tmp_path / "copy" / "a.csv").write_text("2")
+    with pytest.raises(MissingObjectError, match="only as a whole"):
+        impact(store, tmp_path / "copy")
+    assert ids_in(store) == before

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cas_manifest import (
+    BlobRef,
     LocalStore,
     Tags,
     collect_garbage,
@@ -25,7 +26,7 @@ from cas_manifest import (
 )
 from cas_manifest.graph import index
 from cas_manifest.graph.index import index_path
-from tests.support.artifacts import NO_GRACE, blob, closure_of, flip_a_byte, ids_in, item
+from tests.support.artifacts import NO_GRACE, blob, closure_of, flip_a_byte, ids_in, item, overwrite
 from tests.support.command import CASM
 from tests.support.histories import build_history, counting_reads, plans
 
@@ -245,3 +246,27 @@ def test_a_store_made_anew_with_another_layout_has_its_own_index(tmp_path):
         user = item(store, "user", data)
         assert set(impact(store, data)) == {data, user}
         shutil.rmtree(tmp_path / "store")
+
+
+def test_a_large_manifest_that_passed_for_a_blob_is_read_again_once_mended(store):
+    data = blob(store, b"data")
+    user = item(store, "x" * 100_000, data)
+    sound = store.backend.read(store.layout.key(user)).data
+    overwrite(store, user, b"?" + sound[1:])
+    assert set(impact(store, data)) == {data}
+    overwrite(store, user, sound)
+    assert set(impact(store, data)) == {data, user}
+
+
+def test_large_blobs_are_read_once_and_watched_only_if_no_blob_ref_vouches(local):
+    whole, cut, _ = (blob(local, letter * 100_000) for letter in (b"a", b"b", b"c"))
+    item(local, "files", BlobRef(whole, 100_000), BlobRef(cut, 100_000))
+    overwrite(local, cut, b"b" * 70_000)
+    find(local)
+    with closing(sqlite3.connect(index_path(local))) as database:
+        watched = {key.hex() for (key,) in database.execute("SELECT id FROM watched")}
+    assert len(watched) == 2 and whole not in watched
+    overwrite(local, cut, b"b" * 100_000)
+    with counting_reads(local) as keys:
+        assert [match.size for match in find(local, "blob")] == [100_000] * 3
+    assert keys == [local.layout.key(cut)]

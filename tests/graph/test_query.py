@@ -91,3 +91,13 @@ def test_types(store):
 def test_mistakes_are_errors(runs, arguments, error):
     with pytest.raises(error):
         find(runs, **arguments)
+
+
+def test_a_slip_is_not_taken_for_an_empty_answer(runs, caplog):
+    assert find(runs, "run").ids == find(runs, "cas.Run").ids != []
+    assert not find(runs, "Run", "metrics.auc>2") and not find(runs, "Run", "step=<unk>")
+    assert not caplog.text
+    assert not find(runs, "Rnu") and "type 'Rnu'" in caplog.text and "cas.Run" in caplog.text
+    assert not find(runs, "Run", "auc>0.5") and "the field 'auc'" in caplog.text
+    with pytest.raises(InvalidInputError, match="no condition"):
+        find(runs, "Run", "metrics.auc=>0.5")

@@ -2,6 +2,7 @@ import gc
 import json
 import math
 import threading
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
@@ -290,3 +291,23 @@ def test_threads_can_share_a_run(store):
         list(threads.map(save, range(4)))
     assert sorted(run.outputs) == [f"fold {number}" for number in range(4)]
     assert verify(store, run.outputs.values()).ok
+
+
+def test_column_names_and_parsed_arguments_can_be_parameters(local):
+    columns = pd.DataFrame({"a": [1], "b": [2]}).columns
+    names = {"index": columns, "array": columns.to_numpy(), "keys": dict.fromkeys("ab").keys()}
+    with record_run(local, "train", names | {"args": Namespace(lr=0.1)}) as run:
+        pass
+    expected = {name: ["a", "b"] for name in names} | {"args": {"lr": 0.1}}
+    assert stored_run(local, run.ref)["params"] == expected
+
+
+def test_a_path_given_as_text_is_pointed_out(local, tmp_path):
+    (path := tmp_path / "model.pt").write_text("weights")
+    with record_run(local, "train") as run:
+        with pytest.warns(UserWarning, match="not the file") as caught:
+            run.save("slip", str(path))
+            run.save("meant", str(path), Json)
+        assert [each.filename for each in caught] == [__file__]
+        with pytest.raises(UnknownNameError, match="pass a Path"):
+            run.use("weights", str(path))

@@ -1,3 +1,5 @@
+from collections import OrderedDict, namedtuple
+
 import pandas as pd
 import pytest
 
@@ -92,3 +94,18 @@ def test_misuse_is_refused_when_the_function_is_decorated(local):
         step(local)(generator)
     with pytest.raises(InvalidInputError, match="subclass of Serializable"):
         step(local, serializer=dict)
+
+
+def test_artifacts_in_a_named_tuple_or_an_ordered_dict_are_inputs_too(local):
+    split_type = namedtuple("Split", "train test")
+    one, two = Ref(Json.dump(1, local)), Json.dump(2, local)
+
+    @step(local)
+    def total(split, extra):
+        assert type(extra) is OrderedDict
+        return split.train + split.test + extra["more"]
+
+    result = total(split_type(one, two), extra := OrderedDict(more=one))
+    assert opened(local, result) == 4 and extra["more"] is one
+    run = stored_run(local, result)
+    assert (list(run["inputs"]), run["params"]) == (["split[0]", "split[1]", "extra.more"], {})

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
+from cas_manifest.graph import titles
 from cas_manifest.graph.differences import (
-    ABSENT,
     Change,
     Difference,
     DiffReport,
@@ -14,7 +14,7 @@ from cas_manifest.graph.differences import (
     unequal_fields,
     unequal_files,
 )
-from cas_manifest.graph.fields import as_dict, name_of, ref_target
+from cas_manifest.graph.fields import ABSENT, as_dict, name_of, ref_target
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import OUTPUT_TITLE, RUN_TITLE
@@ -22,7 +22,6 @@ from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Name, resolve
 
-_DIRECTORY_TITLE = "cas.Directory"
 _LONGEST_PATH = 200
 _OUTPUTS_TO_SEARCH = 20
 
@@ -113,9 +112,9 @@ class _Comparison:
             return (yield from self._runs(pair))
         if OUTPUT_TITLE in (a.type, b.type) and (self._run_of(pair.a) or self._run_of(pair.b)):
             return (yield from self._outputs(pair))
-        if a.type == b.type == _DIRECTORY_TITLE:
+        if a.type == b.type == titles.DIRECTORY:
             files = unequal_files(
-                pair.a, pair.b, lambda each: self._fields(each, _DIRECTORY_TITLE), self._length
+                pair.a, pair.b, lambda each: self._fields(each, titles.DIRECTORY), self._length
             )
             before = len(self.found)
             for each in files:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from cas_manifest.graph.fields import as_dict, ref_target, spelled
+from cas_manifest.graph.fields import ABSENT, as_dict, ref_target, spelled
 from cas_manifest.ids import is_hex, short
 from cas_manifest.manifest import field_path
 from cas_manifest.reports import Report, Table
@@ -13,7 +13,6 @@ from cas_manifest.reports import Report, Table
 Kind = Literal["data", "step", "params", "code", "environment", "metrics", "result"]
 Change = Literal["changed", "added", "removed"]
 
-ABSENT: Any = object()
 _SHORTEST_ID = 32
 _LONGEST_CELL = 60
 

@@ -5,7 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from cas_manifest.ids import digest_of
-from cas_manifest.manifest import RUN_TITLE, field_path
+from cas_manifest.manifest import OUTPUT_TITLE, RUN_TITLE, Manifest, field_path
+
+ABSENT: Any = object()
+"""Stands for a field that is not there, which is not the same as null."""
 
 
 def ref_target(value: Any, digest_length: int) -> str | None:
@@ -15,6 +18,12 @@ def ref_target(value: Any, digest_length: int) -> str | None:
         if isinstance(text, str):
             return digest_of(text, digest_length) or text
     return None
+
+
+def value_of_output(manifest: Manifest) -> str | None:
+    """The id of an Output's value. None for any other class, and where the value is opaque."""
+    links = manifest.links if manifest.title == OUTPUT_TITLE else ()
+    return next((link.id for link in links if link[1:] == ("value", None)), None)
 
 
 def as_dict(value: Any) -> dict[str, Any]:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import networkx as nx
     import pandas as pd
 
+    from cas_manifest.render.view import Lineage
+
 _Facts = dict[str, dict[str, Any]]
 _NODE_COLUMNS = ["kind", "type", "name", "size", "tags"]
 _RUN_COLUMNS = ["step", "started", "finished", "commit", "dirty", "tags"]
@@ -23,12 +25,12 @@ _GROUPS = ("params", "metrics", "inputs", "outputs")
 
 
 def to_frame(
-    source: HashFS | nx.DiGraph[str] | Matches,
+    source: HashFS | nx.DiGraph[str] | Matches | Lineage,
     table: Literal["nodes", "runs"] = "nodes",
     *,
     progress: ProgressCallback | None = None,
 ) -> pd.DataFrame:
-    """A table, indexed by id, of a whole store, a graph or what `find` found.
+    """A table, indexed by id, of a whole store, a graph, a lineage or what `find` found.
 
     `nodes` has a row for each object. `runs` has one for each Run, oldest first, with a column for
     each parameter, metric, input and output, such as `params.C`, and the tags of its outputs.
@@ -36,16 +38,37 @@ def to_frame(
     if table not in ("nodes", "runs"):
         raise InvalidInputError(f"The table is 'nodes' or 'runs', not {table!r:.80}.")
     if isinstance(source, HashFS):
-        source = find(source, blobs=table == "nodes", progress=progress)
-    if isinstance(source, Matches):
-        nodes = {match.id: match._asdict() for match in source}
+        nodes = _facts(find(source, blobs=table == "nodes", progress=progress))
+    elif isinstance(source, Matches):
+        nodes = _facts(source) if table == "nodes" else _with_their_runs(source, progress)
+    elif hasattr(source, "objects") and hasattr(source, "roots"):  # a Lineage, from a layer above
+        nodes = {each: found._asdict() for each, found in source.objects.items()}
     elif hasattr(source, "nodes"):
         nodes = dict(source.nodes.items())
     else:
         raise InvalidInputError(
-            f"to_frame takes a store, a graph or the result of find, not {type(source).__name__}."
+            f"to_frame takes a store, a graph, a lineage or the result of find, "
+            f"not {type(source).__name__}."
         )
     return _nodes(nodes) if table == "nodes" else _runs(nodes)
+
+
+def _facts(matches: Matches) -> _Facts:
+    return {match.id: match._asdict() for match in matches}
+
+
+def _with_their_runs(matches: Matches, progress: ProgressCallback | None) -> _Facts:
+    """The Runs that matched or whose Outputs did, with all their Outputs, for the tags."""
+    wanted = {_run_of(each, facts) or each for each, facts in _facts(matches).items()}
+    runs = _facts(find(matches.store, progress=progress))
+    return {each: facts for each, facts in runs.items() if (_run_of(each, facts) or each) in wanted}
+
+
+def _run_of(object_id: str, facts: dict[str, Any]) -> str | None:
+    """The Run of an Output."""
+    if facts.get("type") != OUTPUT_TITLE:
+        return None
+    return ref_target(as_dict(facts.get("value")).get("run"), len(object_id))
 
 
 def _nodes(nodes: _Facts) -> pd.DataFrame:
@@ -59,10 +82,10 @@ def _nodes(nodes: _Facts) -> pd.DataFrame:
 def _runs(nodes: _Facts) -> pd.DataFrame:
     import pandas as pd
 
-    outputs: defaultdict[str | None, list[str]] = defaultdict(list)
+    outputs: defaultdict[str, list[str]] = defaultdict(list)
     for each, facts in nodes.items():
-        if facts.get("type") == OUTPUT_TITLE:
-            outputs[ref_target(as_dict(facts.get("value")).get("run"), len(each))].append(each)
+        if run := _run_of(each, facts):
+            outputs[run].append(each)
     rows = {
         each: _run(nodes, each, outputs[each])
         for each in sorted(nodes)
@@ -100,4 +123,6 @@ def _frame(rows: _Facts, columns: list[str]) -> pd.DataFrame:
         if kinds == {int, type(None)}:
             fits = all(abs(value or 0) < 2**63 for value in values)
             frame[column] = pd.Series(values, frame.index, "Int64" if fits else object)
+        elif float in kinds and any(type(value) is int and abs(value) > 2**53 for value in values):
+            frame[column] = pd.Series(values, frame.index, object)
     return frame

@@ -34,9 +34,9 @@ def impact(
 ) -> nx.DiGraph[str]:
     """The graph of `subjects` and everything in the store that reaches them, tagged or not.
 
-    A subject is an artifact, or a local file that is matched by content. Nodes and edges are those
-    of `walk`. In `graph.graph`, `subjects` lists their ids, `roots` the nodes that no other refers
-    to, `tags` the affected tags, and `unreadable` the objects that might also be affected.
+    A subject is an artifact, or a local file or folder, matched by content. Nodes and edges are
+    those of `walk`. In `graph.graph`, `subjects` lists their ids, `roots` the nodes that no other
+    refers to, `tags` the affected tags, and `unreadable` the objects that might also be affected.
     """
     found = find_affected(as_store(fs), subjects, progress)
     graph = to_digraph(found.nodes, found.tags, ())
@@ -54,7 +54,7 @@ def find_affected(
     subjects: Iterable[Subject | Iterable[Subject]],
     progress: ProgressCallback | None = None,
 ) -> Affected:
-    asked = {identify(store, subject): subject for subject in each_subject(subjects)}
+    asked = {identify(store, subject, progress): subject for subject in each_subject(subjects)}
     if not asked:
         raise InvalidInputError("Name at least one artifact or file.")
     tags = tags_by_id(store)  # before the listing, which then holds all that they point at

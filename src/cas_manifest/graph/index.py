@@ -2,6 +2,9 @@
 
 Objects never change, so the listing alone shows what the index lacks and what it must forget. It
 keeps a fingerprint of each shard's names, and looks closer only where that has changed.
+
+A large object is judged by its head alone, so it may be a damaged manifest that is repaired later.
+Unless a BlobRef vouches for it, it is `watched`, and is read again when its files have changed.
 """
 
 import hashlib
@@ -17,7 +20,7 @@ from cas_manifest.errors import CasError
 from cas_manifest.graph import index_file
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.ids import is_hex
-from cas_manifest.manifest import Manifest, parse_manifest
+from cas_manifest.manifest import HEAD_BYTES, Manifest, parse_manifest
 from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
@@ -25,7 +28,7 @@ from cas_manifest.stores.cache import user_cache_folder
 from cas_manifest.stores.waiting import log
 from cas_manifest.text import counted
 
-_SCHEMA_VERSION = 1
+_SCHEMA_VERSION = 2
 _SCHEMA = """
 CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
 CREATE TABLE objects (
@@ -34,6 +37,7 @@ CREATE TABLE objects (
 CREATE TABLE edges (
     child BLOB, parent INTEGER, opaque INTEGER, PRIMARY KEY (child, parent, opaque)
 ) WITHOUT ROWID;
+CREATE TABLE watched (id BLOB PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
 """
 _IDS_PER_READ = 2000
 
@@ -166,13 +170,30 @@ def _changes(store: Store, database: sqlite3.Connection) -> Iterator[_Change]:
         return {key.hex() for (key,) in rows}
 
     fingerprints = dict(database.execute("SELECT shard, fingerprint FROM shards"))
+    rewritten = _rewritten(store, database)
     for shard, names in store.objects.ids_by_shard():
+        stale = rewritten.get(shard, set())
         fingerprint = hashlib.sha256(os.fsencode("/".join(names))).digest()
-        if fingerprints.pop(shard, None) != fingerprint:
+        if fingerprints.pop(shard, None) != fingerprint or stale:
             listed, before = {shard + name.partition(".")[0] for name in names}, known(shard)
-            yield _Change(shard, fingerprint, listed - before, before - listed)
+            yield _Change(shard, fingerprint, listed - (before - stale), before - (listed - stale))
     for shard in fingerprints:
         yield _Change(shard, None, set(), known(shard))
+
+
+def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]]:
+    """By shard, the watched objects whose files are not those that were read."""
+    before = {key.hex(): stamp for key, stamp in database.execute("SELECT * FROM watched")}
+    now, shards = _stamps(store, before), dict[str, set[str]]()
+    for each, stamp in before.items():
+        if stamp is None or now.get(each) != stamp:
+            shards.setdefault(each[: store.layout.depth * store.layout.width], set()).add(each)
+    return shards
+
+
+def _stamps(store: Store, ids: Iterable[str]) -> dict[str, str]:
+    found = store.objects.find(ids, every=True)
+    return {each: repr([stored[1:] for stored in files]) for each, files in found.items()}
 
 
 def _apply(
@@ -193,10 +214,13 @@ def _apply(
         _forget(database, [each for change in changes for each in change.gone])
 
     manifests: dict[str, bytes] = {}
+    vouched: set[tuple[str, int | None]] = set()
 
     def keep(object_id: str, data: bytes, manifest: Manifest | None) -> None:
         if manifest:
             manifests[object_id] = data
+            large = (link for link in manifest.links if (link.blob_size or 0) > HEAD_BYTES)
+            vouched.update((link.id, link.blob_size) for link in large)
 
     new = sorted(each for change in changes for each in change.new)
     reader = Reader(store, visit=keep, meter=Meter(progress, "Indexing", len(new)))
@@ -210,6 +234,15 @@ def _apply(
                 else:
                     _add(database, each, node, manifests.pop(each, None))
     with database:
+        database.executemany(
+            "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
+            ((_key(each), size) for each, size in vouched),
+        )
+        rows = database.execute("SELECT id FROM watched WHERE stamp IS NULL").fetchall()
+        stamps = _stamps(store, (key.hex() for (key,) in rows))
+        database.executemany(
+            "REPLACE INTO watched VALUES (?, ?)", ((_key(each), stamps[each]) for each in stamps)
+        )
         for shard, fingerprint, added, _ in changes:
             if fingerprint is None:
                 database.execute("DELETE FROM shards WHERE shard = ?", [shard])
@@ -226,11 +259,15 @@ def _add(database: sqlite3.Connection, object_id: str, node: Node, data: bytes |
     edges = [(_key(child), number, False) for child in node.refs]
     edges += [(_key(child), number, True) for child in node.blobs]
     database.executemany("INSERT OR IGNORE INTO edges VALUES (?, ?, ?)", edges)
+    if data is None and (node.size or 0) > HEAD_BYTES:
+        database.execute("REPLACE INTO watched VALUES (?, NULL)", [_key(object_id)])
 
 
 def _forget(database: sqlite3.Connection, ids: Collection[str]) -> None:
     if ids:
-        database.executemany("DELETE FROM objects WHERE id = ?", ([_key(each)] for each in ids))
+        keys = [[_key(each)] for each in ids]
+        database.executemany("DELETE FROM objects WHERE id = ?", keys)
+        database.executemany("DELETE FROM watched WHERE id = ?", keys)
         database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")
 
 

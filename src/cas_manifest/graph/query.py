@@ -1,15 +1,15 @@
 """Finding artifacts and runs by their type and fields."""
 
+import dataclasses
 import json
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.graph.fields import as_dict, name_of, ref_target, spelled
+from cas_manifest.graph.fields import ABSENT, as_dict, name_of, ref_target, spelled
 from cas_manifest.graph.index import Index, open_index
 from cas_manifest.graph.walker import tags_by_id
 from cas_manifest.hashfs_types import HashAddress, HashFS
@@ -21,6 +21,7 @@ from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import resolve
+from cas_manifest.stores.waiting import log
 from cas_manifest.text import format_bytes
 
 _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
@@ -30,9 +31,10 @@ _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
     ">=": operator.ge,
 }
 _CONDITION = re.compile(r'((?:\["(?:[^"\\]|\\.)*"\]|[^=!<>])++)(==?|!=|<=?|>=?)(.*)', re.DOTALL)
+_SIGN_REVERSED = re.compile(r"=[<>]\s*[-.\d]").match
 _POSITION = re.compile(r"\[(\d{1,9})\](.*)", re.DOTALL)
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
-_ABSENT = object()
+_TYPES_TO_NAME = 12
 
 Where = str | Iterable[str] | Mapping[str, Any]
 
@@ -53,11 +55,12 @@ class Match(NamedTuple):
         return name_of(self.type, self.value)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Matches(Report):
     """What `find` found, in order of type, name and id."""
 
     matches: tuple[Match, ...]
+    store: Store = dataclasses.field(repr=False, compare=False)
 
     def __iter__(self) -> Iterator[Match]:
         return iter(self.matches)
@@ -104,9 +107,12 @@ def find(
     conditions = _conditions(store, where)
     tags = tags_by_id(store)
     matches = []
+    types: set[str] = set()
+    unseen = {test.field for test in conditions}
     with open_index(store, progress) as index:
         fields = _Fields(index, store.layout.digest_length)
         for each, title, size in index.objects():
+            types.add(title or "blob")
             if titles and title not in titles and "blob" not in titles:
                 continue
             if title is None or index.is_opaque(each, tags):
@@ -116,20 +122,37 @@ def find(
             elif not titles or title in titles:
                 value = fields.of(each)
                 found = {test.field: fields.at(value, test.field) for test in conditions}
+                if unseen:
+                    unseen = {path for path in unseen if found[path] is ABSENT}
                 if all(test.holds(found[test.field]) for test in conditions):
                     shown = {path: fields.plain(item) for path, item in found.items()}
                     names = tags.get(each, [])
                     matches.append(Match(each, "manifest", title, size, names, value, shown))
+    if types:
+        _note_misspellings(titles, types, unseen)
     for each in () if titles or conditions else index.unreadable:
         matches.append(Match(each, "unreadable", None, None, tags.get(each, []), None, {}))
-    return Matches(tuple(sorted(matches, key=lambda m: (m.type or m.kind, m.name, m.id))))
+    return Matches(tuple(sorted(matches, key=lambda m: (m.type or m.kind, m.name, m.id))), store)
+
+
+def _note_misspellings(titles: set[str], types: set[str], unseen_fields: set[str]) -> None:
+    """An empty answer that comes of a misspelling must not pass for "there are none"."""
+    if titles and titles.isdisjoint(types):
+        some = ", ".join(sorted(types)[:_TYPES_TO_NAME])
+        log.warning("Nothing has the type %r. Types here include %s.", min(titles, key=len), some)
+    elif unseen_fields:
+        log.warning(
+            "Nothing%s has the field %r. A field is a whole path, such as metrics.auc.",
+            " of that type" if titles else "",
+            min(unseen_fields),
+        )
 
 
 def _titles(wanted: str | type[Any] | None) -> set[str]:
     if wanted is None:
         return set()
     if isinstance(wanted, str):
-        return {wanted, f"cas.{wanted}"}
+        return {wanted, f"cas.{wanted.removeprefix('cas.').capitalize()}"}
     if isinstance(wanted, type) and hasattr(wanted, "model_config"):
         return {wanted.model_config.get("title") or wanted.__name__.partition("[")[0]}
     raise InvalidInputError(f"A type is a Registerable class or its title, not {wanted!r:.80}.")
@@ -146,7 +169,7 @@ class _Condition:
         self._target: str | None = None
 
     def holds(self, value: Any) -> bool:
-        if value is _ABSENT:
+        if value is ABSENT:
             return False
         if order := _ORDERS.get(self._sign):
             return any(
@@ -189,7 +212,7 @@ def _conditions(store: Store, where: Where) -> list[_Condition]:
     conditions = []
     for text in [where] if isinstance(where, str) else where or ():
         match = _CONDITION.fullmatch(text) if isinstance(text, str) else None
-        if not match or not match[1].strip():
+        if not match or not match[1].strip() or _SIGN_REVERSED(match[2] + match[3]):
             raise InvalidInputError(
                 f"{text!r} is no condition. Write FIELD=VALUE, such as params.C=0.1, or compare "
                 "with !=, <, <=, > or >=."
@@ -236,20 +259,20 @@ class _Fields:
 
     def at(self, value: Any, path: str) -> Any:
         rest = path if path.startswith("[") else f".{path}"
-        while rest and value is not _ABSENT:
+        while rest and value is not ABSENT:
             found = self._step(value, rest)
-            if found[0] is _ABSENT and (target := ref_target(value, self._digest_length)):
-                found = (_ABSENT, "") if "blob_size" in value else self._step(self.of(target), rest)
+            if found[0] is ABSENT and (target := ref_target(value, self._digest_length)):
+                found = (ABSENT, "") if "blob_size" in value else self._step(self.of(target), rest)
             value, rest = found
         return value
 
     def _step(self, value: Any, path: str) -> tuple[Any, str]:
         if isinstance(value, list) and (match := _POSITION.fullmatch(path)):
             position = int(match[1])
-            return (value[position] if position < len(value) else _ABSENT), match[2]
+            return (value[position] if position < len(value) else ABSENT), match[2]
         # The keys are tried against the path, longest first, so that one may hold a dot.
         for key in sorted(as_dict(value), key=len, reverse=True):
             for start in (f".{key}", field_path("_", key)[1:]):
                 if path.startswith(start) and path[len(start) :][:1] in ("", ".", "["):
                     return value[key], path[len(start) :]
-        return _ABSENT, ""
+        return ABSENT, ""

@@ -1,35 +1,39 @@
-"""What a question is about: an artifact by name, or a local file by its content."""
+"""What a question is about: an artifact by name, or a local file or folder by its content."""
 
 import os
 from collections.abc import Iterable
-from functools import partial
 
 from cas_manifest.errors import (
     CasError,
     InvalidInputError,
     MissingObjectError,
-    SourceError,
     UnknownNameError,
 )
+from cas_manifest.graph import titles
+from cas_manifest.graph.folders.manifests import build_tree
+from cas_manifest.graph.folders.scan import is_folder, scan_tree
+from cas_manifest.manifest import encode_manifest
+from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.hashing import Hashed
+from cas_manifest.stores.ingest import read_source
 from cas_manifest.stores.names import Name, resolve
+from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.omitted import Omissions
 
 Subject = Name | os.PathLike[str]
-_CHUNK_BYTES = 1024 * 1024
 
 
-def identify(store: Store, subject: Subject) -> str:
-    """The id that `subject` means. A string is a file only if it is no tag or id."""
+def identify(store: Store, subject: Subject, progress: ProgressCallback | None = None) -> str:
+    """The id that `subject` means. A string is a path only if it is no tag or id."""
     if isinstance(subject, os.PathLike):
-        return _id_of_file(store, os.fspath(subject))
+        return _id_of_path(store, os.fspath(subject), progress)
     try:
         return resolve(store, subject).id
     except UnknownNameError as error:
         if not isinstance(subject, str) or not os.path.lexists(subject):
             raise UnknownNameError(f"{error} Nor is there a file of that name.") from None
-    return _id_of_file(store, subject)
+    return _id_of_path(store, subject, progress)
 
 
 def each_subject(subjects: Iterable[Subject | Iterable[Subject]]) -> list[Subject]:
@@ -44,21 +48,30 @@ def each_subject(subjects: Iterable[Subject | Iterable[Subject]]) -> list[Subjec
 def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
     """The error for a subject that the store neither holds nor refers to."""
     if isinstance(subject, os.PathLike) or (isinstance(subject, str) and os.path.exists(subject)):
+        rule = "A file matches only if it was stored byte for byte, as `casm put` does."
+        if os.path.isdir(subject):
+            rule = "A folder matches only as a whole, with the same entries. Name a file in it."
         return MissingObjectError(
             f"Nothing in {store.location} has the content of {os.fspath(subject)} ({object_id}). "
-            "A file matches only if it was stored byte for byte, as `casm put` does."
+            f"{rule}"
         )
     return Omissions(store.backend).absence(object_id)
 
 
-def _id_of_file(store: Store, path: str) -> str:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise InvalidInputError(
-            f"{path} is no regular file, so it has no content to match. "
-            "For a folder, name a file in it, or the id that `casm put` gives."
-        )
-    try:
-        with open(path, "rb") as file:
-            return Hashed(iter(partial(file.read, _CHUNK_BYTES), b""), store.layout).drain()
-    except OSError as error:
-        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+def _id_of_path(store: Store, path: str, progress: ProgressCallback | None) -> str:
+    """The id of a file's bytes, or the id that storing a folder would give. Nothing is written."""
+    layout = store.layout
+
+    def hashed(file: str) -> Stored:
+        content = Hashed(read_source(file, meter), layout)
+        return Stored(content.drain(), "", content.size)
+
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise InvalidInputError(f"{path} is no file or folder, so it has no content to match.")
+    if not is_folder(path):
+        meter = Meter(progress, "Hashing", os.path.getsize(path), "bytes")
+        return hashed(path).id
+    scan = scan_tree(path, store.root, Meter(progress, "Listing"), follow_symlinks=False)
+    meter = Meter(progress, "Hashing", sum(scan.sizes), "bytes")
+    fields = build_tree(scan, map(hashed, scan.paths), layout).fields
+    return layout.new_hash(encode_manifest(titles.DIRECTORY, fields)).hexdigest()

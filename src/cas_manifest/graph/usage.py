@@ -9,6 +9,7 @@ from typing import NamedTuple
 from cas_manifest.errors import UnknownTagError
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.subjects import each_subject
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
@@ -60,7 +61,7 @@ def du(
     pins.expire(store.backend.now(), math.inf)
     pinned = pins.read()
     targets = read_tags(store)
-    asked = [name for each in tags for name in _group(each)]
+    asked = each_subject(tags)
     for name in asked:
         if not isinstance(name, str) or name not in targets:
             raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")
@@ -81,7 +82,7 @@ def du(
         counts[keepers.get(each, 0)] += 1
         sizes[keepers.get(each, 0)] += sum(stored.size for stored in files)
 
-    chosen = {name: bits[name] for name in asked or bits}
+    chosen = {name: bits[name] for name in map(str, asked or bits)}
     everyone = sum(chosen.values())
     objects, size = [0] * len(bits), [0] * len(bits)
     for group in counts:
@@ -103,10 +104,6 @@ def du(
         bytes=sizes.total(),
         missing=frozenset(each for each in closure.of_kind("missing") if keepers[each] & everyone),
     )
-
-
-def _group(names: str | Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) or not isinstance(names, Iterable) else names
 
 
 def _keepers(nodes: Mapping[str, Node], starts: Iterable[tuple[str, int]]) -> dict[str, int]:

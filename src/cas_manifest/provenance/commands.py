@@ -1,8 +1,10 @@
 """Recording another program as a step."""
 
 import json
+import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -14,13 +16,15 @@ from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from cas_manifest.errors import CasError, InvalidInputError, SourceError
+from cas_manifest.graph import titles
+from cas_manifest.graph.fields import value_of_output
 from cas_manifest.graph.reader import read_node
-from cas_manifest.manifest import OUTPUT_TITLE
 from cas_manifest.progress import ProgressCallback
 from cas_manifest.provenance.recording import Recorder, record_run
 from cas_manifest.ref import Ref
-from cas_manifest.serializers import get_path, put_path, titles
+from cas_manifest.serializers import get_path, put_path
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.local_errors import explain
 from cas_manifest.stores.tag_names import check_tag_name
 from cas_manifest.stores.waiting import log
 
@@ -30,6 +34,7 @@ _EXTENSIONS = {
     titles.JSON: ".json",
     titles.PICKLED: ".pkl",
 }
+_LIKE_A_COMMIT = re.compile(r"[0-9e]{7,}").fullmatch
 _SECONDS_TO_STOP = 10
 _CANNOT_EXECUTE, _NOT_FOUND, _BY_SIGNAL = 126, 127, 128
 
@@ -90,6 +95,7 @@ def record_command(
         if command.metrics:
             run.log(_read_metrics(command.metrics))
         for name, path in command.outputs.items():
+            _copy_linked_inputs(path, scratch)
             with stage() as progress, store.writing():
                 run.save(name, put_path(store, path, progress))
         for tag, output in command.tags.items():
@@ -116,18 +122,46 @@ def _check(store: Store, command: Command) -> None:
 
 
 def _parsed(text: str) -> Any:
+    """A parameter as JSON, or else as text. A commit such as 1234e56 is no number."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return text
+    is_text = isinstance(value, float) and (
+        _LIKE_A_COMMIT(text) or (math.isinf(value) and "Infinity" not in text)
+    )
+    return text if is_text else value
+
+
+def _as_given(text: str) -> str:
+    """A parameter as the program gets it: without the quotes that only mark it as text."""
+    value = _parsed(text)
+    return value if isinstance(value, str) and value.isprintable() else text
+
+
+def _copy_linked_inputs(output: str, scratch: str) -> None:
+    """Replace each symlink to an input by a copy: the inputs' paths are about to go."""
+    inside = (Path(top, name) for top, dirs, files in os.walk(output) for name in dirs + files)
+    for link in [each for each in (Path(output), *inside) if each.is_symlink()]:
+        # One hop only: a link to another link of the output stays good.
+        target = Path(os.path.normpath(link.parent.resolve() / link.readlink()))
+        in_scratch = any(map(target.is_relative_to, (scratch, os.path.realpath(scratch))))
+        if in_scratch and os.path.exists(target):
+            try:
+                link.unlink()
+                if target.is_dir():
+                    shutil.copytree(target, link, symlinks=True)
+                else:
+                    shutil.copy(target, link)
+            except OSError as error:
+                raise explain(error, "copy an input to", str(link)) from None
 
 
 def _fetch(store: Store, ref: Ref, scratch: str, progress: ProgressCallback | None) -> str:
     """Write an input out under a fitting name, since programs go by the extension."""
     manifest = read_node(store, ref.hash_str).manifest
-    while manifest and manifest.title == OUTPUT_TITLE:
-        values = [link.id for link in manifest.links if link[1:] == ("value", None)]
-        manifest = read_node(store, values[0]).manifest if values else None
+    while manifest and (value := value_of_output(manifest)):
+        manifest = read_node(store, value).manifest
     title = manifest.title if manifest else ""
     folder = Path(mkdtemp(dir=scratch))
     path = folder if title == titles.FILE else folder / f"input{_EXTENSIONS.get(title, '')}"
@@ -150,7 +184,8 @@ def _variable(name: str) -> str:
 
 
 def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) -> None:
-    groups = {"IN": inputs, "OUT": command.outputs, "PARAM": command.params}
+    params = {name: _as_given(text) for name, text in command.params.items()}
+    groups = {"IN": inputs, "OUT": command.outputs, "PARAM": params}
     values = {name: value for group in groups.values() for name, value in group.items()}
     environment = os.environ | {
         f"CASM_{prefix}_{_variable(name)}": value

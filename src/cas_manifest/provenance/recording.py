@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from cas_manifest.errors import InvalidInputError
+from cas_manifest.errors import InvalidInputError, UnknownNameError
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.provenance.context import code_folders, find_code, find_environment
 from cas_manifest.provenance.manifests import Output, Run, Times
@@ -144,10 +145,17 @@ class Recorder:
     def _acquire(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
         self._require_open()
         check_name("An input's name", name)
-        if not isinstance(artifact, os.PathLike):
+        if isinstance(artifact, os.PathLike):
+            with self._store.writing():
+                return self._keep(self._dump(Path(artifact), None))
+        try:
             return self._keep(artifact)
-        with self._store.writing():
-            return self._keep(self._dump(Path(artifact), None))
+        except UnknownNameError as error:
+            if not _names_a_path(artifact):
+                raise
+            raise UnknownNameError(
+                f"{error} To use the local path, `casm put` it first, or in Python pass a Path."
+            ) from None
 
     def _dump(self, value: Any, serializer: Serializer | None) -> Name:
         from cas_manifest.serializers import serializer_for
@@ -157,6 +165,12 @@ class Recorder:
                 return value
             if isinstance(value, Registerable):
                 return value.self_dump(self._fs)
+            if _names_a_path(value):
+                warnings.warn(  # not the log, which is silent until it is set up
+                    f"Saved the text {value!r}, not the file or folder of that name. Pass a Path "
+                    "to store that, or the serializer Json if the text is meant.",
+                    stacklevel=3,
+                )
         return (serializer or serializer_for(value)).dump(value, self._fs)
 
     def _keep(self, artifact: Name) -> Ref:
@@ -234,6 +248,10 @@ def current_run() -> Recorder:
     if run is None:
         raise InvalidInputError("No run is open here. Call this inside a step or record_run.")
     return run
+
+
+def _names_a_path(value: object) -> bool:
+    return isinstance(value, str) and os.path.exists(value)
 
 
 def check_serializer(serializer: object) -> None:

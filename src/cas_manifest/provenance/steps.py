@@ -1,5 +1,6 @@
 """Functions whose every call is recorded as a run."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -85,23 +86,30 @@ def _by_name(bound: inspect.BoundArguments) -> Iterator[tuple[str, Any]]:
 
 
 def _only_artifacts(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        items = value.values() if type(value) is dict else value
+    if isinstance(value, Ref | HashAddress):
+        return True
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
         return bool(items) and all(map(_only_artifacts, items))
-    return isinstance(value, Ref | HashAddress)
+    return False
 
 
 def _replaced(value: Any, path: str, replace: Callable[[str, Ref | HashAddress], Any]) -> Any:
     """`value` with each artifact in it replaced. Without any, it is the caller's own object."""
     if isinstance(value, Ref | HashAddress):
         return replace(path, value)
-    if type(value) is dict:
+    if isinstance(value, dict):
         fields = {
             key: _replaced(item, field_path(path, str(key)), replace) for key, item in value.items()
         }
-        return value if all(fields[key] is item for key, item in value.items()) else fields
-    if type(value) in (list, tuple):
+        if all(fields[key] is item for key, item in value.items()):
+            return value
+        changed = copy.copy(value)  # which keeps a subclass, such as OrderedDict
+        for key, item in fields.items():
+            changed[key] = item
+        return changed
+    if isinstance(value, list | tuple):
         items = [_replaced(item, f"{path}[{index}]", replace) for index, item in enumerate(value)]
         same = all(new is old for new, old in zip(items, value, strict=True))
-        return value if same else type(value)(items)
+        return value if same else getattr(value, "_make", type(value))(items)
     return value

@@ -1,7 +1,8 @@
 """Parameters and metrics as the plain JSON that a Run holds."""
 
 import math
-from collections.abc import Mapping
+from argparse import Namespace
+from collections.abc import KeysView, Mapping, ValuesView
 from typing import Any
 
 from pydantic import BaseModel
@@ -55,23 +56,26 @@ def check_name(what: str, name: object) -> None:
 def _simplified(value: Any, path: str) -> Any:
     if isinstance(value, HashAddress):  # a tuple, whose stored form would be no edge
         return Ref(value)
+    if isinstance(value, Namespace):
+        value = vars(value)
     if isinstance(value, Mapping):
         return {key: _simplified(item, field_path(path, str(key))) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range | KeysView | ValuesView):
         return [_simplified(item, f"{path}[{index}]") for index, item in enumerate(value)]
     if hasattr(value, "__next__"):
         raise UnstorableError(f"{path} is an iterator, which storing would use up. Pass a list.")
     if _is_small_array(value):
-        return value.tolist()
+        items = value.tolist()
+        return _simplified(items, path) if isinstance(items, list) else items
     return value
 
 
 def _is_small_array(value: Any) -> bool:
-    """Such as a tensor that holds a loss, or a confusion matrix. A Series would lose its index."""
+    """Such as a tensor that holds a loss, or a frame's columns. A Series would lose its index."""
     if not all(hasattr(value, name) for name in ("tolist", "shape", "dtype")):
         return False
     if isinstance(value, type) or hasattr(value, "to_dict"):
         return False
-    return getattr(value.dtype, "kind", "f") in "biufU" and (
+    return getattr(value.dtype, "kind", "f") in "biufUO" and (
         math.prod(value.shape) <= _MOST_ARRAY_ITEMS
     )

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+from cas_manifest.graph import titles
 from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.ids import short
-from cas_manifest.render.facts import DATA_TITLES, describe, stated_size
-from cas_manifest.render.flow import Card, Flow, State, sources_first
+from cas_manifest.render.facts import describe, stated_size
+from cas_manifest.render.flow import ABSENT_STATES, Card, Flow, sources_first
 from cas_manifest.render.objects import Object, Objects
 from cas_manifest.render.wording import in_natural_order
 from cas_manifest.text import counted, printable
 
-_ABSENT: tuple[State, ...] = ("omitted", "missing")  # the graver one last
 _GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
 _INPUT = re.compile(r'inputs(?:\.(\w+)|\[("(?:[^"\\]|\\.)*")\])').fullmatch
 _ENTRY = re.compile(r"entries\[(\d+)\]\.ref").fullmatch
@@ -47,7 +47,7 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
     for each in sources_first({each: found.links for each, found in objects.items()}):
         found = objects[each]
         contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
-        if found.kind in _ABSENT:
+        if found.kind in ABSENT_STATES:
             contents.absent[found.kind] = (1, each)
         for child, paths in found.links.items():
             if child in shown:
@@ -116,7 +116,7 @@ def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
     if child.tags or (holder.is_run and any(map(is_given_to_run, paths))):
         return False
     if child.kind == "missing":  # Under a plain Ref, it may have been a manifest.
-        return holder.type in DATA_TITLES
+        return holder.type in titles.DATA
     return child.kind != "manifest" or (holder.is_folder and child.is_folder)
 
 
@@ -141,7 +141,7 @@ def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str
 
 
 def _note_absences(card: Card, contents: _Contents) -> None:
-    for state in _ABSENT:
+    for state in ABSENT_STATES:
         if state in contents.absent:
             count, example = contents.absent[state]
             what = counted(count, "object") if count > 1 else printable(short(example))

@@ -3,12 +3,11 @@
 import json
 from typing import Any
 
+from cas_manifest.graph import titles
 from cas_manifest.render.flow import Card
-from cas_manifest.render.objects import DIRECTORY_TITLE, Object
+from cas_manifest.render.objects import Object
 from cas_manifest.render.wording import clip
 from cas_manifest.text import counted, printable
-
-DATA_TITLES = {"cas.File", "cas.Json", "cas.Array", "cas.Frame", "cas.Pickled", DIRECTORY_TITLE}
 
 _LEVELS_TO_FLATTEN = 3
 _ITEMS_TO_LIST = 12
@@ -26,7 +25,7 @@ def describe(object_id: str, found: Object) -> Card:
         card.commit = _commit(found.field("code", dict) or {})
         return card
     card.name = printable(found.field("name", str) or "")
-    if found.type in DATA_TITLES:
+    if found.type in titles.DATA:
         card.role = "folder" if found.is_folder else "artifact"
         card.notes = [printable(note)] if (note := _note(found)) else []
     elif found.value and not found.is_output:
@@ -38,7 +37,7 @@ def describe(object_id: str, found: Object) -> Card:
 
 def stated_size(found: Object) -> int | None:
     """The bytes of data that a built-in manifest says it stands for."""
-    if found.type not in DATA_TITLES:
+    if found.type not in titles.DATA:
         return None
     data = found.field("data", dict) or {}
     size = found.field("size", int) if found.is_folder else data.get("blob_size")
@@ -75,19 +74,19 @@ def _holds_ref(value: object) -> bool:
 def _type_of(found: Object) -> str:
     if found.type is None:
         return "blob" if found.kind in ("blob", "omitted") else "object"
-    built_in = found.type in DATA_TITLES or found.is_output
+    built_in = found.type in titles.DATA or found.is_output
     return found.type.removeprefix("cas.") if built_in else printable(found.type)
 
 
 def _note(found: Object) -> str:
     rows, columns = found.field("rows", int), found.field("columns", list)
     shape, files = found.field("shape", list), found.field("files", int)
-    if found.type == "cas.Frame" and rows is not None and columns is not None:
+    if found.type == titles.FRAME and rows is not None and columns is not None:
         return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
-    if found.type == "cas.Array" and shape is not None:
+    if found.type == titles.ARRAY and shape is not None:
         lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)
         return f"{lengths or 'scalar'} {found.field('dtype', str) or ''}".strip()
-    if found.type == "cas.Pickled":
+    if found.type == titles.PICKLED:
         return str(found.field("type", str) or "").rpartition(".")[2]
     return counted(files, "file") if found.is_folder and files is not None else ""
 

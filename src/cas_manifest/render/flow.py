@@ -11,6 +11,7 @@ from typing import Literal
 
 Role = Literal["artifact", "folder", "step"]
 State = Literal["present", "omitted", "missing"]
+ABSENT_STATES: tuple[State, ...] = ("omitted", "missing")  # the graver one last
 
 Arrows = dict[str, dict[str, list[str]]]
 """For each card, its neighbours on one side, and the names that each arrow carries."""

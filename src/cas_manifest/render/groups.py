@@ -4,12 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from cas_manifest.render.flow import Card, Flow, State, sources_first
+from cas_manifest.render.flow import ABSENT_STATES, Card, Flow, sources_first
 from cas_manifest.render.wording import arrow_label, clip, spell
 from cas_manifest.text import counted
 
 _NAMES_TO_LIST = 5
-_ABSENT: tuple[State, ...] = ("omitted", "missing")
 
 
 def merge(flow: Flow, crowds: Iterable[Sequence[str]]) -> Flow:
@@ -69,7 +68,7 @@ def _group(members: list[Card]) -> Card:
 def _mark(group: Card) -> None:
     """What stood out on a member still does on its group."""
     states = Counter(member.state for member in group.members)
-    for state in _ABSENT:
+    for state in ABSENT_STATES:
         if states[state]:
             group.state = state
             group.alerts.insert(0, f"{state.upper()}: {states[state]:,} of {len(group.members):,}")

@@ -1,7 +1,5 @@
 """Reading a lineage from a store."""
 
-import logging
-
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.graph.walker import tags_by_id, trace
 from cas_manifest.hashfs_types import HashFS
@@ -10,9 +8,6 @@ from cas_manifest.render.objects import from_nodes
 from cas_manifest.render.view import Lineage
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names
-from cas_manifest.text import counted
-
-_log = logging.getLogger(__name__)
 
 
 def lineage(
@@ -38,12 +33,6 @@ def lineage(
 
         affected = find_affected(store, names, progress)
         roots, reaching = affected.subjects, affected.nodes.keys()
-        if unreadable := affected.unreadable:
-            _log.warning(
-                "The lineage may be incomplete: %s cannot be read, such as %s. Run `casm verify`.",
-                counted(len(unreadable), "object"),
-                unreadable[0],
-            )
         # A card also shows what its object holds, such as an Output's value, which lies upstream.
         held = {child for node in affected.nodes.values() for child in node.children}
         closure = trace(store, [each for each in reaching if each not in held], progress)

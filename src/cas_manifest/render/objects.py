@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph import titles
 from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import fields_by_target
@@ -13,8 +14,6 @@ from cas_manifest.manifest import OUTPUT_TITLE, RUN_TITLE
 
 if TYPE_CHECKING:
     import networkx as nx
-
-DIRECTORY_TITLE = "cas.Directory"
 
 
 class Object(NamedTuple):
@@ -38,7 +37,7 @@ class Object(NamedTuple):
 
     @property
     def is_folder(self) -> bool:
-        return self.type == DIRECTORY_TITLE
+        return self.type == titles.DIRECTORY
 
     def field(self, name: str, expected: object) -> Any:
         """A top-level field, or None: a built-in title is no promise of the built-in shape."""

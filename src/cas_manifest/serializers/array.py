@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict
 
+from cas_manifest.graph import titles
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers import titles
 from cas_manifest.serializers.blobs import Blobs, ChunkStream
 
 if TYPE_CHECKING:

@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from cas_manifest.errors import UnstorableError
+from cas_manifest.graph.folders.scan import is_folder
 from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
 from cas_manifest.serializers.directory import Directory
 from cas_manifest.serializers.file import File
 from cas_manifest.serializers.frame import Frame
 from cas_manifest.serializers.json_data import Json, plain_json
-from cas_manifest.serializers.sources import is_folder
 
 BUILTINS: list[type[Serializable[Any]]] = [File, Directory, Frame, Array, Json]
 """The serializers whose loading runs no code from the store: all but `Pickled`."""

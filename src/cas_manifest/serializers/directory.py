@@ -6,10 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from cas_manifest.encoding import encode_fields
+from cas_manifest.graph import titles
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers import titles
 from cas_manifest.serializers.blobs import Blobs
 from cas_manifest.serializers.scratch import close_temporary, open_temporary
 from cas_manifest.serializers.tree_restoring import write_tree

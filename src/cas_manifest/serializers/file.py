@@ -7,15 +7,15 @@ from typing import Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import InvalidInputError, SourceError
+from cas_manifest.graph import titles
+from cas_manifest.graph.folders.file_names import is_plain_name, stored_name
+from cas_manifest.graph.folders.scan import is_folder, path_text
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.progress import SILENT, Meter, ProgressCallback
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers import titles
 from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.file_names import is_plain_name, stored_name
 from cas_manifest.serializers.scratch import close_temporary, open_temporary
-from cas_manifest.serializers.sources import is_folder, path_text
 from cas_manifest.serializers.tree_restoring import file_item, write_file
 from cas_manifest.stores.ingest import FilePath, Source
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import ManifestError, UnstorableError
+from cas_manifest.graph import titles
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import MAX_NESTING, field_path
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers import titles
 from cas_manifest.serializers.blobs import Blobs
 
 _SCALARS = frozenset({int, float, bool, type(None)})

@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError, ManifestError, MissingObjectError
+from cas_manifest.graph import titles
+from cas_manifest.graph.folders.scan import is_folder
 from cas_manifest.graph.reader import read_node
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.ids import short
 from cas_manifest.manifest import OUTPUT_TITLE, Link, Manifest
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.ref import BlobRef
-from cas_manifest.serializers import titles
 from cas_manifest.serializers.blobs import Blobs
 from cas_manifest.serializers.destination import deliver
 from cas_manifest.serializers.file import File
-from cas_manifest.serializers.sources import is_folder
 from cas_manifest.serializers.tree_restoring import (
     Item,
     file_item,

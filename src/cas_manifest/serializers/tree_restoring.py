@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, ManifestError
+from cas_manifest.graph.folders.file_names import is_link_target, is_plain_name, local_name
 from cas_manifest.graph.reader import Reader
+from cas_manifest.graph.titles import DIRECTORY
 from cas_manifest.manifest import Manifest, parse_manifest
 from cas_manifest.parallel import checkpoint, map_by_size
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.ref import BlobRef
 from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.file_names import is_link_target, is_plain_name, local_name
-from cas_manifest.serializers.titles import DIRECTORY
 from cas_manifest.stores.local_errors import explain
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL

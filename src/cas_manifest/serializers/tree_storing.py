@@ -1,20 +1,19 @@
-"""Storing a folder tree.
-
-The manifests are built as plain JSON: a model for each entry would cost more than its file does.
-"""
+"""Storing a folder tree."""
 
 import io
-from collections import defaultdict
 from typing import Any
 
+from cas_manifest.graph.folders.manifests import build_tree
+from cas_manifest.graph.folders.scan import scan_tree
+from cas_manifest.graph.titles import DIRECTORY
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.manifest import encode_manifest
 from cas_manifest.parallel import map_parallel
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.sources import scan_tree
-from cas_manifest.serializers.titles import DIRECTORY
 from cas_manifest.stores.objects import Stored, holds
+from cas_manifest.stores.waiting import log
+from cas_manifest.text import counted
 
 
 def store_tree(
@@ -44,31 +43,18 @@ def store_contents(
     """Store all that is under a folder, and give the fields of the folder's own manifest."""
     store = blobs.store
     scan = scan_tree(path, store.root, Meter(progress, "Listing"), follow_symlinks=follow_symlinks)
+    if scan.outward_links:
+        log.warning(
+            "Stored only the link, not the data, for %s leading out of the folder, such as %r. "
+            "`casm put --follow-symlinks` stores the data.",
+            counted(len(scan.outward_links), "symlink"),
+            min(scan.outward_links),
+        )
     meter = Meter(progress, "Storing", sum(scan.sizes), "bytes")
-    for entry, stored in zip(
-        scan.files, blobs.add_files(scan.paths, scan.sizes, meter), strict=True
-    ):
-        entry["ref"] = {"hash_str": stored.id, "blob_size": stored.size}
-
-    values: list[dict[str, Any]] = []
-    for folder in scan.folders:
-        sizes = [each["ref"]["blob_size"] for each in folder.entries if each["kind"] == "file"]
-        values.append({"entries": folder.entries, "files": len(sizes), "size": sum(sizes)})
-
-    heights = [0] * len(values)
-    levels: defaultdict[int, dict[Stored, bytes]] = defaultdict(dict)
-    for index in range(len(values) - 1, 0, -1):
-        _, _, entry, parent = scan.folders[index]
-        data = encode_manifest(DIRECTORY, values[index])
-        stored = Stored(store.layout.new_hash(data).hexdigest(), "", len(data))
-        levels[heights[index]][stored] = data
-        entry["ref"] = {"hash_str": stored.id}
-        heights[parent] = max(heights[parent], heights[index] + 1)
-        values[parent]["files"] += values[index]["files"]
-        values[parent]["size"] += values[index]["size"]
-    if levels:
-        _write_manifests(blobs, [levels[height] for height in sorted(levels)], progress)
-    return values[0]
+    tree = build_tree(scan, blobs.add_files(scan.paths, scan.sizes, meter), store.layout)
+    if tree.levels:
+        _write_manifests(blobs, tree.levels, progress)
+    return tree.fields
 
 
 def _write_manifests(

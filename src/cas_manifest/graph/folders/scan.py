@@ -1,4 +1,4 @@
-"""Looking at a file or folder that is to be stored."""
+"""Looking at a file or folder that is to be stored or matched."""
 
 import os
 import stat
@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import SourceError
+from cas_manifest.graph.folders.file_names import stored_name
 from cas_manifest.progress import Meter
-from cas_manifest.serializers.file_names import stored_name
 from cas_manifest.stores.waiting import log
-from cas_manifest.text import counted
 
 _SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
 
@@ -33,6 +32,8 @@ class Scan:
     files: list[Entry] = field(default_factory=list)
     paths: list[str] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
+    outward_links: list[str] = field(default_factory=list)
+    """The symlinks that lead to something outside the tree."""
 
 
 def path_text(path: object) -> str:
@@ -62,20 +63,12 @@ def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks:
     for index, folder in enumerate(scanner.scan.folders):  # which grows meanwhile
         scanner.read_folder(index)
         meter.add(len(folder.entries))
-    if outward := scanner.outward_links:
-        log.warning(
-            "Stored only the link, not the data, for %s leading out of the folder, such as %r. "
-            "`casm put --follow-symlinks` stores the data.",
-            counted(len(outward), "symlink"),
-            min(outward),
-        )
     return scanner.scan
 
 
 class _Scanner:
     def __init__(self, root: str, store_folder: str, follow_symlinks: bool) -> None:
         self.scan = Scan([Folder(root, [], {}, -1)])
-        self.outward_links: list[str] = []
         self._inside = os.path.join(os.path.realpath(root), "")
         self._follow = follow_symlinks
         self._statuses = [os.stat(root)]
@@ -132,7 +125,7 @@ class _Scanner:
 
     def _target(self, link: str) -> str:
         if os.path.exists(link) and not f"{os.path.realpath(link)}/".startswith(self._inside):
-            self.outward_links.append(link)
+            self.scan.outward_links.append(link)
         return stored_name(os.readlink(link))
 
     def _is_store(self, status: os.stat_result) -> bool:

@@ -9,3 +9,5 @@ PICKLED = "cas.Pickled"
 
 ONE_BLOB = (FILE, FRAME, ARRAY, JSON, PICKLED)
 """Those whose field `data` refers to all their content."""
+
+DATA = (*ONE_BLOB, DIRECTORY)
