@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from cas_manifest import Array, Directory, File, Frame, Json, open_store, verify
+from cas_manifest import Array, Directory, File, Frame, Json, Ref, open_store, verify
 from cas_manifest.serializers import destination, get_path
 from tests.support.artifacts import blob, flip_a_byte, id_of, item
 from tests.support.command import casm, casm_json
+from tests.support.histories import ran
 from tests.support.values import make_tree, read_tree
 
 TREE = {"a.csv": b"new", "inner": {"run": (b"#!",)}, "link": "a.csv"}
@@ -115,7 +116,7 @@ def test_what_cannot_be_written_says_why(local, ids, work):
         ([ids["file"], "folder/pipe", "--force"], 1, "FIFO"),
         ([ids["file"], "file/below"], 1, "Not a directory"),
         ([ids["file"], ""], 1, "no path"),
-        ([ids["file"], "-"], 2, "casm cat"),
+        ([ids["file"], "-", "--json"], 2, "standard output"),
         (["f" * 64, "out"], 1, "f" * 64),
     ]:
         assert message in casm("get", *words, store=local, code=code).stderr
@@ -148,3 +149,14 @@ def test_a_file_that_appears_meanwhile_is_spared(local, ids, work, kind):
     with pytest.raises(OSError, match="out"):
         get_path(local, ids[kind], "out", progress=lambda _: (work / "out").write_text("theirs"))
     assert read_tree(work) == {"file": b"mine", "folder": {"mine": b"1"}, "out": b"theirs"}
+
+
+def test_a_dash_writes_a_files_content_to_standard_output(store, work):
+    data = b"\xff\r\n\0 no text"
+    file = casm("put", "-", "--tag", "dump", stdin=data, store=store).stdout.strip()
+    for name in ("dump", ran(store, "export", Ref(file)).hash_str):
+        assert casm("get", name, "-", store=store).stdout_bytes == data
+    folder = Directory.dump("folder", store).id
+    assert "is a folder" in casm("get", folder, "-", store=store, code=1).stderr
+    flip_a_byte(store, id_of(data))
+    assert casm("get", "dump", "-", store=store, code=1).stdout_bytes == b""

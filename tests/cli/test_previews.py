@@ -3,9 +3,10 @@ import json
 
 import pandas as pd
 
-from cas_manifest import Directory, Frame
+from cas_manifest import Directory, File, Frame, Ref
 from tests.support.artifacts import id_of
 from tests.support.command import casm
+from tests.support.histories import ran
 from tests.support.values import make_tree
 
 
@@ -47,3 +48,10 @@ def test_a_long_list_is_cut_unless_all_is_asked_for(local, tmp_path):
 def test_a_manifest_that_only_has_the_title_shows_its_fields(local):
     for title in ("cas.Frame", "cas.Directory"):
         assert '"entries": 7' in shown(local, manifest(local, title, entries=7))
+
+
+def test_an_output_is_shown_with_its_value(local, tmp_path):
+    (tmp_path / "weights.pt").write_text("w")
+    output = ran(local, "train", Ref(File.dump(tmp_path / "weights.pt", local)))
+    shown = casm("show", output.hash_str, store=local).stdout
+    assert "Its value is a cas.File." in shown and "weights.pt" in shown

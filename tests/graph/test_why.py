@@ -63,3 +63,9 @@ def test_the_grace_is_that_of_gc(local):
     assert defaults[0] == defaults[1]
     with pytest.raises(InvalidInputError, match="timedelta"):
         why(local, blob(local, b"data"), grace=7)
+
+
+def test_a_hop_has_the_kind_and_type_of_a_node(local):
+    data = blob(local, b"data")
+    hops = why(local, item(local, "user", data), data).routes[0].hops
+    assert [(hop.kind, hop.type) for hop in hops] == [("manifest", "Item"), ("blob", None)]

@@ -178,7 +178,7 @@ def test_downstream_warns_of_objects_that_it_could_not_read(local, caplog):
     ids = pipeline(local)
     flip_a_byte(local, ids["score"])
     assert "score" not in titles(lineage(local, "data/raw", downstream=True))
-    assert f"may be incomplete: 1 object cannot be read, such as {ids['score']}" in caplog.text
+    assert caplog.text.count("may be incomplete") == 1 and ids["score"] in caplog.text
 
 
 @pytest.mark.parametrize("options", [{"depth": -1}, {"depth": "2"}])

@@ -1,5 +1,7 @@
 """`casm get`."""
 
+import sys
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
@@ -11,7 +13,10 @@ from cas_manifest.cli.output import progress_bar, say, say_json
 def get(
     name: NameArgument,
     destination: Annotated[
-        str, typer.Argument(metavar="DEST", help="The file or folder to create.")
+        str,
+        typer.Argument(
+            metavar="DEST", help="The file or folder to create, or - for standard output."
+        ),
     ],
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Replace DEST, with all that is in it.")
@@ -28,16 +33,27 @@ def get(
     Example:
       casm get data/raw ./raw
       casm get prod/scores scores.parquet --force
+      casm get dumps/shop - | psql shop
     """
-    from cas_manifest.serializers import get_path
+    from cas_manifest.serializers.paths import file_chunks, get_path
     from cas_manifest.stores.names import resolve
 
-    if destination == "-":
-        raise typer.BadParameter(
-            "name a file or folder. `casm cat` writes a blob to standard output.", param_hint="DEST"
-        )
+    if destination == "-" and as_json:
+        raise typer.BadParameter("- and --json would both use standard output.", param_hint="DEST")
     fs = open_location(store)
     object_id = resolve(fs, name).id
+    if destination == "-":
+        say_bytes(file_chunks(fs, object_id))
+        return
     with progress_bar() as progress:
         path = get_path(fs, object_id, destination, force=force, progress=progress)
     say_json({"id": object_id, "path": str(path)}) if as_json else say(f"Wrote {path}")
+
+
+def say_bytes(chunks: Iterable[bytes | memoryview]) -> None:
+    """Write to standard output. The last chunk waits until the whole has proved sound."""
+    held: bytes | memoryview = b""
+    for chunk in chunks:
+        sys.stdout.buffer.write(held)
+        held = chunk
+    sys.stdout.buffer.write(held)

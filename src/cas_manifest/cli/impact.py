@@ -9,13 +9,13 @@ from cas_manifest.text import counted
 
 
 def impact(
-    names: Annotated[list[str], name_argument("NAME", "Tags, ids, id prefixes or local files.")],
+    names: Annotated[list[str], name_argument("NAME", "Tags, ids, id prefixes or local paths.")],
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """List the artifacts and tags that derive from an artifact.
 
-    A NAME that is no tag or id is a local file, and is matched by content.
+    A NAME that is no tag or id is a local file or folder, and is matched by content.
 
     \b
     Example:
@@ -31,8 +31,8 @@ def impact(
     with progress_bar() as progress:
         found = find_affected(fs, names, progress)
     tags = sorted(name for each in found.tags.values() for name in each)
-    for name in filter(os.path.isfile, sorted(set(names).intersection(tags))):
-        warn(f"{name} was taken as the tag. For the file of that name, write ./{name}.")
+    for name in filter(os.path.exists, sorted(set(names).intersection(tags))):
+        warn(f"{name} was taken as the tag. For the path of that name, write ./{name}.")
     facts = {each: node_facts(node, found.tags.get(each)) for each, node in found.nodes.items()}
     derived = [each for each in facts if each not in found.subjects]
     if as_json:

@@ -73,7 +73,7 @@ def lineage(
     for path in outputs or ():
         draw(view, path, timeout=layout_timeout)
         if not as_json:
-            say(f"Wrote {path}.")
+            say(f"Wrote {path}")
     if as_json:
         from cas_manifest.render.node_link import to_node_link
 

@@ -3,10 +3,9 @@
 from typing import Any, NamedTuple
 
 from cas_manifest.cli.output import say, say_table
-from cas_manifest.graph.reader import Reader
+from cas_manifest.graph import titles
 from cas_manifest.ids import short
-from cas_manifest.manifest import OUTPUT_TITLE, Manifest
-from cas_manifest.stores.base import Store
+from cas_manifest.manifest import Manifest
 from cas_manifest.text import counted, format_bytes
 
 _ROWS_TO_SHOW = 50
@@ -29,20 +28,11 @@ class Preview(NamedTuple):
 
 def preview(manifest: Manifest) -> Preview | None:
     """None for any other class, and for a manifest that only has the title of these."""
-    build = {"cas.Frame": _frame, "cas.Directory": _folder}.get(manifest.title)
+    build = {titles.FRAME: _frame, titles.DIRECTORY: _folder}.get(manifest.title)
     try:
         return build(manifest.value) if build else None
     except (AttributeError, LookupError, TypeError, ValueError):
         return None
-
-
-def preview_of_value(store: Store, manifest: Manifest) -> Preview | None:
-    """The preview of what an Output stands for."""
-    ids = [link.id for link in manifest.links if link.path == "value" and link.blob_size is None]
-    if manifest.title != OUTPUT_TITLE or not ids:
-        return None
-    value = Reader(store, keep_manifests=True).read(ids)[ids[0]].manifest
-    return preview(value) if value else None
 
 
 def _frame(fields: dict[str, Any]) -> Preview:

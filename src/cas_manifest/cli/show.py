@@ -1,14 +1,17 @@
 """`casm show` and `casm cat`."""
 
 import json
-import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cas_manifest.cli.get import say_bytes
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
 from cas_manifest.text import format_bytes
+
+if TYPE_CHECKING:
+    from cas_manifest.manifest import Manifest
 
 
 def show(
@@ -27,8 +30,8 @@ def show(
     Example:
       casm show prod/model
     """
-    from cas_manifest.cli.previews import preview, preview_of_value
-    from cas_manifest.graph.reader import read_node
+    from cas_manifest.graph.fields import value_of_output
+    from cas_manifest.graph.reader import Reader, read_node
     from cas_manifest.graph.walker import node_facts, tags_by_id
     from cas_manifest.stores.names import resolve
 
@@ -46,19 +49,30 @@ def show(
         say(f"tags  {', '.join(tags)}")
     if node.manifest is None:
         return
-    shown = preview(node.manifest)
-    if shown is None:
-        for line in json.dumps(node.manifest.value, indent=2, ensure_ascii=False).split("\n"):
-            say(line)
-        shown = preview_of_value(fs, node.manifest)
-    if shown is not None:
+    _say_fields(node.manifest, everything)
+    if value_id := value_of_output(node.manifest):
+        value = Reader(fs, keep_manifests=True).read([value_id])[value_id].manifest
+        if value:
+            say()
+            say(f"Its value is a {value.title}.")
+            _say_fields(value, everything)
+
+
+def _say_fields(manifest: "Manifest", everything: bool) -> None:
+    from cas_manifest.cli.previews import preview
+
+    if shown := preview(manifest):
         shown.say(everything=everything)
+        return
+    for line in json.dumps(manifest.value, indent=2, ensure_ascii=False).split("\n"):
+        say(line)
 
 
 def cat(name: NameArgument, store: StoreOption = None) -> None:
     """Write an object's stored bytes to standard output.
 
-    The last of them are written only if the whole hashes to its id.
+    The last of them are written only if the whole hashes to its id. For the content of a
+    stored file, use `casm get NAME -`.
 
     \b
     Example:
@@ -67,8 +81,4 @@ def cat(name: NameArgument, store: StoreOption = None) -> None:
     from cas_manifest.stores.names import resolve
 
     fs = open_location(store)
-    held: bytes | memoryview = b""
-    for chunk in fs.objects.chunks(fs.locate(resolve(fs, name).id)):
-        sys.stdout.buffer.write(held)
-        held = chunk
-    sys.stdout.buffer.write(held)
+    say_bytes(fs.objects.chunks(fs.locate(resolve(fs, name).id)))

@@ -20,7 +20,7 @@ _REASONS = {
 
 
 def why(
-    name: Annotated[str, name_argument("NAME", "A tag, an id, an id prefix or a local file.")],
+    name: Annotated[str, name_argument("NAME", "A tag, an id, an id prefix or a local path.")],
     other: Annotated[str | None, name_argument("OTHER", "A second one.")] = None,
     grace: Annotated[
         str, typer.Option(metavar="DURATION", help="The grace period of the gc in question.")
@@ -53,7 +53,7 @@ def why(
         if route.reason != "depends":
             say(_REASONS.get(route.reason, f"Kept by the tag{'s' * (len(route.tags) > 1)} {tags}:"))
         for hop in route.hops:
-            label = " ".join(filter(None, (hop.type, hop.name, short(hop.id))))
+            label = " ".join(filter(None, (hop.type or hop.kind, hop.name, short(hop.id))))
             if hop.field:
                 say(f"  -> {hop.field}: {label}")
             else:

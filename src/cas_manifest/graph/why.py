@@ -29,7 +29,8 @@ class Hop(NamedTuple):
     """One object on a path. `field` is where the one before holds its Ref."""
 
     id: str
-    type: str
+    kind: str
+    type: str | None
     name: str
     field: str
 
@@ -68,7 +69,7 @@ class WhyReport(Report):
         return ("from", "field", "type", "name", "id"), [
             (
                 "" if number else ", ".join(route.tags) or route.reason,
-                *(hop.field, hop.type, hop.name, short(hop.id)),
+                *(hop.field, hop.type or hop.kind, hop.name, short(hop.id)),
             )
             for route in self.routes
             for number, hop in enumerate(route.hops)
@@ -98,7 +99,7 @@ def why(
 def _between(
     store: Store, one: Subject, other: Subject, progress: ProgressCallback | None
 ) -> Iterator[Route]:
-    ids = identify(store, one), identify(store, other)
+    ids = identify(store, one, progress), identify(store, other, progress)
     reader = Reader(store, keep_manifests=True, remember=True, meter=Meter(progress, "Reading"))
     closures = []
     for start, end in (ids, ids[::-1]):
@@ -131,7 +132,7 @@ def _shortest(nodes: Mapping[str, Node], start: str, end: str) -> list[str]:
 def _keepers(
     store: Store, subject: Subject, grace: timedelta, progress: ProgressCallback | None
 ) -> Iterator[Route]:
-    target = identify(store, subject)
+    target = identify(store, subject, progress)
     now = store.backend.now()
     cutoff = cutoff_for(grace, now)
     pins = PinReader(store.backend)
@@ -174,6 +175,6 @@ def _hops(path: Sequence[str], node_of: Callable[[str], Node]) -> tuple[Hop, ...
             node = Node("blob")
         field = fields_by_target(before)[each][0] if before else ""
         name = name_of(node.type, node.manifest.value if node.manifest else None)
-        hops.append(Hop(each, node.type or node.kind, name, field))
+        hops.append(Hop(each, node.kind, node.type, name, field))
         before = node
     return tuple(hops)

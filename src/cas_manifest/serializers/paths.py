@@ -1,6 +1,7 @@
 """From a path into a store, and from a store to a path: what `casm put` and `casm get` do."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError, ManifestError, MissingObjectError
@@ -23,6 +24,7 @@ from cas_manifest.serializers.tree_restoring import (
     write_tree,
 )
 from cas_manifest.serializers.tree_storing import store_tree
+from cas_manifest.stores.backend import Chunk
 from cas_manifest.stores.ingest import FilePath
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Name, resolve
@@ -82,6 +84,15 @@ def get_path(
         path /= content.name
     deliver(blobs.store, path, write, is_folder=isinstance(content, Manifest), force=force)
     return path
+
+
+def file_chunks(fs: HashFS, name: Name) -> Iterator[Chunk]:
+    """The bytes of the file that `get_path` would write, followed by an error if they are wrong."""
+    blobs = Blobs(fs, cached=False)
+    content = _content(blobs, object_id := resolve(blobs.store, name).id)
+    if isinstance(content, Manifest):
+        raise InvalidInputError(f"{short(object_id)} is a folder. Name a path to write it to.")
+    return blobs.chunks(content.target, content.size)
 
 
 def _content(blobs: Blobs, object_id: str) -> Manifest | Item:
