@@ -1,5 +1,6 @@
 """Programs and stores of cas-manifest 0.4.1."""
 
+import copy
 import importlib.util
 import io
 import json
@@ -142,7 +143,35 @@ def test_a_subclass_that_keeps_its_objects_elsewhere_is_used_through_its_methods
 
 @pytest.mark.parametrize(
     ("key", "extension"),
-    [("a/c.txt", ".txt"), ("a.b/c", None), ("x/c.tar.gz", ".gz"), ("c.", None), ("", None)],
+    [
+        ("a/c.txt", ".txt"),
+        ("a.b/c", None),
+        ("x/c.tar.gz", ".gz"),
+        ("c.", None),
+        ("", None),
+        ("a/.x", ".x"),
+        ("c.a-b", None),
+    ],
 )
 def test_get_extension(key, extension):
     assert get_extension(key) == extension
+
+
+def test_a_subclass_of_the_s3_store_is_read_through_its_get(local, s3_client, bucket, tmp_path):
+    class Layered(S3HashFS):
+        def __init__(self, folder, client, info):
+            self.s3_conn, self.s3_cas_info = client, info
+            super().__init__(folder, client, info)
+            self.fallback = local
+
+        def get(self, file):
+            return super().get(file) or self.fallback.get(file)
+
+    fs = copy.copy(Layered(tmp_path, s3_client, S3CasInfo(bucket, "layered")))
+    assert Registry(fs, [Item]).load(item(local, "below")).name == "below"
+
+
+def test_a_new_s3_cas_info_moves_the_store(make_store):
+    fs, other = make_store("boto3"), make_store("boto3")
+    fs.s3_cas_info = other.s3_cas_info
+    assert {blob(fs, b"moved")} == ids_in(other)

@@ -1,4 +1,5 @@
 import pytest
+from pydantic import create_model
 
 from cas_manifest import (
     CasError,
@@ -72,3 +73,23 @@ def test_open_closes_even_when_the_block_fails(local):
         assert letters == ["a", "b"]
         raise KeyError
     assert letters == []
+
+
+def test_open_goes_through_an_overridden_load(local):
+    class Shouting(SerializableRegistry):
+        def load(self, hash_str):
+            return Letters(text=super().load(hash_str).text.upper())
+
+    with Shouting(local, [Letters]).open(Letters.dump(["a"], local)) as letters:
+        assert letters == ["A"]
+
+
+def test_a_plain_model_can_read_a_manifest(local):
+    view = create_model("Item", name=(str, ...))
+    assert Registry(local, [view]).load(item(local, "x")) == view(name="x")
+
+
+def test_a_blob_that_is_one_long_string_is_not_held_to_the_manifest_limit(local, monkeypatch):
+    monkeypatch.setattr("cas_manifest.manifest.MAX_MANIFEST_BYTES", 70_000)
+    with pytest.raises(ValueError, match="^Not a serialized object"):
+        Registry(local, [Item]).load(blob(local, b'"' + b"x" * 100_000 + b'"'))

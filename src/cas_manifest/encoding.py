@@ -9,21 +9,31 @@ import datetime as dt
 import decimal
 import enum
 import json
+import re
 import sys
 import uuid
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, get_args
 
-from pydantic import BaseModel, PlainSerializer, RootModel, WrapSerializer
+from pydantic import (
+    BaseModel,
+    PlainSerializer,
+    PydanticUserError,
+    RootModel,
+    TypeAdapter,
+    WrapSerializer,
+)
 from pydantic_core import PydanticSerializationError
 
 from cas_manifest.errors import UnstorableError
 from cas_manifest.ids import digest_of
 from cas_manifest.manifest import MAX_NESTING, Link, field_path, too_deep
 from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.stored_fields import Exclusion, stored_fields
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = (list, tuple, deque)
@@ -34,7 +44,7 @@ class _UnknownTypeError(UnstorableError):
     """A value for which pydantic may still know a spelling."""
 
 
-def encode_fields(model: BaseModel, exclude: Collection[str]) -> dict[str, Any]:
+def encode_fields(model: BaseModel, exclude: Exclusion) -> dict[str, Any]:
     """What a manifest's `value` holds for `model`."""
     try:
         value = _Encoder(model.model_config.get("json_encoders") or {}).model(model, "", 1, exclude)
@@ -45,12 +55,22 @@ def encode_fields(model: BaseModel, exclude: Collection[str]) -> dict[str, Any]:
     return value
 
 
+def encode_value(value: Any) -> Any:
+    """One value as plain JSON."""
+    return _Encoder({}).value(value, "value", 1)
+
+
+@lru_cache(maxsize=1024)
+def adapter_for(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
 def check_refs_kept(
-    model: BaseModel, exclude: Collection[str], links: list[Link], digest_length: int
+    model: BaseModel, exclude: Exclusion, links: list[Link], digest_length: int
 ) -> None:
     """Raise if `model` holds a Ref that its stored form does not show."""
     stored = {link.id for link in links}
-    for name, value in _fields(model, exclude):
+    for name, value in stored_fields(model, exclude):
         for ref in _refs_in(value):
             if (digest_of(ref.hash_str, digest_length) or ref.hash_str) not in stored:
                 raise UnstorableError(
@@ -64,22 +84,22 @@ class _Encoder:
     def __init__(self, json_encoders: Mapping[Any, Any]) -> None:
         self._json_encoders = json_encoders
 
-    def model(self, model: BaseModel, path: str, depth: int, exclude: Collection[str] = ()) -> Any:
+    def model(self, model: BaseModel, path: str, depth: int, exclude: Exclusion = ()) -> Any:
         whole, custom = _custom_serializers(type(model))
         if whole:
-            return self.value(_dump(model, path, exclude=set(exclude)), path, depth)
+            return self.value(_dump_whole(model, path, exclude), path, depth)
         if isinstance(model, RootModel):
             return self.value(_dump(model, path) if custom else model.root, path, depth)
         encoded = {}
-        for name, value in _fields(model, exclude):
+        for name, value in stored_fields(model, exclude):
             here = field_path(path, name)
             if name in custom:
-                value = _dump(model, here, include={name}).get(name)
+                value = _dump(model, here, exclude, include={name}).get(name)
             try:
                 encoded[name] = self.value(value, here, depth + 1)
             except _UnknownTypeError as unknown:
                 try:
-                    value = _dump(model, here, include={name}, mode="json").get(name)
+                    value = _dump(model, here, exclude, include={name}, mode="json").get(name)
                 except UnstorableError:
                     raise UnstorableError(str(unknown)) from None
                 encoded[name] = value
@@ -123,14 +143,12 @@ class _Encoder:
             )
         plain = self.value(key, path, depth)
         if type(plain) not in _PLAIN:
-            raise _UnknownTypeError(f"{path} has the key {key!r}, and JSON keys are text.")
+            raise UnstorableError(
+                f"{path} has the key {key!r}, and JSON keys are text. Use a list of pairs."
+            )
         return plain if isinstance(plain, str) else json.dumps(plain)
 
     def _scalar(self, value: Any, path: str) -> Any:
-        if not isinstance(value, str | int | float):
-            for base in type(value).__mro__[:-1]:
-                if encoder := self._json_encoders.get(base):
-                    return encoder(value)
         if isinstance(value, enum.Enum):
             return value.value
         for plain in (str, int, float):
@@ -143,22 +161,49 @@ class _Encoder:
         if isinstance(value, decimal.Decimal | uuid.UUID | PurePath):
             return str(value)
         if isinstance(value, bytes | bytearray):
-            try:
+            with suppress(UnicodeDecodeError):
                 return value.decode()
-            except UnicodeDecodeError:
-                raise _UnknownTypeError(
-                    f"{path} holds bytes that are not UTF-8. Put them as a blob, and keep a Ref."
-                ) from None
         numpy = sys.modules.get("numpy")
         if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
             return float(value) if value.dtype.kind == "f" else value.item()
+        return self._other(value, path)
+
+    def _other(self, value: Any, path: str) -> Any:
+        # Last, because 0.4.1 ignored `json_encoders`, and ids must stay the same.
+        for base in type(value).__mro__[:-1]:
+            if encoder := self._json_encoders.get(base):
+                return encoder(value)
+        if isinstance(value, bytes | bytearray):
+            raise _UnknownTypeError(
+                f"{path} holds bytes that are not UTF-8. Put them as a blob, and keep a Ref."
+            )
+        if isinstance(value, Iterator):
+            raise UnstorableError(f"{path} is an iterator, which storing would use up. Use a list.")
+        if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
+            return value.pattern
+        # Alone, so that pydantic does not respell the rest of the field, or make null of its NaN.
+        kind: type = type(value)
+        with suppress(PydanticUserError, PydanticSerializationError, TypeError, UnicodeError):
+            if isinstance(text := adapter_for(kind).dump_python(value, mode="json"), str):
+                return text
         raise _UnknownTypeError(
             f"{path} holds a {type(value).__name__}, which has no JSON form. "
             "Store it as an artifact of its own, and keep a Ref."
         )
 
 
-def _dump(model: BaseModel, path: str, **options: Any) -> Any:
+def _dump_whole(model: BaseModel, path: str, exclude: Exclusion) -> Any:
+    if type(model).dict is BaseModel.dict:
+        return _dump(model, path, exclude)
+    return model.dict(exclude=_for_pydantic(exclude))  # 0.4.1 stored what an override gave
+
+
+def _for_pydantic(exclude: Exclusion) -> Any:
+    return exclude if isinstance(exclude, Mapping) else set(exclude or ())
+
+
+def _dump(model: BaseModel, path: str, exclude: Exclusion = (), **options: Any) -> Any:
+    options["exclude"] = _for_pydantic(exclude)
     try:
         return model.model_dump(by_alias=False, round_trip=True, warnings=False, **options)
     except (PydanticSerializationError, TypeError, UnicodeError) as error:
@@ -173,21 +218,6 @@ def _set_order(item: Any) -> tuple[int, Any, str]:
     return (1, item, "") if isinstance(item, str) else (2, 0, json.dumps(item))
 
 
-def _fields(model: BaseModel, exclude: Collection[str] = ()) -> Iterator[tuple[str, Any]]:
-    values = model.__dict__
-    for name in _stored_fields(type(model)):
-        if name in values and name not in exclude:
-            yield name, values[name]
-    for name, value in (model.__pydantic_extra__ or {}).items():
-        if name not in exclude:
-            yield name, value
-
-
-@lru_cache(maxsize=1024)
-def _stored_fields(cls: type[BaseModel]) -> tuple[str, ...]:
-    return tuple(name for name, field in cls.model_fields.items() if not field.exclude)
-
-
 def _dataclass_fields(value: Any) -> list[tuple[str, Any]]:
     return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
 
@@ -197,7 +227,7 @@ def _custom_serializers(cls: type[BaseModel]) -> tuple[bool, frozenset[str]]:
     """Whether the whole model has a serializer, and which fields have one."""
     decorators = cls.__pydantic_decorators__
     named = {name for each in decorators.field_serializers.values() for name in each.info.fields}
-    return bool(decorators.model_serializers), frozenset(
+    return bool(decorators.model_serializers) or cls.dict is not BaseModel.dict, frozenset(
         name
         for name, field in cls.model_fields.items()
         if {name, "*"} & named or _mentions_serializer([field.annotation, *field.metadata])
@@ -221,7 +251,7 @@ def _refs_in(value: Any) -> Iterator[Ref]:
         if isinstance(value, Ref):
             yield value
         elif isinstance(value, BaseModel):
-            pending += [item for _, item in _fields(value)]
+            pending += [item for _, item in stored_fields(value)]
         elif isinstance(value, Mapping):
             pending += [*value.keys(), *value.values()]
         elif isinstance(value, _SEQUENCES + _SETS):

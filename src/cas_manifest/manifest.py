@@ -85,7 +85,8 @@ def _starts_with(head: bytes, opening: tuple[str | None, ...]) -> bool:
         token = _TOKEN.match(head, position)
         if token is None:
             # The head may end inside white space or a string, which rules nothing out.
-            return head[position:].lstrip()[:1] in (b"", b'"')
+            start = head[position:].lstrip()[:1]
+            return not start or (start == b'"' and expected not in ("{", ":", ","))
         text = token[1]
         if expected in ("{", ":", ","):
             matches = text.decode(errors="replace") == expected

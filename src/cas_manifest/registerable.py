@@ -1,11 +1,8 @@
 """The classes that users derive their manifests from."""
 
 import io
-import types
-import typing
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -14,6 +11,7 @@ from cas_manifest.encoding import check_refs_kept, encode_fields
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.manifest import Link, encode_manifest, find_links
+from cas_manifest.pydantic_1 import make_fields_optional, rename_settings, with_optional_fields
 from cas_manifest.stores.local import as_store, is_foreign
 from cas_manifest.stores.writer import Writer, packing
 
@@ -28,7 +26,7 @@ class Registerable(BaseModel):
 
     @property
     def exclude_fields(self) -> Collection[str]:
-        """The fields that are not stored."""
+        """The fields that are not stored. A dict reaches inside fields, as in `model_dump`."""
         return set()
 
     def self_dump(self, fs: HashFS, *, allow_missing: bool = False) -> HashAddress:
@@ -61,18 +59,20 @@ class Registerable(BaseModel):
                     f"{as_store(fs).location}. Store that first, or pass allow_missing=True."
                 )
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        rename_settings(cls.model_config)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        super().__pydantic_init_subclass__(**options)
+        make_fields_optional(cls)
+
     @model_validator(mode="before")
     @classmethod
     def _optional_as_in_pydantic_1(cls, data: Any) -> Any:
-        """Let `Optional[X]` with no default be left out, and `X = None` be given as None."""
-        implied, defaulted = _optional_fields(cls)
-        if not isinstance(data, dict) or not (implied or defaulted):
-            return data
-        data = {key: item for key, item in data.items() if not (item is None and key in defaulted)}
-        for keys in implied:
-            if not any(key in data for key in keys):
-                data |= dict.fromkeys(keys[:1])
-        return data
+        """For the fields whose types were not yet known when the class was made."""
+        return with_optional_fields(cls, data, by_alias=True) if isinstance(data, dict) else data
 
 
 class Serializable(Registerable, ABC, Generic[T]):
@@ -103,28 +103,14 @@ class Serializable(Registerable, ABC, Generic[T]):
 
 def title_of(cls: type[BaseModel]) -> str:
     """The name that a class has in its manifests."""
+    extra = cls.model_config.get("schema_extra")  # 0.4.1 took the title from the JSON schema
+    title = (extra.get("title") if isinstance(extra, dict) else None) or cls.model_config.get(
+        "title"
+    )
+    if title:
+        return str(title)
     origin = cls.__pydantic_generic_metadata__["origin"] or cls
-    return cls.model_config.get("title") or origin.__name__
-
-
-@lru_cache(maxsize=1024)
-def _optional_fields(cls: type[BaseModel]) -> tuple[list[list[str]], set[str]]:
-    """The keys of each nullable field with no default, and of the others that default to None."""
-    implied, defaulted = [], set()
-    for name, field in cls.model_fields.items():
-        alias = field.validation_alias
-        if alias is not None and not isinstance(alias, str):
-            continue
-        keys = [alias, name] if alias else [name]
-        nullable = _is_nullable(field.annotation)
-        if nullable and field.is_required():
-            implied.append(keys)
-        elif not nullable and field.default is None:
-            defaulted.update(keys)
-    return implied, defaulted
-
-
-def _is_nullable(annotation: Any) -> bool:
-    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        return any(map(_is_nullable, typing.get_args(annotation)))
-    return annotation in (Any, object, None, type(None))
+    # Only a `GenericModel`, now another name of `BaseModel`, had its arguments in its name.
+    generic_bases = (base for base in origin.__mro__ if Generic in base.__mro__)
+    named = any(BaseModel in base.__bases__ for base in generic_bases)
+    return cls.__name__ if named else origin.__name__

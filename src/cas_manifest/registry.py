@@ -5,19 +5,21 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
+from cas_manifest.decoding import decode_fields
 from cas_manifest.errors import InvalidInputError, ManifestError
 from cas_manifest.graph.reader import read_node
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import OUTPUT_TITLE, Manifest, parse_manifest
-from cas_manifest.registerable import Registerable, Serializable, title_of
+from cas_manifest.registerable import Serializable, title_of
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.hashing import corrupt
 from cas_manifest.stores.local import as_store, is_foreign
 from cas_manifest.stores.names import Name, resolve
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Registerable)
+M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(init=False)
@@ -30,11 +32,11 @@ class _Loader:
         self.classes = list(classes)
         self._by_title()
 
-    def _by_title(self) -> dict[str, type[Registerable]]:
+    def _by_title(self) -> dict[str, type[BaseModel]]:
         # Built at each use, because programs append to `classes`.
-        by_title: dict[str, type[Registerable]] = {}
+        by_title: dict[str, type[BaseModel]] = {}
         for cls in self.classes:
-            if not (isinstance(cls, type) and issubclass(cls, Registerable)):
+            if not (isinstance(cls, type) and issubclass(cls, BaseModel)):
                 raise InvalidInputError(f"{cls!r} is not a subclass of Registerable.")
             if (other := by_title.setdefault(title_of(cls), cls)) is not cls:
                 raise InvalidInputError(
@@ -58,11 +60,15 @@ class _Loader:
                 f"Not a recognized class: {manifest.title} ({', '.join(by_title)}). "
                 f"Add the class of {object_id} to the registry."
             )
-        return _validate(by_title[manifest.title], manifest.value)
+        cls, fields = by_title[manifest.title], manifest.value
+        if not manifest.title.startswith("cas."):  # built-in classes need none of it
+            with suppress(RecursionError):  # pydantic reads deeper than Python recurses
+                fields = decode_fields(cls, fields)
+        return _validate(cls, fields)
 
     def _read(self, object_id: str) -> Manifest:
         store = as_store(self.fs)
-        if is_foreign(self.fs):
+        if is_foreign(self.fs) or _reads_its_own_way(store):
             with self.fs.open(object_id) as stream:
                 data = stream.read()
             if store.layout.new_hash(data).hexdigest() != object_id:
@@ -93,7 +99,9 @@ class SerializableRegistry(Registry[Serializable[T]], Generic[T]):
     @contextmanager
     def open(self, hash_str: Name) -> Iterator[T]:
         """The unpacked value, which is closed when the block ends."""
-        manifest = self._load(hash_str, through_outputs=True)
+        manifest = self.load(hash_str)  # which a subclass may have overridden
+        if isinstance(manifest, BaseModel) and title_of(type(manifest)) == OUTPUT_TITLE:
+            manifest = self._load(hash_str, through_outputs=True)
         if not isinstance(manifest, Serializable):
             raise ManifestError(
                 f"{type(manifest).__name__} is not a Serializable, so it has no value to open. "
@@ -106,6 +114,10 @@ class SerializableRegistry(Registry[Serializable[T]], Generic[T]):
             manifest.close(value)
 
 
+def _reads_its_own_way(store: Store) -> bool:
+    return type(store).open is not Store.open or type(store).get is not Store.get
+
+
 def _validate(cls: type[M], fields: dict[str, Any]) -> M:
     def validate() -> M:
         return cls.model_validate(fields, strict=False, by_alias=False, by_name=True)
@@ -113,7 +125,7 @@ def _validate(cls: type[M], fields: dict[str, Any]) -> M:
     try:
         return validate()
     except ValidationError as error:
-        # A nested plain model may have gained an `Optional` field since this was stored.
+        # A model in a union or a dataclass may have gained an `Optional` field since.
         gaps = [each for each in error.errors() if each["type"] == "missing"]
         for gap in gaps:
             if isinstance(gap["input"], dict):

@@ -1,6 +1,6 @@
 """The S3 store, at the import path that cas-manifest 0.4.1 gave it."""
 
-from pathlib import PurePosixPath
+import re
 
 from cas_manifest.stores.s3 import S3CasInfo, S3HashFS
 
@@ -9,5 +9,5 @@ __all__ = ["S3CasInfo", "S3HashFS", "get_extension"]
 
 def get_extension(key: str) -> str | None:
     """The last extension of a key, with its dot, or None."""
-    suffix = PurePosixPath(key).suffix
-    return suffix if len(suffix) > 1 else None
+    match = re.search(r"\.\w+$", key)
+    return match[0] if match else None

@@ -119,7 +119,9 @@ class Store(HashFS, ABC):
         """Open an object for reading. Raises an `OSError` if it is absent."""
         if set(mode) - set("rbt"):
             raise InvalidInputError(f"Objects are immutable: mode {mode!r} would write to one.")
-        path = self.local_file(self.locate(file))
+        # 0.4.1 opened through `get`, so a subclass may find more there, as in a second store.
+        address = self.get(file) if type(self).get is not Store.get else None
+        path = address.abspath if address else self.local_file(self.locate(file))
         try:
             return open(path, mode, encoding=None if "b" in mode else "utf-8")
         except FileNotFoundError:

@@ -44,6 +44,9 @@ class S3HashFS(Store):
     `timeout` is how many seconds a writer waits for gc.
     """
 
+    _attached: frozenset[str] = frozenset()
+    """The attributes that `_attach` makes. A copy carries the others, which are a subclass's."""
+
     def __init__(
         self,
         local_path: FilePath,
@@ -54,7 +57,7 @@ class S3HashFS(Store):
     ) -> None:
         backend = S3Backend(Connection(s3_conn), s3_cas_info.bucket, f"{s3_cas_info.prefix}/")
         self._attach(backend, Layout(), local_path, timeout)
-        self.s3_cas_info = s3_cas_info
+        self._info = s3_cas_info
 
     @classmethod
     def over(
@@ -68,15 +71,18 @@ class S3HashFS(Store):
     def _attach(
         self, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
     ) -> None:
+        earlier = set(vars(self)) - self._attached
         self._s3 = backend
         self._chosen_cache = cache if cache is None else os.path.realpath(cache)
         self._timeout = timeout
         folder = self._chosen_cache or user_cache_folder("objects", self.identity)
         super().__init__(folder, backend, layout)
         self.local_path = Path(folder if cache is None else cache)
-        self.s3_cas_info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
+        self._info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
         self.cache = Cache(self.root, layout)
         self.guard = S3Guard(backend, timeout)
+        if not self._attached:
+            self._attached = frozenset({*vars(self), "_attached"} - earlier)
 
     @property
     def s3_conn(self) -> S3Client:
@@ -84,7 +90,20 @@ class S3HashFS(Store):
 
     @s3_conn.setter
     def s3_conn(self, client: S3Client) -> None:
-        backend = S3Backend(Connection(client), self._s3.bucket, self._s3.prefix)
+        if hasattr(self, "_s3"):  # a subclass may set it before it calls `__init__`
+            self._move(S3Backend(Connection(client), self._s3.bucket, self._s3.prefix))
+
+    @property
+    def s3_cas_info(self) -> S3CasInfo:
+        return self._info
+
+    @s3_cas_info.setter
+    def s3_cas_info(self, info: S3CasInfo) -> None:
+        if hasattr(self, "_s3"):
+            self._move(S3Backend(self._s3.connection, info.bucket, f"{info.prefix}/"))
+        self._info = info
+
+    def _move(self, backend: S3Backend) -> None:
         self._attach(backend, self.layout, self._chosen_cache, self._timeout)
 
     @property
@@ -152,7 +171,9 @@ class S3HashFS(Store):
         self.cache.evict(files)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._s3, self.layout, self._chosen_cache, self._timeout
+        added = {name: value for name, value in vars(self).items() if name not in self._attached}
+        return added, self._s3, self.layout, self._chosen_cache, self._timeout
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._attach(*state)
+        self._attach(*state[1:])
+        vars(self).update(state[0])
