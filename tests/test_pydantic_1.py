@@ -1,15 +1,17 @@
 """Classes in the style of pydantic 1. The expected bytes are those that 0.4.1 wrote."""
 
+import dataclasses
 import datetime as dt
 import enum
 import ipaddress
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import pytest
 from pydantic import BaseModel, Field, ValidationError, create_model, validator
+from typing_extensions import TypedDict
 
 from cas_manifest import Ref, Registerable, Registry
 from cas_manifest.errors import UnstorableError
@@ -23,6 +25,19 @@ T = TypeVar("T")
 class Part(BaseModel):
     a: int = 1
     b: int = 2
+
+
+@dataclasses.dataclass
+class Record:
+    at: Path | str
+
+
+class Row(NamedTuple):
+    at: Path | str
+
+
+class Typed(TypedDict):
+    at: Path | str
 
 
 class Mode(enum.StrEnum):
@@ -153,6 +168,7 @@ def test_what_would_not_come_back_is_refused(local, value):
         (Literal["auto"] | Path, "auto"),
         (Decimal | str, Decimal("1.10")),
         (Mode | str, Mode.FAST),
+        (tuple[Record, Row, Typed], (Record(Path("a")), Row(Path("a")), {"at": Path("a")})),
         (tuple[int | str, float | int, bool | int], ("7", 2, 1)),
         (dict[int | str, Any], {1: "a", "01": "b"}),
         (dict[Colour, int], {Colour.RED: 1, Colour.BLUE: 2}),

@@ -6,10 +6,12 @@ stored in the same way again.
 """
 
 import collections.abc
+import dataclasses
 import enum
 import json
 from contextlib import suppress
-from typing import Annotated, Any, Literal, get_args, get_origin
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, PydanticUserError, RootModel
 
@@ -51,12 +53,25 @@ def _decode(annotation: Any, value: Any) -> Any:
         if issubclass(kind, collections.abc.Mapping) and len(arguments) == 2:
             keys, items = arguments
             return {_decode_key(keys, key): _decode(items, item) for key, item in value.items()}
+        if hints := _record_fields(kind):
+            return {key: _decode(hints.get(key, Any), item) for key, item in value.items()}
+    elif type(value) is list and (hints := _record_fields(kind)):
+        return [*map(_decode, hints.values(), value), *value[len(hints) :]]
     elif type(value) is list and arguments:
         if kind is tuple and arguments[-1] is not ...:
             return [*map(_decode, arguments, value), *value[len(arguments) :]]
         if issubclass(kind, collections.abc.Collection):
             return [_decode(arguments[0], item) for item in value]
     return value
+
+
+@lru_cache(maxsize=1024)
+def _record_fields(kind: type) -> dict[str, Any]:
+    """The types of the fields of a dataclass, a `TypedDict` or a `NamedTuple`."""
+    if dataclasses.is_dataclass(kind) or issubclass(kind, dict | tuple):
+        with suppress(NameError, TypeError):  # a name that only pydantic can resolve
+            return get_type_hints(kind)
+    return {}
 
 
 def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
