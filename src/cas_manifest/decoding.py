@@ -11,7 +11,7 @@ import enum
 import json
 from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, cast, get_args, get_origin, get_type_hints
 
 from pydantic import BaseModel, PydanticUserError, RootModel
 
@@ -53,9 +53,9 @@ def _decode(annotation: Any, value: Any) -> Any:
         if issubclass(kind, collections.abc.Mapping) and len(arguments) == 2:
             keys, items = arguments
             return {_decode_key(keys, key): _decode(items, item) for key, item in value.items()}
-        if hints := _record_fields(kind):
+        if hints := _record_fields(cast(Any, kind)):
             return {key: _decode(hints.get(key, Any), item) for key, item in value.items()}
-    elif type(value) is list and (hints := _record_fields(kind)):
+    elif type(value) is list and (hints := _record_fields(cast(Any, kind))):
         return [*map(_decode, hints.values(), value), *value[len(hints) :]]
     elif type(value) is list and arguments:
         if kind is tuple and arguments[-1] is not ...:
