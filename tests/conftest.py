@@ -8,8 +8,8 @@ from hashfs import HashFS
 from hypothesis import HealthCheck, settings
 
 from cas_manifest import S3CasInfo, S3HashFS, open_store
-from tests.support.requests import watching
 from support.s3_server import point_boto3_at, running_s3_server
+from tests.support.requests import watching
 
 settings.register_profile(
     "quick",

@@ -116,10 +116,15 @@ def copy_large(bench: Bench) -> None:
 
     def hash_alone() -> Sample:
         bench.clear_scratch()
+        (bench.folder / "synced").unlink(missing_ok=True)
         return call("sha256", data)
 
     for way, contenders in (("to", shipment.upload()), ("from", shipment.download())):
         contenders["sha256"] = hash_alone
+        if way == "from":  # a copy syncs what it writes, and s5cmd does not
+            contenders["write and sync"] = lambda: command(
+                "dd", f"if={data}", f"of={bench.folder}/synced", "bs=8M", "conv=fsync"
+            )
         bench.compare(
             f"Copy 512 MiB {way} S3",
             contenders,

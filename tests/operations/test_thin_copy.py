@@ -71,7 +71,7 @@ def test_the_model_opens_and_its_lineage_is_whole_without_the_data(source, thin)
     assert not collect_garbage(thin, grace=NO_GRACE).garbage
     assert du(thin).tags["model"].bytes == thin.size() and not du(thin).missing
     assert impact(thin, id_of(ROWS)).graph["tags"] == ["model"]
-    assert why(thin, "model", id_of(ROWS)).routes[0].hops[-1].type == "omitted"
+    assert why(thin, "model", id_of(ROWS)).routes[0].hops[-1].kind == "omitted"
     assert diff(thin, "model", Tags(source)["clean"]) == diff(source, "model", "clean")
 
 

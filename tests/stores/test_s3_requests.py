@@ -54,7 +54,7 @@ def crowded(watched, monkeypatch):
     monkeypatch.setattr(s3_search, "PAGE", 25)
     ids = [id_of(b"%d" % number) for number in range(300)]
     backend = watched.store.backend
-    map_parallel(lambda each: backend.put(f"{each[:2]}/{each[2:]}.x", b""), ids, 16)
+    map_parallel(lambda each: backend.put(f"{each[:2]}/{each[2:]}.x", b"x"), ids, 16)
     return sorted(ids)
 
 

@@ -4,9 +4,8 @@ import uuid
 from collections import Counter
 from contextlib import contextmanager
 
-from support.fault_proxy import FaultProxy
-
 from cas_manifest import open_store
+from support.fault_proxy import FaultProxy
 
 
 class Watched:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.graph.index import open_index
 from cas_manifest.graph.reader import Node
-from cas_manifest.graph.subjects import Subject, each_subject, identify, unknown
+from cas_manifest.graph.subjects import Subject, identify, unknown
 from cas_manifest.graph.walker import tags_by_id, to_digraph
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.progress import ProgressCallback
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
+from cas_manifest.stores.names import flattened
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -54,7 +55,8 @@ def find_affected(
     subjects: Iterable[Subject | Iterable[Subject]],
     progress: ProgressCallback | None = None,
 ) -> Affected:
-    asked = {identify(store, subject, progress): subject for subject in each_subject(subjects)}
+    given: list[Subject] = flattened(subjects)
+    asked = {identify(store, subject, progress): subject for subject in given}
     if not asked:
         raise InvalidInputError("Name at least one artifact or file.")
     tags = tags_by_id(store)  # before the listing, which then holds all that they point at

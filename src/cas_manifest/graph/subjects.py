@@ -1,7 +1,6 @@
 """What a question is about: an artifact by name, or a local file or folder by its content."""
 
 import os
-from collections.abc import Iterable
 
 from cas_manifest.errors import (
     CasError,
@@ -34,15 +33,6 @@ def identify(store: Store, subject: Subject, progress: ProgressCallback | None =
         if not isinstance(subject, str) or not os.path.lexists(subject):
             raise UnknownNameError(f"{error} Nor is there a file of that name.") from None
     return _id_of_path(store, subject, progress)
-
-
-def each_subject(subjects: Iterable[Subject | Iterable[Subject]]) -> list[Subject]:
-    """Subjects that were given one by one, or in collections."""
-    found: list[Subject] = []
-    for each in subjects:
-        single = isinstance(each, Name | bytes) or not isinstance(each, Iterable)
-        found += [each] if single else each  # type: ignore[list-item,arg-type]
-    return found
 
 
 def unknown(store: Store, subject: Subject, object_id: str) -> CasError:

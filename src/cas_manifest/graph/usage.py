@@ -9,12 +9,11 @@ from typing import NamedTuple
 from cas_manifest.errors import UnknownTagError
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.subjects import each_subject
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Resolved
+from cas_manifest.stores.names import Resolved, flattened
 from cas_manifest.stores.pins import PinReader
 from cas_manifest.stores.tag_files import read_tags
 from cas_manifest.text import format_bytes
@@ -61,7 +60,7 @@ def du(
     pins.expire(store.backend.now(), math.inf)
     pinned = pins.read()
     targets = read_tags(store)
-    asked = each_subject(tags)
+    asked: list[str] = flattened(tags)
     for name in asked:
         if not isinstance(name, str) or name not in targets:
             raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")

@@ -1,7 +1,7 @@
 """The one way to name an artifact: a Ref, an address, an id, an id prefix or a tag."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cas_manifest.errors import AmbiguousNameError, InvalidInputError, UnknownNameError
 from cas_manifest.hashfs_types import HashAddress
@@ -9,6 +9,8 @@ from cas_manifest.ids import is_hex
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tag_files import read_tag
+
+T = TypeVar("T")
 
 MIN_PREFIX_LENGTH = 6
 
@@ -62,9 +64,13 @@ def resolve(store: Store, name: Name) -> Resolved:
 
 def resolve_all(store: Store, names: Iterable[Names]) -> list[Resolved]:
     """Resolve names, each of which may also be a collection of names."""
-    resolved = []
-    for each in names:
+    return list(dict.fromkeys(resolve(store, name) for name in flattened(names)))
+
+
+def flattened(arguments: Iterable[T | Iterable[T]]) -> list[T]:
+    """Names that were given one by one, or in collections."""
+    found: list[T] = []
+    for each in arguments:
         single = isinstance(each, Name | bytes) or not isinstance(each, Iterable)
-        group: Iterable[Name] = [each] if single else each  # type: ignore[list-item,assignment]
-        resolved += [resolve(store, name) for name in group]
-    return list(dict.fromkeys(resolved))
+        found += [each] if single else each  # type: ignore[list-item,arg-type]
+    return found
