@@ -53,7 +53,9 @@ class _Shipment:
         run(DVC, "remote", "add", "--default", "--force", "remote", url, cwd=project)
         endpoint = os.environ["AWS_ENDPOINT_URL"]
         run(DVC, "remote", "modify", "remote", "endpointurl", endpoint, cwd=project)
-        return command(DVC, verb, cwd=project)
+        settings = project / "aws-config"  # DVC refuses the null device in its place
+        settings.touch()
+        return command("env", f"AWS_CONFIG_FILE={settings}", DVC, verb, cwd=project)
 
     def _s5cmd(self, verb: str, source: object, destination: object) -> Sample:
         endpoint = os.environ["AWS_ENDPOINT_URL"]

@@ -64,7 +64,8 @@ def resolve(store: Store, name: Name) -> Resolved:
 
 def resolve_all(store: Store, names: Iterable[Names]) -> list[Resolved]:
     """Resolve names, each of which may also be a collection of names."""
-    return list(dict.fromkeys(resolve(store, name) for name in flattened(names)))
+    given: list[Name] = flattened(names)
+    return list(dict.fromkeys(resolve(store, name) for name in given))
 
 
 def flattened(arguments: Iterable[T | Iterable[T]]) -> list[T]:
