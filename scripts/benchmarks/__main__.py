@@ -1,4 +1,5 @@
 import argparse
+import compileall
 import os
 import tempfile
 from pathlib import Path
@@ -29,6 +30,8 @@ def main() -> None:
     if unknown := set(options.work) - set(WORK):
         parser.error(f"no such work: {', '.join(unknown)}")
 
+    # pip compiled the peers when it installed them, and an editable install is left as source.
+    compileall.compile_dir(Path(__file__).parents[2] / "src", quiet=1)
     base = Path(options.folder).resolve()
     base.mkdir(exist_ok=True)
     os.environ.update(DVC_NO_ANALYTICS="1", CI="true")  # under CI, DVC looks for no update

@@ -17,6 +17,8 @@ from cas_manifest.stores.waiting import DEFAULT_TIMEOUT, wait_until
 
 CHUNK_BYTES = 1024 * 1024
 _FIRST_READ_BYTES = 4096
+_KEYS_PER_TURN = 32
+_UNLINKING_THREADS = 32
 STAGING = ".cas/tmp/"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -217,8 +219,10 @@ class LocalBackend(Backend):
 
     def delete(self, keys: Sequence[str]) -> None:
         # An unlink mostly waits for the file system, so here threads do help.
-        map_parallel(self._unlink, list(batched(keys, 256)), 4, patient=len(keys) > 256)
-        for folder in {key.rpartition("/")[0] for key in keys}:
+        batches = list(batched(keys, _KEYS_PER_TURN))
+        map_parallel(self._unlink, batches, _UNLINKING_THREADS, patient=len(batches) > 1)
+        # A deep layout would leave several empty folders for each object. One level is few.
+        for folder in {key.rpartition("/")[0] for key in keys if key.count("/") > 1}:
             with suppress(OSError):
                 while folder and not folder.startswith(".cas"):
                     os.rmdir(self._base + folder)
