@@ -170,7 +170,9 @@ class _Writer:
 def _share_service_descriptions() -> None:
     """Parse boto3's description of S3 once, and not in each of a thousand processes."""
     loader = botocore.loaders.create_loader()
-    botocore.session.create_loader = lambda search_path=None: loader
+    botocore.session.create_loader = botocore.loaders.create_loader = lambda search_path=None: (
+        loader
+    )
     keys = {"aws_access_key_id": "unused", "aws_secret_access_key": "unused"}
     boto3.Session(**keys).client("s3", "us-east-1", endpoint_url="http://127.0.0.1:1")
 
