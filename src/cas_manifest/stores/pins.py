@@ -65,7 +65,8 @@ class Pin:
         # Twice, because no lock is held: gc in a folder can take the staged mark for a leftover.
         for _ in range(2):
             try:
-                return self._write(part, b"")
+                # Not empty: after an empty put, an older boto3 can hang on that MinIO connection.
+                return self._write(part, b"\n")
             except UnreachableError:
                 break
             except CasError:
