@@ -186,7 +186,7 @@ def test_reusing_a_file_that_only_its_owner_may_touch_restarts_its_grace(public_
 
     as_user(FIRST_USER, reuse)
     pins = [store.backend.read(entry.key).data for entry in store.backend.list(".cas/pins/")]
-    assert sorted(pins) == [b"", b'["%s"]' % leaf.encode()]
+    assert sorted(pins) == [b"\n", b'["%s"]' % leaf.encode()]
 
 
 def test_a_read_only_store_is_read_and_copied_and_says_why_it_takes_no_write(public_folder):
