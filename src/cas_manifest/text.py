@@ -1,5 +1,8 @@
 """Putting users' text and numbers in front of people."""
 
+import json
+import math
+
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 
 
@@ -8,6 +11,15 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def finite(value: object) -> object:
+    """Plain JSON with `NaN` and `Infinity` as strings, which strict parsers accept."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def format_bytes(size: int) -> str:

@@ -1,7 +1,6 @@
 """Printing. Users' text is escaped here, so that none of it acts on a terminal."""
 
 import json
-import math
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.text import format_bytes, printable
+from cas_manifest.text import finite, format_bytes, printable
 
 if TYPE_CHECKING:
     import rich.progress
@@ -35,12 +34,10 @@ def warn(line: str) -> None:
 
 def say_json(result: object) -> None:
     """Print strict JSON: sets are sorted, and `NaN` and `Infinity` become strings."""
-    print(json.dumps(_plain(result), indent=2, allow_nan=False))
+    print(json.dumps(finite(_plain(result)), indent=2, allow_nan=False))
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
     if value is None or isinstance(value, str | int | float):
         return value
     if hasattr(value, "_asdict"):

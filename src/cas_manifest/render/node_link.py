@@ -1,10 +1,9 @@
 """A lineage as node-link JSON: every object in scope, as `walk` gives it."""
 
 import json
-import math
-from typing import Any
 
 from cas_manifest.render.view import Lineage
+from cas_manifest.text import finite
 
 
 def to_node_link(view: Lineage) -> str:
@@ -38,12 +37,4 @@ def strict_json(value: object) -> str:
     try:
         return _encode(value)
     except ValueError:
-        return _encode(_finite(value))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+        return _encode(finite(value))
