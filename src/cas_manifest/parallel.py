@@ -16,7 +16,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 SMALL_BYTES = 1024 * 1024
-_LARGE_WORKERS = 3  # each may hold several parts of a transfer in memory
+_BYTES_AT_ONCE = 24 * 1024 * 1024
+_LARGE_TRANSFERS_AT_ONCE = 2
+_LARGE_FILES_AT_ONCE = 3
 _SECONDS_TO_STOP = 3.0
 
 _stop_signals: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
@@ -99,14 +101,20 @@ def interruptibly(call: Callable[[], R]) -> R:
 def map_by_size(
     function: Callable[[T], R], items: Sequence[T], size: Callable[[T], int], workers: int
 ) -> list[R]:
-    """`map_parallel` in bounded memory: `workers` small items at once, then a few large ones."""
-    is_large = [size(item) > SMALL_BYTES for item in items]
-    if not any(is_large):
-        return map_parallel(function, items, workers)
-    small_items = [item for item, large in zip(items, is_large, strict=True) if not large]
-    small = iter(map_parallel(function, small_items, workers))
-    large = iter(map_parallel(function, list(itertools.compress(items, is_large)), _LARGE_WORKERS))
-    return [next(large if flag else small) for flag in is_large]
+    """`map_parallel` in bounded memory: `workers` small items at once, and fewer larger ones."""
+    at_once = [_workers_for(size(item), workers) for item in items]
+    results: dict[int, Iterator[R]] = {}
+    for count in sorted(set(at_once)):  # the largest first, before freed memory has piled up
+        group = [item for item, its in zip(items, at_once, strict=True) if its == count]
+        results[count] = iter(map_parallel(function, group, count))
+    return [next(results[count]) for count in at_once]
+
+
+def _workers_for(size: int, workers: int) -> int:
+    if workers == 1:  # a folder, whose large files pass in small chunks
+        return 1 if size <= SMALL_BYTES else _LARGE_FILES_AT_ONCE
+    # A request holds a whole object, or a few parts of a large one.
+    return min(workers, max(_BYTES_AT_ONCE >> (size - 1).bit_length(), _LARGE_TRANSFERS_AT_ONCE))
 
 
 def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:

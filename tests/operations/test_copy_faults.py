@@ -1,9 +1,13 @@
 """Copy and repair between stores that are damaged, or change meanwhile."""
 
+import errno
+import os
+import sys
+
 import pytest
 
 from cas_manifest import BlobRef, Tags, collect_garbage, copy_closure, verify
-from cas_manifest.errors import MissingObjectError, StoreError
+from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError
 from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, ids_in, item, overwrite
 from tests.support.command import casm
 
@@ -92,3 +96,39 @@ def test_verify_does_not_report_what_gc_takes_meanwhile(source):
     garbage = item(source, "garbage", *(blob(source, bytes([number])) for number in range(5)))
     assert verify(source, progress=collect_once_hashing).ok
     assert garbage not in source
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere nothing is flushed early")
+@pytest.mark.parametrize("mebibytes", [9, 30])
+def test_a_disk_error_that_only_an_early_flush_hears_of_fails_the_copy(
+    local, make_store, monkeypatch, mebibytes
+):
+    errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
+
+    def fail_once(descriptor):
+        if errors:
+            raise errors.pop()
+
+    Tags(local)["model"] = large = blob(local, os.urandom(2**20) * mebibytes)
+    destination = make_store()
+    monkeypatch.setattr(os, "fdatasync", fail_once)
+    with pytest.raises(StoreError, match="Input/output error"):
+        copy_closure(local, destination, "model")
+    assert (ids_in(destination), list(Tags(destination))) == (set(), [])
+    assert not list(destination.backend.list(".cas/tmp/"))
+    assert copy_closure(local, destination, "model").copied == {large}
+    assert verify(destination).ok
+
+
+def test_a_blob_that_grows_after_it_was_listed_is_not_copied(store, make_store):
+    first, second = blob(store, b"first"), blob(store, b"second")
+    root, destination = item(store, "root", BlobRef(first, 5), BlobRef(second, 6)), make_store()
+    store.backend.workers = 1
+
+    def grow(progress):
+        if progress.stage == "Copying":
+            overwrite(store, second, b"second and more")
+
+    with pytest.raises(IntegrityError, match=second):
+        copy_closure(store, destination, root, progress=grow)
+    assert ids_in(destination) == {first}

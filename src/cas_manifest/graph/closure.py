@@ -58,7 +58,8 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
     opaque: dict[str, None] = {}
     level: Collection[str] = dict.fromkeys(root.id for root in roots)
     while level:
-        found = reader.read(level)
+        # In id order, the work on a large store goes shard by shard and stays in the caches.
+        found = reader.read(sorted(level) if list_files else level)
         nodes.update(found)
         level = {ref: None for node in found.values() for ref in node.refs if ref not in nodes}
         opaque.update((blob, None) for node in found.values() for blob in node.blobs)

@@ -2,36 +2,29 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import FormatError, InvalidInputError, TagConflictError
-from cas_manifest.graph.closure import Closure, find_closure, parents_first, reachable
-from cas_manifest.graph.reader import Reader
 from cas_manifest.hashfs_types import HashFS
-from cas_manifest.manifest import Manifest, find_links
+from cas_manifest.operations.cargo import Cargo
+from cas_manifest.operations.spool import Spool
 from cas_manifest.operations.transfer import transfer, transfer_on
-from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, Resolved, resolve_all
-from cas_manifest.stores.objects import Files, holds
+from cas_manifest.stores.names import Names, resolve_all
 from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.tag_files import read_tag
 from cas_manifest.stores.tags import Tags
-from cas_manifest.stores.waiting import log
 from cas_manifest.text import format_bytes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
-
-_BYTES_TO_KEEP = 32 * 1024 * 1024
-_IDS_PER_SLICE = 50_000
 
 
 @dataclass(frozen=True)
@@ -77,35 +70,46 @@ def copy_closure(
         raise InvalidInputError("Name at least one artifact to copy.")
     tags = {root.tag: root.id for root in resolved if root.tag}
     expected = {} if force else {name: _replaceable(origin, target, name) for name in tags}
-    cargo = _Cargo(origin, resolved, without, progress)
-
-    if dry_run:
-        cargo.compare(partial(target.objects.find, every=True))
-        return cargo.report(tags, dry_run)
-    with target.writing() as writer:
-        cargo.compare(partial(writer.claim, every=True))
-        report = cargo.report(tags, dry_run)
-        omissions = Omissions(target.backend)
-        omissions.add(cargo.left_at)
-        meter = Meter(progress, "Copying", report.bytes, "bytes")
-        for layer in reversed(parents_first(cargo.closure.nodes)) if report.copied else ():
-            if files := [stored for each in layer for stored in cargo.lacking.get(each, ())]:
+    with closing(Spool(origin.layout)) as spool:
+        cargo = Cargo(origin, resolved, without, None if dry_run or executor else spool, progress)
+        if dry_run:
+            cargo.compare(partial(target.objects.find, every=True))
+            return _report(cargo, tags, dry_run)
+        with target.writing() as writer:
+            cargo.compare(partial(writer.claim, every=True))
+            report = _report(cargo, tags, dry_run)
+            omissions = Omissions(target.backend)
+            omissions.add(cargo.left_at)
+            meter = Meter(progress, "Copying", report.bytes, "bytes")
+            for files in cargo.children_first():
                 writer.confirm()
                 if executor is None:
-                    transfer(origin, target, files, cargo.bytes_read, meter)
+                    transfer(origin, target, files, spool, meter)
                 else:
                     transfer_on(executor, origin, target, files, cargo.closure.nodes, meter)
                 writer.wrote(stored.id for stored in files)
-        if not tags or omissions.origins:
-            target.backend.sync()  # setting a tag syncs too
-        if omissions.origins:
-            omissions.remove(report.copied | report.present)
-        for name, root in tags.items():
-            if force:
-                Tags(target)[name] = root
-            else:
-                _set_tag(target, name, expected[name], root)
+            spool.close()  # or the sync would write it out
+            if not tags or omissions.origins:
+                target.backend.sync()  # setting a tag syncs too
+            if omissions.origins:
+                omissions.remove(report.copied | report.present)
+            for name, root in tags.items():
+                if force:
+                    Tags(target)[name] = root
+                else:
+                    _set_tag(target, name, expected[name], root)
     return report
+
+
+def _report(cargo: Cargo, tags: Mapping[str, str], dry_run: bool) -> CopyReport:
+    return CopyReport(
+        copied=frozenset(cargo.lacking),
+        present=frozenset(cargo.present),
+        bytes=sum(stored.size for files in cargo.lacking.values() for stored in files),
+        omitted=frozenset(cargo.left_at),
+        tags=tags,
+        dry_run=dry_run,
+    )
 
 
 def require_same_ids(one: Store, other: Store) -> None:
@@ -133,91 +137,3 @@ def _set_tag(target: Store, name: str, expected: str | None, root: str) -> None:
     except TagConflictError:
         if read_tag(target, name).id != root:  # the same copy, run twice at once, is no conflict
             raise
-
-
-class _Cargo:
-    """The closure at the source: which files to take, and which blobs to leave where."""
-
-    def __init__(
-        self,
-        origin: Store,
-        roots: Sequence[Resolved],
-        without: Iterable[str],
-        progress: ProgressCallback | None,
-    ) -> None:
-        self._origin = origin
-        self._without = {without} if isinstance(without, str) else set(without)
-        self._thinned: dict[str, tuple[str, ...]] = {}
-        self._fields: set[str] = set()
-        self._room = _BYTES_TO_KEEP
-        self._present: list[str] = []
-        self.lacking: Files = {}
-        self.bytes_read: dict[str, bytes] = {}
-
-        reader = Reader(origin, visit=self._visit, meter=Meter(progress, "Reading"))
-        self.closure = find_closure(reader, roots, list_files=True)
-        self._files = reader.listing
-        self.closure.require_readable()
-        for root in roots:
-            if root.id not in self._files:
-                raise reader.omissions.absence(root.id)
-        self._check_field_names()
-        self.left_at = dict.fromkeys(self._unwanted(self.closure), origin.location)
-        for each in self.closure.of_kind("omitted"):
-            self.left_at[each] = reader.omissions.origins[each]
-
-    def _visit(self, object_id: str, data: bytes, manifest: Manifest | None) -> None:
-        if self._room >= len(data):
-            self._room -= len(data) + 200  # what a dict entry and a bytes object cost
-            self.bytes_read[object_id] = data
-        if not (manifest and self._without):
-            return
-        self._fields.update(manifest.value)
-        if not self._without.isdisjoint(manifest.value):
-            kept = {key: item for key, item in manifest.value.items() if key not in self._without}
-            links = find_links(kept, self._origin.layout.digest_length)
-            self._thinned[object_id] = tuple(link.id for link in links)
-
-    def _check_field_names(self) -> None:
-        """A misspelt field would ship the very data that was to stay behind."""
-        for name in sorted(self._without - self._fields):
-            problem = f"No manifest that is to be copied has a field {name!r}"
-            if meant := difflib.get_close_matches(
-                name.lower(), self._fields - self._without, 1, 0.8
-            ):
-                raise InvalidInputError(
-                    f"{problem}. Did you mean {meant[0]!r}? Nothing was copied."
-                )
-            log.warning("%s, so it leaves nothing out.", problem)
-
-    def _unwanted(self, closure: Closure) -> list[str]:
-        if not self._thinned:
-            return []
-        nodes = closure.nodes | {
-            each: closure.nodes[each]._replace(refs=children, blobs=())
-            for each, children in self._thinned.items()
-        }
-        wanted = reachable(nodes, (root.id for root in closure.roots))
-        return [each for each in closure.of_kind("blob") if each not in wanted]
-
-    def compare(self, find: Callable[[list[str]], Files]) -> None:
-        """Learn from `find` what the destination has, a slice at a time to bound the memory."""
-        for batch in batched(sorted(self.closure.nodes), _IDS_PER_SLICE):
-            found = find(batch)
-            for each in batch:
-                files = () if each in self.left_at else self._files.pop(each)
-                if lacking := tuple(stored for stored in files if not holds(found, stored)):
-                    self.lacking[each] = files if lacking == files else lacking
-                elif each in found:
-                    self._present.append(each)
-                    self.left_at.pop(each, None)
-
-    def report(self, tags: Mapping[str, str], dry_run: bool) -> CopyReport:
-        return CopyReport(
-            copied=frozenset(self.lacking),
-            present=frozenset(self._present),
-            bytes=sum(stored.size for files in self.lacking.values() for stored in files),
-            omitted=frozenset(self.left_at),
-            tags=tags,
-            dry_run=dry_run,
-        )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 
 from cas_manifest.graph.reader import Node
-from cas_manifest.parallel import map_by_size
+from cas_manifest.operations.spool import Spool
+from cas_manifest.parallel import SMALL_BYTES, map_by_size
 from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.backend import Chunk
 from cas_manifest.stores.base import Store
@@ -20,10 +21,10 @@ def transfer(
     origin: Store,
     target: Store,
     files: Sequence[Stored],
-    verified: Mapping[str, bytes],
+    spool: Spool | None = None,
     meter: Meter = SILENT,
 ) -> None:
-    """Move `files`, hashing each. Those in `verified` have been read and hashed already."""
+    """Move `files`, hashing each. Those in `spool` need not be read again."""
     source, destination = origin.objects, target.objects
 
     def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
@@ -32,9 +33,12 @@ def transfer(
             meter.add(len(chunk))
 
     def move(stored: Stored) -> None:
-        data = verified.get(stored.id)
-        known = data is not None and len(data) == stored.size
-        destination.write(stored, counted([data] if data and known else source.chunks(stored)))
+        data = spool.take(stored) if spool else None
+        if data is None and stored.size > SMALL_BYTES:
+            destination.write(stored, counted(source.chunks(stored)))
+        else:
+            destination.write(stored, (source.read(stored) if data is None else data,))
+            meter.add(stored.size)
 
     workers = max(source.backend.workers, destination.backend.workers)
     map_by_size(move, files, lambda stored: stored.size, workers)
@@ -74,7 +78,7 @@ class _Batch:
         with target.writing() as writer:
             writer.announce({*children, *(stored.id for stored in files)})
             writer.require(children)
-            transfer(origin, target, files, {})
+            transfer(origin, target, files)
             target.backend.sync()
         return sum(stored.size for stored in files)
 

@@ -46,6 +46,7 @@ class Cache:
     def __init__(self, path: str, layout: Layout) -> None:
         self.path = path
         self.folder = LocalBackend(path)
+        self.folder.flushes_early = False  # what is fetched is about to be read
         self.objects = Objects(self.folder, layout)
         self.ensure()
 

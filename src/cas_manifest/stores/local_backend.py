@@ -5,14 +5,14 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.parallel import batched, map_parallel
 from cas_manifest.stores.backend import Abandoned, Backend, Chunk, Content, Entry, Tidied
 from cas_manifest.stores.file_lock import FileLock
 from cas_manifest.stores.local_errors import explain
-from cas_manifest.stores.syncing import sync_file_system, sync_path
+from cas_manifest.stores.syncing import flushing, sync_file_system, sync_path
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT, wait_until
 
 CHUNK_BYTES = 1024 * 1024
@@ -30,6 +30,8 @@ class LocalBackend(Backend):
     """Files under `root`, each staged inside it and renamed. A mode of None follows the umask."""
 
     workers = 1  # small files are bound by the interpreter, where threads only get in the way
+    flushes_early = True
+    """Whether `write` expects a sync to follow, rather than a read."""
 
     def __init__(self, root: str, file_mode: int | None = None, folder_mode: int | None = None):
         self.location = root
@@ -135,8 +137,8 @@ class LocalBackend(Backend):
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
         # Bookkeeping is synced at once: after a power cut, an empty pin would stop gc.
-        staged = self.stage(chunks, durable=key.startswith(".cas/"), eager=size > CHUNK_BYTES)
-        self.publish(staged, key)
+        durable, eager = key.startswith(".cas/"), self.flushes_early and size > CHUNK_BYTES
+        self.publish(self.stage(chunks, durable=durable, eager=eager), key)
 
     def stage(self, chunks: Iterable[Chunk], *, durable: bool = False, eager: bool = False) -> str:
         """Write a temporary file inside the store, for `publish` or `discard`. Gives its path.
@@ -153,14 +155,11 @@ class LocalBackend(Backend):
             try:
                 if self._file_mode is not None:
                     os.chmod(staged, self._file_mode)
-                for chunk in chunks:
-                    written = os.write(descriptor, chunk)
-                    while written < len(chunk):
-                        written += os.write(descriptor, memoryview(chunk)[written:])
-                    if eager and hasattr(os, "posix_fadvise"):
-                        # Dirty pages are not dropped: this only queues them for writing.
-                        start = os.lseek(descriptor, 0, os.SEEK_CUR) - written
-                        os.posix_fadvise(descriptor, start, written, os.POSIX_FADV_DONTNEED)
+                if eager:
+                    with closing(flushing(chunks, descriptor)) as paced:
+                        _write_all(descriptor, paced)
+                else:
+                    _write_all(descriptor, chunks)
                 if durable:
                     os.fsync(descriptor)
             finally:
@@ -260,3 +259,10 @@ class LocalBackend(Backend):
         leftovers = [entry.key for entry in self.list(STAGING)]
         self._unlink(leftovers)
         return Tidied(len(leftovers))
+
+
+def _write_all(descriptor: int, chunks: Iterable[Chunk]) -> None:
+    for chunk in chunks:
+        written = os.write(descriptor, chunk)
+        while written < len(chunk):
+            written += os.write(descriptor, memoryview(chunk)[written:])

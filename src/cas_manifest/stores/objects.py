@@ -4,10 +4,11 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from cas_manifest.errors import MissingObjectError
 from cas_manifest.ids import is_hex
 from cas_manifest.parallel import batched
 from cas_manifest.stores.backend import Backend, Chunk, Entry
-from cas_manifest.stores.hashing import verified
+from cas_manifest.stores.hashing import corrupt, verified
 from cas_manifest.stores.layout import Layout
 
 _IDS_PER_SEARCH = 50_000
@@ -62,6 +63,16 @@ class Objects:
             stems = {self.layout.key(each): each for each in batch}
             _grouped(_named(self.backend.find(stems, every=every), stems), found)
         return found
+
+    def read(self, stored: Stored) -> bytes:
+        """The verified bytes of a small file, at less cost than `chunks`."""
+        key, where = self.key(stored), self.backend.location
+        content = self.backend.read(key, stored.size + 1)  # so that one that has grown fails
+        if content is None:
+            raise MissingObjectError(f"{where}/{key} has gone.")
+        if self.layout.new_hash(content.data).hexdigest() != stored.id:
+            raise corrupt(stored.id, where)
+        return content.data
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         """The bytes of a file, followed by an `IntegrityError` if they are not its id's."""

@@ -95,16 +95,16 @@ class S3Backend(Backend):
                     return Content(b"", 0, None) if start else self._get(key, 0, None)
                 raise
 
-    def read_range(self, key: str, start: int, length: int) -> Chunk | None:
+    def read_range(self, key: str, start: int, length: int) -> Sequence[Chunk] | None:
         content = self._get(key, start, length)
-        return content and content.data
+        return content and [content.data]
 
     def stream(self, key: str, size: int) -> Iterator[Chunk]:
-        def part(start: int, length: int) -> Chunk:
-            data = self.read_range(key, start, length)
-            if data is None:
+        def part(start: int, length: int) -> Sequence[Chunk]:
+            pieces = self.read_range(key, start, length)
+            if pieces is None:
                 raise MissingObjectError(f"s3://{self.bucket}/{self.prefix}{key} has gone.")
-            return data
+            return pieces
 
         return s3_multipart.download(part, size)
 

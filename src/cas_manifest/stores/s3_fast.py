@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -22,12 +22,13 @@ from cas_manifest.stores.s3_connection import Connection
 from cas_manifest.stores.s3_search import PAGE
 
 if TYPE_CHECKING:
-    from obstore import GetOptions
+    from obstore import GetOptions, GetResult
     from obstore.store import S3Store
 
 T = TypeVar("T")
 
 _SHORTEST_DIGEST = 32
+_PIECE_BYTES = 1024 * 1024
 _FAILURES_BEFORE_RESTING = 16
 _SECONDS_TO_REST = 30.0
 
@@ -61,29 +62,34 @@ class FastS3Backend(S3Backend):
         self._resting_until = 0.0
 
     def read(self, key: str, limit: int | None = None) -> Content | None:
+        def whole(result: GetResult) -> Content:
+            meta = result.meta
+            return Content(bytes(result.bytes())[:limit], meta["size"], meta["e_tag"])
+
         try:
-            found = self._download(key, {"range": (0, limit)} if limit else {})
+            return self._download(key, {"range": (0, limit)} if limit else {}, whole)
         except _LeftToBoto3Error:
             return super().read(key, limit)
-        return found and Content(bytes(found[0][:limit]), *found[1:])
 
-    def read_range(self, key: str, start: int, length: int) -> Chunk | None:
+    def read_range(self, key: str, start: int, length: int) -> Sequence[Chunk] | None:
+        def in_pieces(result: GetResult) -> Sequence[Chunk]:
+            # The allocator reuses these, where it would keep a whole part for each thread.
+            return [memoryview(piece) for piece in result.stream(_PIECE_BYTES)]
+
         try:
-            found = self._download(key, {"range": (start, start + length)})
+            return self._download(key, {"range": (start, start + length)}, in_pieces)
         except _LeftToBoto3Error:
             return super().read_range(key, start, length)
-        return found and found[0]
 
-    def _download(self, key: str, options: GetOptions) -> tuple[memoryview, int, object] | None:
-        def get(transport: S3Store) -> tuple[memoryview, int, object] | None:
+    def _download(self, key: str, options: GetOptions, take: Callable[[GetResult], T]) -> T | None:
+        def get(transport: S3Store) -> T | None:
             try:
                 result = transport.get(self.prefix + key, options=options)
             except FileNotFoundError as error:
                 if "NoSuchKey" in str(error):  # a missing bucket is a 404 as well
                     return None
                 raise
-            meta = result.meta
-            return memoryview(result.bytes()), meta["size"], meta["e_tag"]
+            return take(result)
 
         return self._attempt(key, get)
 

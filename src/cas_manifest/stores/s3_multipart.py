@@ -5,16 +5,16 @@ boto3's transfer manager keeps whole parts in memory, and parts grow with the ob
 
 from __future__ import annotations
 
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.backend import Abandoned, Chunk
 from cas_manifest.stores.s3_errors import BOTO_ERRORS, code_of
+from cas_manifest.stores.s3_parts import Parts
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -24,20 +24,20 @@ MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
 
 
-def download(read: Callable[[int, int], Chunk], size: int) -> Iterator[Chunk]:
+def download(read: Callable[[int, int], Iterable[Chunk]], size: int) -> Iterator[Chunk]:
     """The `size` bytes that `read(start, length)` gives, fetched a few parts ahead."""
     if size <= PART_BYTES:
-        yield read(0, size + 1)  # one more, so that an object that has grown fails its hash
+        yield from read(0, size + 1)  # one more, so that an object that has grown fails its hash
         return
-    ahead: deque[Future[Chunk]] = deque()
+    ahead: deque[Future[Iterable[Chunk]]] = deque()
     threads = ThreadPoolExecutor(_PARTS_AT_ONCE)
     try:
         for start in range(0, size, PART_BYTES):
             ahead.append(threads.submit(read, start, PART_BYTES))
             if len(ahead) == _PARTS_AT_ONCE:
-                yield ahead.popleft().result()
+                yield from ahead.popleft().result()
         while ahead:
-            yield ahead.popleft().result()
+            yield from ahead.popleft().result()
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
 
@@ -49,19 +49,19 @@ def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], si
     started = client.create_multipart_upload(**target, **checksum)
     target = target | {"UploadId": started["UploadId"]}
 
-    def send(part: tuple[int, bytes | IO[bytes]]) -> Any:
+    part_size = max(PART_BYTES, -(-size // MAX_PARTS))
+    cutter = Parts(part_size, in_memory=part_size == PART_BYTES)
+
+    def send(part: tuple[int, Any]) -> Any:
         number, body = part
-        try:
-            answer: Any = client.upload_part(**target, **checksum, PartNumber=number, Body=body)
-        finally:
-            if not isinstance(body, bytes):
-                body.close()
+        answer: Any = client.upload_part(**target, **checksum, PartNumber=number, Body=body)
+        cutter.sent(body)
         receipt = {name: answer[name] for name in ("ETag", "ChecksumCRC32") if name in answer}
         return {"PartNumber": number, **receipt}
 
     try:
-        part_size = max(PART_BYTES, -(-size // MAX_PARTS))
-        parts = map_parallel(send, enumerate(_parts(chunks, part_size), start=1), _PARTS_AT_ONCE)
+        with cutter:
+            parts = map_parallel(send, enumerate(cutter.cut(chunks), start=1), _PARTS_AT_ONCE)
         try:
             client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
         except BOTO_ERRORS as error:
@@ -76,32 +76,6 @@ def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], si
 
 def _is_there(client: S3Client, target: dict[str, Any], size: int) -> bool:
     return client.head_object(Bucket=target["Bucket"], Key=target["Key"])["ContentLength"] == size
-
-
-def _parts(chunks: Iterable[Chunk], part_size: int) -> Iterator[bytes | IO[bytes]]:
-    """Parts of at least `part_size` bytes, but for the last. Large ones wait on disk."""
-    pieces: list[Chunk] = []
-    spool: IO[bytes] | None = None
-    filled = 0
-
-    def finish() -> bytes | IO[bytes]:
-        if spool is None:
-            return b"".join(pieces)
-        spool.seek(0)
-        return spool
-
-    for chunk in chunks:
-        if part_size > PART_BYTES:
-            spool = spool or tempfile.TemporaryFile()  # noqa: SIM115 (closed once it is sent)
-            spool.write(chunk)
-        else:
-            pieces.append(chunk)
-        filled += len(chunk)
-        if filled >= part_size:
-            part, pieces, spool, filled = finish(), [], None, 0
-            yield part
-    if filled:
-        yield finish()
 
 
 def abort_abandoned(client: S3Client, bucket: str, prefix: str, abandoned: Abandoned) -> int:

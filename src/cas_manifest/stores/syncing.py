@@ -2,6 +2,12 @@
 
 import os
 import sys
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from cas_manifest.stores.backend import Chunk
+
+_BYTES_PER_FLUSH = 8 * 1024 * 1024
 
 
 def sync_path(path: str) -> None:
@@ -26,3 +32,28 @@ def sync_file_system(folder: str) -> None:
             os.close(descriptor)
     else:
         os.sync()
+
+
+def flushing(chunks: Iterable[Chunk], descriptor: int) -> Generator[Chunk, None, None]:
+    """`chunks`, for a caller that writes them to `descriptor`, with the disk keeping pace.
+
+    A sync afterwards finds little left to do, and the file does not fill the page cache. Close
+    this before the descriptor.
+    """
+    if sys.platform != "linux":
+        yield from chunks
+        return
+    under_way: Future[None] | None = None
+    unflushed = 0
+    with ThreadPoolExecutor(1) as thread:
+        for chunk in chunks:
+            yield chunk
+            # This starts the writing of dirty pages, and drops those that have been written.
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            unflushed += len(chunk)
+            if unflushed > _BYTES_PER_FLUSH and (under_way is None or under_way.done()):
+                if under_way:
+                    under_way.result()  # a failed write is reported once, so here or never
+                under_way, unflushed = thread.submit(os.fdatasync, descriptor), 0
+        if under_way:
+            under_way.result()
