@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import graph_work, put_work, s3_work, scale_work
+from benchmarks import graph_work, memory_work, put_work, s3_work, scale_work
 from benchmarks.harness import Bench
 from support.s3_server import point_boto3_at, running_s3_server
 
@@ -16,15 +16,20 @@ WORK = {
     "walk": graph_work.walk,
     "gc": graph_work.gc,
     "start": graph_work.start,
+    "memory": memory_work.memory,
     "scale": scale_work.scale,
+    "scale-s3": scale_work.scale_s3,
 }
+BY_DEFAULT = [name for name in WORK if name != "scale-s3"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark")
-    parser.add_argument("work", nargs="*", help=f"any of {', '.join(WORK)} (default: all)")
+    parser.add_argument(
+        "work", nargs="*", help=f"any of {', '.join(WORK)} (default: all but the last)"
+    )
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--folder", default="output", help="where to work; needs 15 GB")
+    parser.add_argument("--folder", default="output", help="where to work; needs 30 GB")
     parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER")
     options = parser.parse_args()
     if unknown := set(options.work) - set(WORK):
@@ -35,7 +40,7 @@ def main() -> None:
     base = Path(options.folder).resolve()
     base.mkdir(exist_ok=True)
     os.environ.update(DVC_NO_ANALYTICS="1", CI="true")  # under CI, DVC looks for no update
-    for name in options.work or WORK:
+    for name in options.work or BY_DEFAULT:
         with (
             tempfile.TemporaryDirectory(prefix="benchmark-", dir=base) as folder,
             running_s3_server("minio", folder) as server,
