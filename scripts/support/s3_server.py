@@ -72,16 +72,23 @@ class S3Server:
 
 
 @contextmanager
-def running_s3_server(kind: str | None = None, folder: str | None = None) -> Iterator[S3Server]:
-    """Start `minio` or `moto`, with its data in a temporary folder under `folder`."""
+def running_s3_server(
+    kind: str | None = None, folder: str | None = None, certificates: str | None = None
+) -> Iterator[S3Server]:
+    """Start `minio` or `moto`, with its data in a temporary folder under `folder`.
+
+    It speaks HTTPS if `certificates` names a folder with a `public.crt` and a `private.key`.
+    """
     kind = kind or ("minio" if shutil.which("minio") else "moto")
     port = free_port()
-    server = S3Server(kind, f"http://127.0.0.1:{port}")
+    server = S3Server(kind, f"{'https' if certificates else 'http'}://127.0.0.1:{port}")
     with tempfile.TemporaryDirectory(prefix="s3-server-", dir=folder) as scratch:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+        if certificates:
+            command += ["-c", f"{certificates}/public.crt", "-k", f"{certificates}/private.key"]
         if kind == "minio":
             command = ["minio", "server", f"{scratch}/data", "--address", f"127.0.0.1:{port}"]
-            command += ["--quiet", "--certs-dir", f"{scratch}/certs"]
+            command += ["--quiet", "--certs-dir", certificates or f"{scratch}/certs"]
         environment = os.environ | aws_environment(server.endpoint)
         environment |= {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
         environment |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}

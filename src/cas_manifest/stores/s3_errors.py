@@ -56,6 +56,11 @@ def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
         )
     if isinstance(error, boto.ProfileNotFound | boto.ConfigParseError):
         return AccessDeniedError(f"{failed}: {error}.")
+    if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return UnreachableError(
+            f"{failed}: the certificate of {without_password(endpoint)} could not be verified. "
+            "If a private authority issued it, name that one's certificate in AWS_CA_BUNDLE."
+        )
     if isinstance(error, (boto.ConnectionError, boto.HTTPClientError, *BROKEN_BODY)):
         return UnreachableError(
             f"{failed}: the endpoint {without_password(endpoint)} is unreachable or broke the "
