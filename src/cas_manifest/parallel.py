@@ -104,7 +104,8 @@ def map_by_size(
     """`map_parallel` in bounded memory: `workers` small items at once, and fewer larger ones."""
     at_once = [_workers_for(size(item), workers) for item in items]
     results: dict[int, Iterator[R]] = {}
-    for count in sorted(set(at_once)):  # the largest first, before freed memory has piled up
+    # The largest transfers go first, before malloc holds what many threads have freed.
+    for count in sorted(set(at_once)):
         group = [item for item, its in zip(items, at_once, strict=True) if its == count]
         results[count] = iter(map_parallel(function, group, count))
     return [next(results[count]) for count in at_once]

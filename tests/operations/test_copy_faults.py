@@ -120,6 +120,16 @@ def test_a_disk_error_that_only_an_early_flush_hears_of_fails_the_copy(
     assert verify(destination).ok
 
 
+def test_a_file_system_that_cannot_flush_early_takes_a_large_copy(local, make_store, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    large, destination = blob(local, os.urandom(2**20) * 10), make_store()
+    monkeypatch.setattr(os, "fdatasync", refuse, raising=False)
+    assert copy_closure(local, destination, large).copied == {large}
+    assert verify(destination).ok
+
+
 def test_a_blob_that_grows_after_it_was_listed_is_not_copied(store, make_store):
     first, second = blob(store, b"first"), blob(store, b"second")
     root, destination = item(store, "root", BlobRef(first, 5), BlobRef(second, 6)), make_store()

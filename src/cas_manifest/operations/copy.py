@@ -71,7 +71,8 @@ def copy_closure(
     tags = {root.tag: root.id for root in resolved if root.tag}
     expected = {} if force else {name: _replaceable(origin, target, name) for name in tags}
     with closing(Spool(origin.layout)) as spool:
-        cargo = Cargo(origin, resolved, without, None if dry_run or executor else spool, progress)
+        worth_keeping = origin.backend.remote and not dry_run and executor is None
+        cargo = Cargo(origin, resolved, without, spool if worth_keeping else None, progress)
         if dry_run:
             cargo.compare(partial(target.objects.find, every=True))
             return _report(cargo, tags, dry_run)

@@ -1,14 +1,18 @@
-"""Keeping what a copy's walk has read, so that the source is not asked for it twice."""
+"""Keeping what a copy's walk has read, so that a remote source is not asked for it twice."""
 
+import shutil
 import tempfile
 import threading
 from contextlib import suppress
+from typing import IO
 
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.objects import Stored
 
 BYTES_IN_MEMORY = 32 * 1024 * 1024
-MOST_BYTES = 1024**3
+BYTES_ON_DISK = 1024**3
+_SHARE_OF_FREE_SPACE = 0.1  # the destination may need the same disk
+_BYTES_PER_ENTRY = 200  # what a dict entry and a bytes object cost
 
 
 class Spool:
@@ -16,42 +20,58 @@ class Spool:
 
     def __init__(self, layout: Layout) -> None:
         self._new_hash = layout.new_hash
-        self._file = tempfile.SpooledTemporaryFile(BYTES_IN_MEMORY)  # noqa: SIM115 (see `close`)
-        self._offsets: dict[str, int] = {}
-        self._room = MOST_BYTES
         self._lock = threading.Lock()
+        self._in_memory: dict[str, bytes] = {}
+        self._room_in_memory = BYTES_IN_MEMORY
+        self._file: IO[bytes] | None = None
+        self._offsets: dict[str, int] = {}
+        self._room_on_disk = BYTES_ON_DISK
 
     def keep(self, object_id: str, data: bytes) -> None:
         """Call for every object before the first `take`."""
         with self._lock:
-            if len(data) > min(self._room, BYTES_IN_MEMORY):
-                return
-            try:
-                self._offsets[object_id] = self._file.tell()
-                self._room -= self._file.write(data)
-            except OSError:
-                self._give_up()
+            if len(data) <= self._room_in_memory:
+                self._room_in_memory -= len(data) + _BYTES_PER_ENTRY
+                self._in_memory[object_id] = data
+            elif len(data) <= min(self._room_on_disk, BYTES_IN_MEMORY):
+                try:
+                    self._append(object_id, data)
+                except OSError:
+                    self._drop_file()
+
+    def _append(self, object_id: str, data: bytes) -> None:
+        if self._file is None:
+            free = shutil.disk_usage(tempfile.gettempdir()).free
+            self._room_on_disk = min(self._room_on_disk, int(free * _SHARE_OF_FREE_SPACE))
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115 (see `close`)
+        if len(data) <= self._room_on_disk:
+            self._offsets[object_id] = self._file.tell()
+            self._room_on_disk -= self._file.write(data)
 
     def take(self, stored: Stored) -> bytes | None:
         """The bytes of a file, if they were kept and still hash to its id."""
+        data = self._in_memory.get(stored.id) or self._read_back(stored)
+        if data is None or len(data) != stored.size:
+            return None
+        return data if self._new_hash(data).hexdigest() == stored.id else None
+
+    def _read_back(self, stored: Stored) -> bytes | None:
         with self._lock:
-            if stored.size > BYTES_IN_MEMORY or (offset := self._offsets.get(stored.id)) is None:
+            if self._file is None or (offset := self._offsets.get(stored.id)) is None:
                 return None
             try:
                 self._file.seek(offset)
-                data = self._file.read(stored.size)
+                return self._file.read(min(stored.size, BYTES_IN_MEMORY))
             except OSError:
-                self._give_up()
+                self._drop_file()
                 return None
-        sound = len(data) == stored.size and self._new_hash(data).hexdigest() == stored.id
-        return data if sound else None
 
     def close(self) -> None:
         with self._lock:
-            self._give_up()
+            self._drop_file()
 
-    def _give_up(self) -> None:
-        # The space goes back at once: the destination may be on the disk that has just filled.
-        self._offsets, self._room = {}, -1
-        with suppress(OSError):
-            self._file.close()
+    def _drop_file(self) -> None:
+        file, self._file, self._offsets, self._room_on_disk = self._file, None, {}, -1
+        if file is not None:
+            with suppress(OSError):
+                file.close()

@@ -46,6 +46,9 @@ class Backend(ABC):
     workers: int
     """How many small requests are worth making at once."""
 
+    remote = False
+    """Whether a read is a request, which costs more than keeping its bytes does."""
+
     @abstractmethod
     def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[Entry]:
         """Every key that starts with `prefix`, in any order.

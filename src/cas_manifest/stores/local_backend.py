@@ -5,7 +5,7 @@ import stat
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.parallel import batched, map_parallel
@@ -143,7 +143,7 @@ class LocalBackend(Backend):
     def stage(self, chunks: Iterable[Chunk], *, durable: bool = False, eager: bool = False) -> str:
         """Write a temporary file inside the store, for `publish` or `discard`. Gives its path.
 
-        With `eager`, the disk starts on each chunk at once, which shortens the sync that follows.
+        With `eager`, it is flushed while it is written, which shortens the sync that follows.
         """
         staged = f"{self._base}{STAGING}{os.urandom(12).hex()}"
         try:
@@ -155,11 +155,10 @@ class LocalBackend(Backend):
             try:
                 if self._file_mode is not None:
                     os.chmod(staged, self._file_mode)
-                if eager:
-                    with closing(flushing(chunks, descriptor)) as paced:
-                        _write_all(descriptor, paced)
-                else:
-                    _write_all(descriptor, chunks)
+                for chunk in flushing(chunks, descriptor) if eager else chunks:
+                    written = os.write(descriptor, chunk)
+                    while written < len(chunk):
+                        written += os.write(descriptor, memoryview(chunk)[written:])
                 if durable:
                     os.fsync(descriptor)
             finally:
@@ -259,10 +258,3 @@ class LocalBackend(Backend):
         leftovers = [entry.key for entry in self.list(STAGING)]
         self._unlink(leftovers)
         return Tidied(len(leftovers))
-
-
-def _write_all(descriptor: int, chunks: Iterable[Chunk]) -> None:
-    for chunk in chunks:
-        written = os.write(descriptor, chunk)
-        while written < len(chunk):
-            written += os.write(descriptor, memoryview(chunk)[written:])

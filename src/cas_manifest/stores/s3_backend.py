@@ -25,6 +25,8 @@ _BEFORE_ALL_OBJECTS = "0"  # sorts after ".cas/", whose pins can be many
 class S3Backend(Backend):
     """Keys under one literal `prefix`, which is empty or ends in `/`."""
 
+    remote = True
+
     def __init__(self, connection: Connection, bucket: str, prefix: str) -> None:
         self.connection = connection
         self.bucket = bucket

@@ -1,9 +1,11 @@
 """Getting written bytes onto the disk."""
 
+import errno
 import os
 import sys
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from cas_manifest.stores.backend import Chunk
 
@@ -34,26 +36,39 @@ def sync_file_system(folder: str) -> None:
         os.sync()
 
 
-def flushing(chunks: Iterable[Chunk], descriptor: int) -> Generator[Chunk, None, None]:
+def flushing(chunks: Iterable[Chunk], descriptor: int) -> Iterator[Chunk]:
     """`chunks`, for a caller that writes them to `descriptor`, with the disk keeping pace.
 
-    A sync afterwards finds little left to do, and the file does not fill the page cache. Close
-    this before the descriptor.
+    A sync afterwards finds little left to do, and the file does not fill the page cache.
     """
     if sys.platform != "linux":
         yield from chunks
         return
+    thread = ThreadPoolExecutor(1)
     under_way: Future[None] | None = None
     unflushed = 0
-    with ThreadPoolExecutor(1) as thread:
+    try:
         for chunk in chunks:
             yield chunk
-            # This starts the writing of dirty pages, and drops those that have been written.
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # starts writing dirty pages, and drops the written ones
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             unflushed += len(chunk)
             if unflushed > _BYTES_PER_FLUSH and (under_way is None or under_way.done()):
                 if under_way:
                     under_way.result()  # a failed write is reported once, so here or never
-                under_way, unflushed = thread.submit(os.fdatasync, descriptor), 0
+                # Its own descriptor, so that a failed or interrupted write need not wait for it.
+                under_way, unflushed = thread.submit(_flush_and_close, os.dup(descriptor)), 0
         if under_way:
             under_way.result()
+    finally:
+        thread.shutdown(wait=False)
+
+
+def _flush_and_close(descriptor: int) -> None:
+    try:
+        os.fdatasync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
