@@ -52,6 +52,19 @@ def copy(source: str, destination: str, count: str) -> None:
     expect(len(report.copied), count)
 
 
+def bare_puts(source: str, bucket: str, prefix: str) -> None:
+    """The requests of an upload alone: no walk, lookup, pin, read or hash."""
+    from obstore.store import S3Store
+
+    from cas_manifest.parallel import map_parallel
+
+    files = {path.relative_to(source): path.read_bytes() for path in Path(source).glob("??/*")}
+    store = S3Store(bucket, prefix=prefix, client_options={"allow_http": True})
+    with timed():
+        map_parallel(lambda key: store.put(str(key), files[key]), files, 64)
+    expect(len(store.list().collect()), len(files))
+
+
 def walk(location: str, count: str) -> None:
     import_module("networkx")
     store, function = cas.open_store(location), cas.walk

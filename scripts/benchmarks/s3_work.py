@@ -79,6 +79,9 @@ class _Shipment:
             "0.4.1": lambda: self._old("upload", self.bench.unique(), self.data, len(self.sample)),
         }
 
+    def bare_puts(self) -> Sample:
+        return call("bare_puts", self.local, self.bucket, self.bench.unique())
+
     def download(self) -> dict[str, Contender]:
         def dvc_fetch() -> Sample:
             project = self.bench.dvc_project(None, self.project / f"{self.data.name}.dvc")
@@ -104,9 +107,8 @@ def copy_small(bench: Bench) -> None:
     with delayed(bench.server.endpoint, 0.020) as distant:
         for how, endpoint in (("direct", bench.server.endpoint), ("at 20 ms", distant)):
             point_boto3_at(endpoint)
-            bench.compare(
-                f"Copy 3,000 x 4 KiB to S3, {how}", shipment.upload(), *targets, inputs=inputs
-            )
+            uploads = shipment.upload() | {"bare puts": shipment.bare_puts}
+            bench.compare(f"Copy 3,000 x 4 KiB to S3, {how}", uploads, *targets, inputs=inputs)
             bench.compare(f"Copy 3,000 x 4 KiB from S3, {how}", shipment.download(), *targets)
     point_boto3_at(bench.server.endpoint)
     bench.compare("Copy again with nothing to move", shipment.again(), targets[0])

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from gc import freeze
 from typing import Annotated, Any
 
 import typer
@@ -114,4 +115,7 @@ def _before_command(
 
 
 def main() -> None:
-    app(prog_name="casm")
+    try:
+        app(prog_name="casm")
+    finally:
+        freeze()  # or the interpreter searches all its objects for cycles on its way out
