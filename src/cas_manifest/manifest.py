@@ -51,8 +51,14 @@ def encode_manifest(title: str, value: dict[str, Any]) -> bytes:
 
 def parse_manifest(data: bytes, digest_length: int = 64) -> Manifest | None:
     """The manifest that `data` holds, or None for a blob. Raises `LimitError` past a limit."""
-    if not _OPENS_AN_OBJECT(data):
-        return None
+    try:
+        return _parse(data, digest_length) if _OPENS_AN_OBJECT(data) else None
+    except MemoryError:
+        pass  # raised outside this block, whose traceback holds all that was parsed
+    raise too_large_for_memory(len(data))
+
+
+def _parse(data: bytes, digest_length: int) -> Manifest | None:
     try:
         document = _DECODER.decode(data.decode())
     except (json.JSONDecodeError, UnicodeDecodeError):
@@ -159,6 +165,14 @@ def check_size(size: int) -> None:
             f"The manifest has {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
             "Keep bulk data in a blob, or split the manifest."
         )
+
+
+def too_large_for_memory(size: int) -> LimitError:
+    """The error for a manifest within the limits that this process has no room for."""
+    return LimitError(
+        f"There is not enough memory for a manifest of {size:,} bytes, which can take ten times "
+        "that to read. Give this process more memory, or split the manifest."
+    )
 
 
 def too_deep() -> LimitError:

@@ -28,7 +28,9 @@ from cas_manifest.graph import index
 from cas_manifest.graph.index import index_path
 from tests.support.artifacts import NO_GRACE, blob, closure_of, flip_a_byte, ids_in, item, overwrite
 from tests.support.command import CASM
+from tests.support.faults import days_pass
 from tests.support.histories import build_history, counting_reads, plans
+from tests.support.memory_backend import memory_store
 
 
 def truncate(path):
@@ -258,10 +260,17 @@ def test_a_large_manifest_that_passed_for_a_blob_is_read_again_once_mended(store
     assert set(impact(store, data)) == {data, user}
 
 
+def test_a_repair_within_one_tick_of_the_stores_clock_is_seen(monkeypatch):
+    store = memory_store()
+    monkeypatch.setattr(store.backend, "now", lambda: 1_700_000_000.0)
+    test_a_large_manifest_that_passed_for_a_blob_is_read_again_once_mended(store)
+
+
 def test_large_blobs_are_read_once_and_watched_only_if_no_blob_ref_vouches(local):
     whole, cut, _ = (blob(local, letter * 100_000) for letter in (b"a", b"b", b"c"))
     item(local, "files", BlobRef(whole, 100_000), BlobRef(cut, 100_000))
     overwrite(local, cut, b"b" * 70_000)
+    days_pass(local, 1)
     find(local)
     with closing(sqlite3.connect(index_path(local))) as database:
         watched = {key.hex() for (key,) in database.execute("SELECT id FROM watched")}

@@ -1,8 +1,12 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from cas_manifest import (
     BUILTINS,
     Directory,
+    File,
     Json,
     Ref,
     Registerable,
@@ -18,8 +22,9 @@ from cas_manifest import (
     walk,
     why,
 )
-from cas_manifest.errors import InvalidInputError, OmittedError
-from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in
+from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, OmittedError
+from support.fault_proxy import DENIED
+from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in, item
 from tests.support.command import casm, casm_json
 from tests.support.histories import ran
 
@@ -153,3 +158,136 @@ def test_any_top_level_field_can_be_left_out_by_the_command(store, make_store):
     assert ids_in(target) == {address.id, weights, nested}
     casm("verify", store=target)
     assert store.location in casm("cat", data, store=target, code=1).stderr
+
+
+def records_in(store):
+    keys = [entry.key for entry in store.backend.list(".cas/omitted/")]
+    return [json.loads(store.backend.read(key).data) for key in keys]
+
+
+def fill_by_copy_on_an_executor(source, thin, folder):
+    with ThreadPoolExecutor(2) as executor:
+        copy_closure(source, thin, "raw", executor=executor)
+
+
+def fill_and_then_fail(source, thin, folder):
+    with pytest.raises(ZeroDivisionError), thin.writing():
+        blob(thin, ROWS), 1 / 0
+
+
+def fill_by_repair(source, thin, folder):
+    thin.backend.write(thin.layout.key(id_of(ROWS)), [b"torn"], 4)
+    assert verify(thin, repair_from=source).repaired == {id_of(ROWS)}
+
+
+def fill_as_a_killed_writer_and_collect(source, thin, folder):
+    thin.backend.write(thin.layout.key(id_of(ROWS)), [ROWS], len(ROWS))
+    collect_garbage(thin)
+
+
+def fill_as_a_killed_writer_and_again(source, thin, folder):
+    thin.backend.write(thin.layout.key(id_of(ROWS)), [ROWS], len(ROWS))
+    blob(thin, ROWS)
+
+
+FILLS = {
+    "put": lambda source, thin, folder: blob(thin, ROWS, "csv"),
+    "file": lambda source, thin, folder: File.dump(folder / "rows.csv", thin),
+    "folder": lambda source, thin, folder: Directory.dump(folder, thin),
+    "executor": fill_by_copy_on_an_executor,
+    "failure": fill_and_then_fail,
+    "repair": fill_by_repair,
+    "gc": fill_as_a_killed_writer_and_collect,
+    "again": fill_as_a_killed_writer_and_again,
+}
+
+
+@pytest.mark.parametrize("fill", FILLS)
+def test_however_a_blob_is_filled_in_its_loss_is_a_loss(source, store, make_store, tmp_path, fill):
+    copy_closure(source, store, "model", without=["inputs"])
+    FILLS[fill](source, store, tmp_path / "raw")
+    store.delete(id_of(ROWS))
+    report = verify(store)
+    assert (report.missing, len(report.omitted)) == ({id_of(ROWS)}, 1)
+    with pytest.raises(MissingObjectError):
+        item(store, "a new Ref", id_of(ROWS))
+    with pytest.raises(MissingObjectError):
+        copy_closure(store, make_store(), "model")
+    assert verify(store, repair_from=source).repaired == {id_of(ROWS)}
+
+
+@pytest.mark.parametrize("needed_by", ["the same manifest", "another manifest", "a lost manifest"])
+def test_a_thin_copy_does_not_turn_a_loss_into_an_omission(source, store, needed_by, caplog):
+    if needed_by == "another manifest":
+        Tags(store)["backup"] = item(store, "backup", blob(store, ROWS))
+    else:
+        copy_closure(source, store, "raw")
+    store.delete(id_of(ROWS))
+    if needed_by == "a lost manifest":
+        store.delete(Tags(store)["raw"])
+    plan = copy_closure(source, store, "model", without=["inputs"], dry_run=True)
+    with ThreadPoolExecutor(1) as executor:
+        report = copy_closure(source, store, "model", without=["inputs"], executor=executor)
+    assert plan.missing == report.missing == verify(store).missing == {id_of(ROWS)}
+    assert id_of(ROWS) not in report.omitted and "has lost 1 blob" in caplog.text
+
+
+def test_filling_in_needs_no_right_to_delete(source, watched):
+    store = watched.store
+    copy_closure(source, store, "model", without=["inputs"])
+    watched.rule = lambda sent: DENIED if sent.method in ("DELETE", "POST") else None
+    copy_closure(source, store, "model")
+    assert [record["ids"] for record in records_in(store)] == [[]]
+
+
+def test_reading_what_is_present_looks_at_no_record(source, watched):
+    copy_closure(source, watched.store, "model", without=["inputs"])
+    requests = watched.during(lambda: opened(watched.store, "model"))
+    assert requests and not [each for each in requests if "omitted" in each.target]
+
+
+def test_a_blob_that_arrives_just_before_its_record_is_not_left_on_it(source, store):
+    def put_then_write(key, chunks, size):
+        if key.startswith(".cas/omitted/"):
+            write(store.layout.key(id_of(ROWS)), [ROWS], len(ROWS))
+        write(key, chunks, size)
+
+    write, store.backend.write = store.backend.write, put_then_write
+    copy_closure(source, store, "model", without=["inputs"])
+    store.delete(id_of(ROWS))
+    assert verify(store).missing == {id_of(ROWS)}
+
+
+def test_writers_that_fill_in_one_record_at_once_all_end_their_part(local, store):
+    contents = [b"part %d" % number for number in range(8)]
+    Tags(local)["model"] = item(local, "model", *(blob(local, each) for each in contents))
+    copy_closure(local, store, "model", without=["parts"])
+    with ThreadPoolExecutor(7) as threads:
+        list(threads.map(lambda data: blob(store, data), contents[1:]))
+    assert [record["ids"] for record in records_in(store)] == [[id_of(contents[0])]]
+
+
+def test_gc_folds_the_records_and_drops_what_nothing_refers_to(local, store):
+    for name in "abcd":
+        Tags(local)[name] = item(local, name, blob(local, name.encode()))
+        copy_closure(local, store, name, without=["parts"])
+    del Tags(store)["a"]
+    blob(store, b"b")
+    collect_garbage(store, grace=NO_GRACE)
+    [record] = records_in(store)
+    assert record["ids"] == sorted(map(id_of, (b"c", b"d")))
+    assert (record["from"], record["reason"]) == (local.location, "omitted")
+    with pytest.raises(OmittedError, match=f"{record['by']}, {record['time'][:10]}"):
+        store.open(id_of(b"c"))
+    with pytest.raises(MissingObjectError, match="not in"):
+        item(store, "a new Ref", id_of(b"a"))
+
+
+@pytest.mark.parametrize("data", [b"", b'{"from": "x", "reason": "new", "ids": []}', b"[1]"])
+def test_a_damaged_record_excuses_nothing_and_stops_no_put(source, store, data):
+    copy_closure(source, store, "model", without=["inputs"])
+    [entry] = store.backend.list(".cas/omitted/")
+    store.backend.write(entry.key, [data], len(data))
+    assert blob(store, b"other") in store
+    with pytest.raises(FormatError, match=entry.key):
+        verify(store)

@@ -1,16 +1,35 @@
 """Past a limit there is a clear refusal, in bounded memory, and gc deletes nothing."""
 
+import resource
+import subprocess
 import tracemalloc
 from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
-from cas_manifest import BlobRef, Registerable, Registry, Tags, collect_garbage, manifest, walk
+from cas_manifest import (
+    BlobRef,
+    File,
+    Registerable,
+    Registry,
+    Tags,
+    collect_garbage,
+    copy_closure,
+    du,
+    find,
+    impact,
+    manifest,
+    record_run,
+    verify,
+    walk,
+    why,
+)
 from cas_manifest.errors import CasError, LimitError, UnsafeCollectionError
 from cas_manifest.manifest import MAX_MANIFEST_BYTES, MAX_NESTING
 from cas_manifest.stores.tag_names import MAX_TAG_CHARACTERS
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item
+from tests.support.command import CASM
 
 
 class Anything(Registerable):
@@ -102,3 +121,64 @@ def test_a_tag_name_past_the_limit_is_refused_in_few_words(local):
         with in_little_memory(), pytest.raises(CasError) as raised:
             action(name)
         assert len(str(raised.value)) < 1000
+
+
+LOOKALIKES = {
+    "large": lambda: b'{"value": {"rows": [' + b"{}, " * 2_000_000 + b"{}]}}",
+    "with a class": lambda: b'{"class": "a", "value": {"rows": [' + b"{}, " * 2_000_000 + b"{}]}}",
+    "deep": lambda: b'{"class": "a", "value": {"a": ' + b"[" * 5000 + b"]" * 5000 + b"}}",
+}
+
+
+@pytest.mark.parametrize("limit", [100_000, MAX_MANIFEST_BYTES])
+@pytest.mark.parametrize("shape", LOOKALIKES)
+def test_a_file_that_opens_like_a_manifest_is_not_parsed(
+    local, make_store, tmp_path, monkeypatch, shape, limit
+):
+    monkeypatch.setattr(manifest, "MAX_MANIFEST_BYTES", limit)
+    (tmp_path / "data.json").write_bytes(LOOKALIKES[shape]())
+    Tags(local)["other"] = item(local, "other")
+    Tags(local)["data"] = file = File.dump(tmp_path / "data.json", local)
+    [data] = set(walk(local, "data")) - {file.id}
+    with in_little_memory():
+        assert not collect_garbage(local).garbage
+        assert verify(local).ok and not du(local).missing
+        assert find(local, "blob").ids == [data]
+        assert (impact(local, data).graph["unreadable"], why(local, data).tags) == ([], ["data"])
+        copy_closure(local, make_store(), "data")
+        del Tags(local)["data"]
+        assert not collect_garbage(local).garbage
+        assert collect_garbage(local, grace=NO_GRACE).garbage == {file.id, data}
+
+
+def test_a_large_manifest_that_is_also_saved_as_a_file_keeps_its_closure(store):
+    leaf, inner = blob(store, b"leaf"), item(store, "inner", deep := blob(store, b"deep"))
+    large = item(store, "x" * 100_000, BlobRef(leaf, 4), inner)
+    Tags(store)["file"] = item(store, "file", BlobRef(large, store.locate(large).size))
+    assert large not in impact(store, deep)
+    with record_run(store, "step") as run:
+        run.use("input", large)
+        assert not collect_garbage(store, grace=NO_GRACE).garbage
+    assert large in impact(store, deep)  # the Run's plain Ref has made it a manifest
+
+
+def test_a_tag_makes_a_manifest_of_what_the_index_took_for_a_file(local):
+    large = item(local, "x" * 100_000, leaf := blob(local, b"leaf"))
+    item(local, "file", BlobRef(large, local.locate(large).size))
+    assert set(impact(local, leaf)) == {leaf}
+    Tags(local)["model"] = large
+    assert impact(local, leaf).graph["tags"] == ["model"]
+
+
+def test_a_legal_manifest_that_does_not_fit_in_memory_is_a_clear_error(local):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (300 * 2**20,) * 2)
+
+    leaf = blob(local, b"leaf")
+    Tags(local)["model"] = blob(local, manifest_with(leaf, b"{}, " * 8_000_000 + b"{}"))
+    for words in (["show", "model"], ["gc", "--yes", "--grace", "0"], ["verify"]):
+        command = [*CASM, "--store", local.location, *words]
+        done = subprocess.run(command, preexec_fn=cap, capture_output=True, text=True)
+        assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+        assert "not enough memory for a manifest" in done.stdout + done.stderr
+    assert leaf in local

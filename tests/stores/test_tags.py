@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cas_manifest import Ref, Tags, walk
+from cas_manifest import Ref, Tags, du, find, impact, verify, walk
 from cas_manifest.errors import (
     AmbiguousNameError,
     InvalidInputError,
@@ -11,7 +11,8 @@ from cas_manifest.errors import (
     TagConflictError,
     UnknownNameError,
 )
-from tests.support.artifacts import blob, id_of
+from tests.support.artifacts import blob, id_of, item
+from tests.support.command import casm
 
 
 def test_tags_are_a_mutable_mapping(fs):
@@ -79,3 +80,17 @@ def test_a_prefix_must_be_long_enough_unique_and_no_tag(store):
     Tags(store)[first[:20]] = first
     with pytest.raises(AmbiguousNameError, match="both a tag"):
         walk(store, first[:20])
+
+
+def test_one_bad_tag_hides_no_others_and_is_never_passed_over_in_silence(store, caplog):
+    Tags(store)["good"] = good = item(store, "good")
+    store.backend.write(".cas/tags/bad", [b"{"], 1)
+    assert dict(Tags(store)) == {"good": Ref(good)}
+    assert ".cas/tags/bad" in caplog.text
+    assert find(store)[0].tags == impact(store, good).graph["tags"] == list(du(store).tags)
+    assert walk(store, "good").nodes[good]["tags"] == ["good"]
+    report = verify(store)
+    assert (report.ok, report.checked, list(report.bad_tags)) == (False, 1, [".cas/tags/bad"])
+    listed = casm("tag", store=store, code=1)
+    assert good in listed.stdout and ".cas/tags/bad" in listed.stderr
+    assert "1 bad tag" in casm("verify", store=store, code=1).stdout

@@ -33,7 +33,7 @@ def copy(
         bool, typer.Option("--create", help="Create the destination store if there is none.")
     ] = False,
     force: Annotated[
-        bool, typer.Option("--force", "-f", help="Replace a tag that has diverged there.")
+        bool, typer.Option("--force", "-f", help="Overrule a change to the tag there.")
     ] = False,
     dry_run: DryRunOption = False,
     store: StoreOption = None,
@@ -78,4 +78,5 @@ def copy(
     if report.omitted:
         say(f"{'Would leave' if dry_run else 'Left'} out {counted(len(report.omitted), 'blob')}.")
     for name, target in report.tags.items():
-        say(f"{name} -> {target}")
+        old = report.replaced.get(name)
+        say(f"{name} -> {target}{f' (was {old})' if old else ''}")

@@ -10,7 +10,6 @@ from cas_manifest.errors import InvalidInputError, UnknownNameError, UnsafeColle
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.names import resolve
-from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.tag_files import read_tags
 from cas_manifest.text import counted
 
@@ -46,7 +45,7 @@ def read_keep_file(store: Store, path: str) -> list[str]:
     named = dict(enumerate(map_parallel(understand, lines, store.backend.workers), 1))
     ids = dict.fromkeys(filter(None, named.values()))
     if absent := ids.keys() - store.objects.find(ids).keys():
-        absent -= Omissions(store.backend).origins.keys()
+        absent -= store.objects.absences.read().keys()
         for number, each in named.items():
             if each in absent:
                 problems[number] = f"Object {each} is not in {store.location}."

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
-from cas_manifest.cli.output import say, say_json, say_table
+from cas_manifest.cli.output import say, say_json, say_table, warn
 
 if TYPE_CHECKING:
+    from cas_manifest.stores.base import Store
     from cas_manifest.stores.tags import Tags
 
 
@@ -48,7 +49,7 @@ def tag(
     fs = open_location(store)
     tags = Tags(fs)
     if name is None:
-        _list(tags, as_json)
+        _list(fs, as_json)
     elif log:
         _log(tags, name, as_json)
     elif not changing:
@@ -66,9 +67,15 @@ def tag(
         say_json({"tag": name, "id": new}) if as_json else say(done)
 
 
-def _list(tags: "Tags", as_json: bool) -> None:
-    ids = {name: ref.hash_str for name, ref in tags.items()}
+def _list(fs: "Store", as_json: bool) -> None:
+    from cas_manifest.stores.tag_files import survey_tags
+
+    ids, errors = survey_tags(fs)
     say_json(ids) if as_json else say_table(("TAG", "ID"), ids.items())
+    for key in sorted(errors):
+        warn(f"Error: {errors[key]}")
+    if errors:
+        raise typer.Exit(1)
 
 
 def _log(tags: "Tags", name: str, as_json: bool) -> None:

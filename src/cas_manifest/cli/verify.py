@@ -44,7 +44,11 @@ def verify(
             say(f"missing   {each}")
         for each in sorted(report.corrupt):
             say(f"corrupt   {report.reasons[each]}")
+        for key in sorted(report.bad_tags):
+            say(f"bad tag   {report.bad_tags[key]}")
         damage = f"{len(report.missing):,} missing, {len(report.corrupt):,} corrupt"
+        if report.bad_tags:
+            damage += f", {counted(len(report.bad_tags), 'bad tag')}"
         thin = f" Thin copies left out {len(report.omitted):,}." if report.omitted else ""
         verdict = "all sound" if report.ok else damage
         say(f"Checked {counted(report.checked, 'object')}: {verdict}.{thin}")

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from cas_manifest.errors import CasError
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.ids import short
 from cas_manifest.stores.names import Resolved
@@ -26,7 +25,7 @@ class Closure:
     def require_readable(self, *, allow_missing: bool = False) -> None:
         """Raise for an unreadable or missing object, with the path from its root."""
         for each in self.of_kind("unreadable", *(() if allow_missing else ("missing",))):
-            error: CasError = self.reader.errors.get(each) or self.reader.omissions.absence(each)
+            error = self.reader.error(each)
             raise type(error)(f"{error} It is reached by: {self.describe_path(each)}.")
 
     def describe_path(self, target: str) -> str:

@@ -37,7 +37,7 @@ def diff(fs: HashFS, a: Name, b: Name, *, progress: ProgressCallback | None = No
     ids = resolve(store, a).id, resolve(store, b).id
     for each in ids:
         if comparison.node(each).kind == "missing":
-            raise reader.omissions.absence(each)
+            raise reader.error(each)
     comparison.run(_Pair(*ids, "data", "", "", False))
     return DiffReport(tuple(comparison.found))
 

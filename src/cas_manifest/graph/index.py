@@ -5,11 +5,14 @@ keeps a fingerprint of each shard's names, and looks closer only where that has 
 
 A large object is judged by its head alone, so it may be a damaged manifest that is repaired later.
 Unless a BlobRef vouches for it, it is `watched`, and is read again when its files have changed.
+A large file that only opens like a manifest stays `unparsed` until a tag or a plain Ref names it.
 """
 
 import hashlib
+import math
 import os
 import sqlite3
+import time
 from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -25,10 +28,11 @@ from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.cache import user_cache_folder
+from cas_manifest.stores.tag_files import survey_tags
 from cas_manifest.stores.waiting import log
 from cas_manifest.text import counted
 
-_SCHEMA_VERSION = 2
+_SCHEMA_VERSION = 3
 _SCHEMA = """
 CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
 CREATE TABLE objects (
@@ -38,8 +42,10 @@ CREATE TABLE edges (
     child BLOB, parent INTEGER, opaque INTEGER, PRIMARY KEY (child, parent, opaque)
 ) WITHOUT ROWID;
 CREATE TABLE watched (id BLOB PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
+CREATE TABLE unparsed (id BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _IDS_PER_READ = 2000
+_SECONDS_PER_TICK = 2.0  # S3 keeps times in whole seconds, and FAT in twos
 
 
 def index_path(store: Store) -> Path:
@@ -130,7 +136,7 @@ def open_index(store: Store, progress: ProgressCallback | None = None) -> Iterat
     path = index_path(store)
     with closing(index_file.open_sound(path) or _empty()) as saved:
         changes = list(_changes(store, saved))
-        if not changes:
+        if not changes and next(_to_parse(store, saved), None) is None:
             yield Index(store, saved, {})
             return
         with closing(sqlite3.connect(":memory:")) as database:
@@ -187,13 +193,29 @@ def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]
     now, shards = _stamps(store, before), dict[str, set[str]]()
     for each, stamp in before.items():
         if stamp is None or now.get(each) != stamp:
-            shards.setdefault(each[: store.layout.depth * store.layout.width], set()).add(each)
+            shards.setdefault(_shard(store, each), set()).add(each)
     return shards
 
 
-def _stamps(store: Store, ids: Iterable[str]) -> dict[str, str]:
-    found = store.objects.find(ids, every=True)
-    return {each: repr([stored[1:] for stored in files]) for each, files in found.items()}
+def _shard(store: Store, object_id: str) -> str:
+    return object_id[: store.layout.depth * store.layout.width]
+
+
+def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[str, str]:
+    """What changes when a file is rewritten, for the objects that were last written `before`."""
+    return {
+        each: repr([stored[1:] for stored in files])
+        for each, files in store.objects.find(ids, every=True).items()
+        if all(stored.modified < before for stored in files)
+    }
+
+
+def _to_parse(store: Store, database: sqlite3.Connection) -> Iterator[str]:
+    """The unparsed objects that are more than someone's file, judged in turn, smallest first."""
+    rows = database.execute("SELECT id FROM unparsed JOIN objects USING (id) ORDER BY size")
+    ids = [key.hex() for (key,) in rows]
+    index, tagged = Index(store, database, {}), set(survey_tags(store)[0].values() if ids else ())
+    return (each for each in ids if not index.is_opaque(each, tagged))
 
 
 def _apply(
@@ -225,28 +247,47 @@ def _apply(
     new = sorted(each for change in changes for each in change.new)
     reader = Reader(store, visit=keep, meter=Meter(progress, "Indexing", len(new)))
     unread: set[str] = set()
+    started = time.monotonic()
+
+    def add(nodes: dict[str, Node]) -> None:
+        for each, node in nodes.items():
+            if node.size is None:
+                unread.add(each)
+            else:
+                _add(database, each, node, manifests.pop(each, None))
+
     for batch in batched(new, _IDS_PER_READ):
-        nodes = reader.read(batch)
+        nodes = reader.read(batch, cautious=True)
         with database:
-            for each, node in nodes.items():
-                if node.size is None:
-                    unread.add(each)
-                else:
-                    _add(database, each, node, manifests.pop(each, None))
+            add(nodes)
+    again = True
+    while again:  # a manifest that is parsed now may hold a plain Ref to one that was passed over
+        again = False
+        for each in _to_parse(store, database):
+            nodes, again = reader.read([each]), True
+            with database:
+                database.execute("DELETE FROM objects WHERE id = ?", [_key(each)])
+                database.execute("DELETE FROM unparsed WHERE id = ?", [_key(each)])
+                add(nodes)
+                if each in unread:
+                    database.execute("REPLACE INTO shards VALUES (?, NULL)", [_shard(store, each)])
     with database:
         database.executemany(
             "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
             ((_key(each), size) for each, size in vouched),
         )
         rows = database.execute("SELECT id FROM watched WHERE stamp IS NULL").fetchall()
-        stamps = _stamps(store, (key.hex() for (key,) in rows))
+        # A file from the tick in which it was read could change again and keep its time.
+        settled = store.backend.now() - (time.monotonic() - started) if rows else 0.0
+        stamps = _stamps(store, (key.hex() for (key,) in rows), settled - _SECONDS_PER_TICK)
         database.executemany(
             "REPLACE INTO watched VALUES (?, ?)", ((_key(each), stamps[each]) for each in stamps)
         )
-        for shard, fingerprint, added, _ in changes:
+        incomplete = {_shard(store, each) for each in unread}
+        for shard, fingerprint, _, _ in changes:
             if fingerprint is None:
                 database.execute("DELETE FROM shards WHERE shard = ?", [shard])
-            elif unread.isdisjoint(added):
+            elif shard not in incomplete:
                 database.execute("REPLACE INTO shards VALUES (?, ?)", [shard, fingerprint])
     return reader.errors
 
@@ -259,15 +300,17 @@ def _add(database: sqlite3.Connection, object_id: str, node: Node, data: bytes |
     edges = [(_key(child), number, False) for child in node.refs]
     edges += [(_key(child), number, True) for child in node.blobs]
     database.executemany("INSERT OR IGNORE INTO edges VALUES (?, ?, ?)", edges)
-    if data is None and (node.size or 0) > HEAD_BYTES:
+    if node.kind == "unparsed":
+        database.execute("REPLACE INTO unparsed VALUES (?)", [_key(object_id)])
+    elif data is None and (node.size or 0) > HEAD_BYTES:
         database.execute("REPLACE INTO watched VALUES (?, NULL)", [_key(object_id)])
 
 
 def _forget(database: sqlite3.Connection, ids: Collection[str]) -> None:
     if ids:
         keys = [[_key(each)] for each in ids]
-        database.executemany("DELETE FROM objects WHERE id = ?", keys)
-        database.executemany("DELETE FROM watched WHERE id = ?", keys)
+        for table in ("objects", "watched", "unparsed"):
+            database.executemany(f"DELETE FROM {table} WHERE id = ?", keys)
         database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")
 
 

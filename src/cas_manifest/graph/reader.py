@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from cas_manifest.errors import (
@@ -21,18 +21,18 @@ from cas_manifest.manifest import (
     check_size,
     opens_like_manifest,
     parse_manifest,
+    too_large_for_memory,
 )
 from cas_manifest.parallel import batched, map_parallel
 from cas_manifest.progress import SILENT, Meter
-from cas_manifest.stores.backend import Content
+from cas_manifest.stores.absences import Absence
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.hashing import corrupt
 from cas_manifest.stores.objects import Files, Stored
-from cas_manifest.stores.omitted import Omissions
 
 _IDS_PER_BATCH = 5000
 
-Kind = Literal["manifest", "blob", "missing", "omitted", "unreadable"]
+Kind = Literal["manifest", "blob", "missing", "omitted", "unreadable", "unparsed"]
 
 
 class Node(NamedTuple):
@@ -84,29 +84,37 @@ class Reader:
         self._layout = store.layout
         self.listing = {} if listing is None else listing
         self._keep_manifests = keep_manifests
-        self._known: dict[str, Node] | None = {} if remember else None
+        self.known: dict[str, Node] = {}
+        self._remember = remember
         self._visit = visit
         self._meter = meter
 
     @cached_property
-    def omissions(self) -> Omissions:
-        return Omissions(self.store.backend)
+    def absences(self) -> dict[str, Absence]:
+        return self._objects.absences.read()
 
-    def forget_omissions(self) -> None:
-        """Read the record of thin copies afresh when it is next needed."""
-        vars(self).pop("omissions", None)
+    def forget_absences(self) -> None:
+        """Read the record of absence afresh when it is next needed."""
+        vars(self).pop("absences", None)
 
-    def read(self, ids: Collection[str]) -> dict[str, Node]:
-        """A node for each of `ids`."""
-        known, nodes = self._known, {}
+    def error(self, object_id: str) -> CasError:
+        """Why an object that was asked for is unreadable or absent."""
+        return self.errors.get(object_id) or self._objects.absences.error(object_id)
+
+    def read(self, ids: Collection[str], *, cautious: bool = False) -> dict[str, Node]:
+        """A node for each of `ids`.
+
+        If `cautious`, a would-be manifest that is large or past a limit is left `unparsed`.
+        """
+        known, nodes = self.known, {}
         if known:
             nodes = {each: known[each] for each in ids if each in known}
             ids = [each for each in ids if each not in nodes]
         for batch in batched(ids, _IDS_PER_BATCH):
             with cycle_collector_paused():
-                found = self._read_batch(batch)
-            if known is not None:
-                known.update((each, node) for each, node in found.items() if node.size is not None)
+                found = self._read_batch(batch, cautious)
+            if self._remember:
+                known.update(each for each in found.items() if each[1].kind in ("manifest", "blob"))
             nodes.update(found)
             self._meter.add(len(batch))
         return nodes
@@ -120,39 +128,43 @@ class Reader:
             for each in ids
         }
 
-    def _read_batch(self, ids: list[str]) -> dict[str, Node]:
+    def _read_batch(self, ids: list[str], cautious: bool) -> dict[str, Node]:
         # A manifest has no extension, so most reads need no lookup first.
         workers = self._objects.backend.workers
-        guesses = map_parallel(self._read_likely_file, ids, workers)
+        guesses = map_parallel(partial(self._read_likely_file, cautious), ids, workers)
         nodes = {each: node for each, node in zip(ids, guesses, strict=True) if node is not None}
         if len(nodes) < len(ids):
             found = self._objects.find(each for each in ids if each not in nodes)
             files = [stored[0] for stored in found.values()]
-            read = map_parallel(lambda each: self._read(each.id, each.extension), files, workers)
+            read = map_parallel(lambda each: self._read(*each[:2], cautious), files, workers)
             nodes |= {each.id: node for each, node in zip(files, read, strict=True) if node}
             return {each: nodes.get(each) or self.absent(each) for each in ids}
         return nodes
 
     def absent(self, object_id: str) -> Node:
-        return OMITTED if object_id in self.omissions.origins else MISSING
+        return OMITTED if object_id in self.absences else MISSING
 
-    def _read_likely_file(self, object_id: str) -> Node | None:
+    def _read_likely_file(self, cautious: bool, object_id: str) -> Node | None:
         if files := self.listing.get(object_id):
-            return self._read(object_id, files[0].extension)
+            return self._read(object_id, files[0].extension, cautious)
         if len(object_id) == self._layout.digest_length and is_hex(object_id):
-            return self._read(object_id, "")
+            return self._read(object_id, "", cautious)
         return None
 
-    def _read(self, object_id: str, extension: str) -> Node | None:
+    def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
         try:
             head = self._objects.backend.read(self._layout.key(object_id, extension), HEAD_BYTES)
             if head is None:
                 return None
-            if head.size > HEAD_BYTES:
-                data = self._rest(Stored(object_id, extension, head.size), head)
-                if data is None:
-                    return Node("blob", None, head.size)
-            elif self._layout.new_hash(data := head.data).hexdigest() != object_id:
+            data, size = head.data, head.size
+            if size > HEAD_BYTES:
+                stored = Stored(object_id, extension, size)
+                if not opens_like_manifest(data):
+                    return self._large_blob(stored, data)
+                if cautious:
+                    return Node("unparsed", None, size)
+                data = self._whole(stored)
+            elif self._layout.new_hash(data).hexdigest() != object_id:
                 raise corrupt(object_id, self.store.location)
             manifest = parse_manifest(data, self._layout.digest_length)
         except MissingObjectError:
@@ -160,6 +172,8 @@ class Reader:
         except UnreachableError:
             raise
         except LimitError as error:
+            if cautious:
+                return Node("unparsed", None, size)
             self.errors[object_id] = LimitError(f"Object {object_id} cannot be read. {error}")
             return UNREADABLE
         except (IntegrityError, StoreError) as error:
@@ -177,23 +191,24 @@ class Reader:
         title = sys.intern(manifest.title)
         return Node("manifest", title, len(data), tuple(refs), tuple(blobs), kept)
 
-    def _rest(self, stored: Stored, head: Content) -> bytes | None:
-        """All of a large object, or None if its head shows that it is a blob."""
-        if opens_like_manifest(head.data):
-            check_size(stored.size)
+    def _whole(self, stored: Stored) -> bytes:
+        check_size(stored.size)
+        try:
             return b"".join(self._objects.chunks(stored))
-        if not head.data.strip(b"\0"):  # what a crash leaves of an unsynced file
+        except MemoryError:
+            raise too_large_for_memory(stored.size) from None
+
+    def _large_blob(self, stored: Stored, head: bytes) -> Node:
+        if not head.strip(b"\0"):  # what a crash leaves of an unsynced file
             for _ in self._objects.chunks(stored):
                 pass
-        return None
+        return Node("blob", None, stored.size)
 
 
 def read_node(store: Store, object_id: str) -> Node:
     """One blob, or one manifest with its fields. Raises if the object is absent or unreadable."""
     reader = Reader(store, keep_manifests=True)
     node = reader.read([object_id])[object_id]
-    if node.kind == "unreadable":
-        raise reader.errors[object_id]
     if node.size is None:
-        raise reader.omissions.absence(object_id)
+        raise reader.error(object_id)
     return node

@@ -18,7 +18,6 @@ from cas_manifest.stores.hashing import Hashed
 from cas_manifest.stores.ingest import read_source
 from cas_manifest.stores.names import Name, resolve
 from cas_manifest.stores.objects import Stored
-from cas_manifest.stores.omitted import Omissions
 
 Subject = Name | os.PathLike[str]
 
@@ -45,7 +44,7 @@ def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
             f"Nothing in {store.location} has the content of {os.fspath(subject)} ({object_id}). "
             f"{rule}"
         )
-    return Omissions(store.backend).absence(object_id)
+    return store.objects.absences.error(object_id)
 
 
 def _id_of_path(store: Store, path: str, progress: ProgressCallback | None) -> str:

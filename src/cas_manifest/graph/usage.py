@@ -15,7 +15,7 @@ from cas_manifest.reports import Report, Table
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Resolved, flattened
 from cas_manifest.stores.pins import PinReader
-from cas_manifest.stores.tag_files import read_tags
+from cas_manifest.stores.tag_files import readable_tags
 from cas_manifest.text import format_bytes
 
 
@@ -59,7 +59,7 @@ def du(
     pins = PinReader(store.backend)
     pins.expire(store.backend.now(), math.inf)
     pinned = pins.read()
-    targets = read_tags(store)
+    targets = readable_tags(store)
     asked: list[str] = flattened(tags)
     for name in asked:
         if not isinstance(name, str) or name not in targets:

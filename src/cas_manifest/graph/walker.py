@@ -14,7 +14,7 @@ from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, resolve_all
-from cas_manifest.stores.tag_files import read_tags
+from cas_manifest.stores.tag_files import readable_tags
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -41,14 +41,14 @@ def trace(
     closure.require_readable(allow_missing=True)
     for root in closure.roots:
         if root.tag is None and closure.nodes[root.id].kind == "missing":
-            raise reader.omissions.absence(root.id)
+            raise reader.error(root.id)
     return closure
 
 
 def tags_by_id(store: Store) -> dict[str, list[str]]:
     """The names of the tags on each tagged object, sorted."""
     tags = defaultdict(list)
-    for name, target in read_tags(store).items():
+    for name, target in readable_tags(store).items():
         tags[target].append(name)
     return dict(tags)
 

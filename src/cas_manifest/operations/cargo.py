@@ -10,6 +10,7 @@ from cas_manifest.manifest import Manifest, find_links
 from cas_manifest.operations.spool import Spool
 from cas_manifest.parallel import batched
 from cas_manifest.progress import Meter, ProgressCallback
+from cas_manifest.stores.absences import Absence
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.names import Resolved
 from cas_manifest.stores.objects import Files, Stored, holds
@@ -43,11 +44,13 @@ class Cargo:
         self.closure.require_readable()
         for root in roots:
             if root.id not in self._files:
-                raise reader.omissions.absence(root.id)
+                raise reader.error(root.id)
         self._check_field_names()
-        self.left_at = dict.fromkeys(self._unwanted(self.closure), origin.location)
+        self.left_out = dict.fromkeys(
+            self._unwanted(self.closure), Absence.omitted_now(origin.location)
+        )
         for each in self.closure.of_kind("omitted"):
-            self.left_at[each] = reader.omissions.origins[each]
+            self.left_out[each] = reader.absences[each]
 
     def _visit(self, object_id: str, data: bytes, manifest: Manifest | None) -> None:
         if self._spool:
@@ -87,12 +90,12 @@ class Cargo:
         for batch in batched(sorted(self.closure.nodes), _IDS_PER_SLICE):
             found = find(batch)
             for each in batch:
-                files = () if each in self.left_at else self._files.pop(each)
+                files = () if each in self.left_out else self._files.pop(each)
                 if lacking := tuple(stored for stored in files if not holds(found, stored)):
                     self.lacking[each] = files if lacking == files else lacking
                 elif each in found:
                     self.present.append(each)
-                    self.left_at.pop(each, None)
+                    self.left_out.pop(each, None)
 
     def children_first(self) -> Iterator[list[Stored]]:
         """The lacking files, in layers that depend only on earlier ones."""

@@ -4,24 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import FormatError, InvalidInputError, TagConflictError
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.operations.cargo import Cargo
+from cas_manifest.operations.losses import find_losses
 from cas_manifest.operations.spool import Spool
 from cas_manifest.operations.transfer import transfer, transfer_on
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, resolve_all
-from cas_manifest.stores.omitted import Omissions
-from cas_manifest.stores.tag_files import read_tag
-from cas_manifest.stores.tags import Tags
-from cas_manifest.text import format_bytes
+from cas_manifest.stores.names import Names, Resolved, resolve_all
+from cas_manifest.stores.tag_files import TagEvent, TagFile, read_tag
+from cas_manifest.stores.tag_merging import events_to_add
+from cas_manifest.stores.tags import change_tag
+from cas_manifest.stores.waiting import log
+from cas_manifest.text import counted, format_bytes
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -37,6 +39,10 @@ class CopyReport(Report):
     omitted: frozenset[str] = frozenset()
     tags: Mapping[str, str] = field(default_factory=dict)
     dry_run: bool = False
+    replaced: Mapping[str, str] = field(default_factory=dict)
+    """The value that each tag had at the destination, where that was another."""
+    missing: frozenset[str] = frozenset()
+    """Blobs that were to be left out, but that the destination has lost. They stay missing."""
 
     def table(self) -> Table:
         return ("", "objects", "size"), [
@@ -58,8 +64,8 @@ def copy_closure(
 ) -> CopyReport:
     """Copy what `roots` reach and `destination` lacks, children first. Run it again to resume.
 
-    A root given as a tag sets that tag at the destination, last. If the tag there holds a value
-    that the source's tag never had, that takes `force`. `without` names top-level fields: blobs
+    A root given as a tag sets that tag at the destination, last. If someone has changed the tag
+    there in a way that the source has not seen, that takes `force`. `without` names fields: blobs
     that are reached only through them are left out, and recorded as omitted. With an `executor`,
     its workers move the objects in batches.
     """
@@ -68,49 +74,66 @@ def copy_closure(
     resolved = resolve_all(origin, roots)
     if not resolved:
         raise InvalidInputError("Name at least one artifact to copy.")
-    tags = {root.tag: root.id for root in resolved if root.tag}
-    expected = {} if force else {name: _replaceable(origin, target, name) for name in tags}
+    moves = {root.tag: _TagMove(origin, target, root, force) for root in resolved if root.tag}
+    before = {name: move.check(name) for name, move in moves.items()}
     with closing(Spool(origin.layout)) as spool:
         worth_keeping = origin.backend.remote and not dry_run and executor is None
         cargo = Cargo(origin, resolved, without, spool if worth_keeping else None, progress)
         if dry_run:
             cargo.compare(partial(target.objects.find, every=True))
-            return _report(cargo, tags, dry_run)
+            return _with_tags(_plan(cargo, target, progress, dry_run=True), moves, before)
         with target.writing() as writer:
             cargo.compare(partial(writer.claim, every=True))
-            report = _report(cargo, tags, dry_run)
-            omissions = Omissions(target.backend)
-            omissions.add(cargo.left_at)
+            report = _plan(cargo, target, progress, dry_run=False)
+            writer.wrote(report.present)
             meter = Meter(progress, "Copying", report.bytes, "bytes")
             for files in cargo.children_first():
                 writer.confirm()
                 if executor is None:
                     transfer(origin, target, files, spool, meter)
                 else:
-                    transfer_on(executor, origin, target, files, cargo.closure.nodes, meter)
-                writer.wrote(stored.id for stored in files)
+                    nodes = cargo.closure.nodes
+                    transfer_on(executor, origin, target, files, nodes, report.missing, meter)
+                    writer.wrote(stored.id for stored in files)
             spool.close()  # or the sync would write it out
-            if not tags or omissions.origins:
+            if not moves:
                 target.backend.sync()  # setting a tag syncs too
-            if omissions.origins:
-                omissions.remove(report.copied | report.present)
-            for name, root in tags.items():
-                if force:
-                    Tags(target)[name] = root
-                else:
-                    _set_tag(target, name, expected[name], root)
-    return report
+            for name, move in moves.items():
+                before[name] = change_tag(target, name, move.root.id, move.decide)
+    return _with_tags(report, moves, before)
 
 
-def _report(cargo: Cargo, tags: Mapping[str, str], dry_run: bool) -> CopyReport:
+def _plan(
+    cargo: Cargo, target: Store, progress: ProgressCallback | None, *, dry_run: bool
+) -> CopyReport:
+    """Settle what is left out, and unless this is a dry run put that on record."""
+    absences = target.objects.absences
+    unrecorded = cargo.left_out.keys() - (absences.read() if cargo.left_out else ())
+    lost = find_losses(target, cargo, unrecorded, progress) if unrecorded else set()
+    if lost:
+        log.warning(
+            "%s has lost %s that this copy leaves out, such as %s. That is still a loss: "
+            "`casm verify --repair-from LOCATION` restores it.",
+            *(target.location, counted(len(lost), "blob"), min(lost)),
+        )
+    if not dry_run:
+        absences.add({each: cargo.left_out[each] for each in unrecorded - lost})
     return CopyReport(
         copied=frozenset(cargo.lacking),
         present=frozenset(cargo.present),
         bytes=sum(stored.size for files in cargo.lacking.values() for stored in files),
-        omitted=frozenset(cargo.left_at),
-        tags=tags,
+        omitted=frozenset(cargo.left_out.keys() - lost),
+        missing=frozenset(lost),
         dry_run=dry_run,
     )
+
+
+def _with_tags(
+    report: CopyReport, moves: Mapping[str, _TagMove], before: Mapping[str, str | None]
+) -> CopyReport:
+    tags = {name: move.root.id for name, move in moves.items()}
+    replaced = {name: old for name, old in before.items() if old and old != tags[name]}
+    return replace(report, tags=tags, replaced=replaced)
 
 
 def require_same_ids(one: Store, other: Store) -> None:
@@ -121,20 +144,27 @@ def require_same_ids(one: Store, other: Store) -> None:
         )
 
 
-def _replaceable(origin: Store, target: Store, name: str) -> str | None:
-    """The tag's value at the destination, if replacing it loses nothing."""
-    current = read_tag(target, name).id
-    if current and all(event.id != current for event in read_tag(origin, name).events):
-        raise TagConflictError(
-            f"The tag {name!r} is {current} in {target.location}, a value that it never had in "
-            f"{origin.location}. Nothing was copied. Use force to replace it."
-        )
-    return current
+@dataclass(frozen=True)
+class _TagMove:
+    origin: Store
+    target: Store
+    root: Resolved
+    force: bool
 
+    def check(self, name: str) -> str | None:
+        """Refuse a conflict before anything is copied. Gives the value at the destination."""
+        file = read_tag(self.target, name)
+        self.decide(file)
+        return file.id
 
-def _set_tag(target: Store, name: str, expected: str | None, root: str) -> None:
-    try:
-        Tags(target).compare_and_set(name, expected, root)
-    except TagConflictError:
-        if read_tag(target, name).id != root:  # the same copy, run twice at once, is no conflict
-            raise
+    def decide(self, file: TagFile) -> list[TagEvent]:
+        events = events_to_add(file.events, self.root.history, force=self.force)
+        if events is None:
+            last = file.events[-1]
+            raise TagConflictError(
+                f"The tag {file.name!r} in {self.target.location} was "
+                f"{f'set to {last.id}' if last.id else 'deleted'} by {last.by} at "
+                f"{last.time.isoformat(timespec='seconds')}, and the tag in {self.origin.location} "
+                "does not follow from that. It was left as it is. Use force to replace it."
+            )
+        return events

@@ -18,6 +18,7 @@ from cas_manifest.errors import (
     UnsafeCollectionError,
 )
 from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.lookalikes import survey, with_mentions
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.parallel import batched
@@ -92,9 +93,11 @@ def collect_garbage(
     with store.guard.sweep() as sweep:
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.mark()
-        collection.spared |= sweep.exclude_writers(candidates, collection.listing)
-        garbage = collection.mark(among=candidates) if candidates else {}
+        doomed = [*candidates, *collection.unneeded_absences]
+        collection.spared |= sweep.exclude_writers(doomed, collection.listing)
+        garbage = collection.mark(among=candidates) if doomed else {}
         collection.delete(garbage, sweep)
+        collection.fold_absences(sweep)
         tidied = store.backend.tidy(collection.abandoned)
         return collection.report(garbage, leftovers=tidied.leftovers, notes=tidied.notes)
 
@@ -123,7 +126,11 @@ class _Collection:
         self._pins.expire(now, cutoff)
         if drop_pins:
             self._pins.drop_expired()
+        # Before the listing, so that a blob that is in both has been present since its record.
+        self._records = self._store.objects.absences.records()
         self.listing = self._store.objects.listing()
+        self._recorded = {each for record in self._records for each in record.ids}
+        self.unneeded_absences = self._recorded - self.listing.keys()
         self._eligible = self.listing if only is None else frozenset(only)
         self.spared = {
             each
@@ -150,16 +157,41 @@ class _Collection:
         with _refusing():
             pinned = self._pins.read()
         named = self.named_roots()
-        self._reader.forget_omissions()  # a thin copy records them before it sets its tag
+        self._reader.forget_absences()  # a thin copy records them before it sets its tag
         with _refusing():
-            closure = find_closure(self._reader, named)
-            closure.require_readable(allow_missing=self._allow_missing)
-            unmarked = [each for each in among or self.listing if each not in closure.nodes]
+            listed = self.listing if among is None else among
+            unmarked = self._unreached(listed, named, allow_missing=self._allow_missing)
             unapproved = (each for each in unmarked if each not in self._eligible)
-            others = [Resolved(each) for each in {*pinned, *self.spared, *unapproved}]
-            closure = find_closure(self._reader, others)
-            closure.require_readable(allow_missing=True)
-        return self._reader.read([each for each in unmarked if each not in closure.nodes])
+            others = {*pinned, *self.spared, *unapproved}
+            files = self._read_unnamed(others)[1]
+            roots = others.difference(files).union(*(node.refs for node in files.values()))
+            unmarked = self._unreached(unmarked, list(map(Resolved, roots)), allow_missing=True)
+            kept = set(files).union(*(node.blobs for node in files.values()))
+            self.unneeded_absences -= kept
+            return self._read_unnamed([each for each in unmarked if each not in kept])[0]
+
+    def _unreached(
+        self, ids: Iterable[str], roots: list[Resolved], *, allow_missing: bool
+    ) -> list[str]:
+        closure = find_closure(self._reader, roots)
+        closure.require_readable(allow_missing=allow_missing)
+        self.unneeded_absences.difference_update(closure.nodes)
+        if any(root.tag for root in roots) and closure.of_kind("missing"):
+            self.unneeded_absences.clear()  # a lost manifest may refer to any of them
+        return [each for each in ids if each not in closure.nodes]
+
+    def _read_unnamed(self, ids: Collection[str]) -> tuple[dict[str, Node], dict[str, Node]]:
+        """A node for each, and among those the files that only look like manifests."""
+        nodes, unparsed = survey(self._reader, ids)
+        files = {each: with_mentions(self._reader, each) for each in unparsed}
+        return nodes | files, files
+
+    def fold_absences(self, sweep: Sweep) -> None:
+        """End the records of what is present or no longer referred to, and merge the others."""
+        if self._records:
+            sweep.confirm()
+            ended = (self._recorded & self.listing.keys()) | self.unneeded_absences
+            self._store.objects.absences.fold(self._records, ended)
 
     def delete(self, garbage: dict[str, Node], sweep: Sweep) -> None:
         meter = Meter(self._progress, "Deleting", len(garbage))

@@ -48,6 +48,7 @@ def restore(
                     store.objects.write(wanted, donor.objects.chunks(offered))
             except (IntegrityError, MissingObjectError):
                 continue
+            writer.wrote([offered.id])
             return True
         return False
 

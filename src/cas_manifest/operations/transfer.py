@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Executor
 
 from cas_manifest.graph.reader import Node
@@ -21,11 +21,12 @@ def transfer(
     origin: Store,
     target: Store,
     files: Sequence[Stored],
-    spool: Spool | None = None,
-    meter: Meter = SILENT,
+    spool: Spool | None,
+    meter: Meter,
 ) -> None:
     """Move `files`, hashing each. Those in `spool` need not be read again."""
     source, destination = origin.objects, target.objects
+    arrived: list[str] = []
 
     def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for chunk in chunks:
@@ -39,9 +40,14 @@ def transfer(
         else:
             destination.write(stored, (source.read(stored) if data is None else data,))
             meter.add(stored.size)
+        arrived.append(stored.id)
 
     workers = max(source.backend.workers, destination.backend.workers)
-    map_by_size(move, files, lambda stored: stored.size, workers)
+    with target.writing() as writer:
+        try:
+            map_by_size(move, files, lambda stored: stored.size, workers)
+        finally:
+            writer.wrote(arrived)
 
 
 def transfer_on(
@@ -50,6 +56,7 @@ def transfer_on(
     target: Store,
     files: Sequence[Stored],
     nodes: Mapping[str, Node],
+    lost: Set[str],
     meter: Meter,
 ) -> None:
     """`transfer`, in batches on an executor's workers. Returns once all have arrived."""
@@ -57,7 +64,7 @@ def transfer_on(
     try:
         for batch in _batches(files):
             children = {child for stored in batch for child in nodes[stored.id].children}
-            futures.append(executor.submit(_Batch(origin, target, batch, children)))
+            futures.append(executor.submit(_Batch(origin, target, batch, children - lost)))
         for future in futures:
             meter.add(future.result())
     except BaseException:
@@ -78,7 +85,7 @@ class _Batch:
         with target.writing() as writer:
             writer.announce({*children, *(stored.id for stored in files)})
             writer.require(children)
-            transfer(origin, target, files)
+            transfer(origin, target, files, None, SILENT)
             target.backend.sync()
         return sum(stored.size for stored in files)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError, UnreachableError
 from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.lookalikes import survey
 from cas_manifest.graph.reader import Reader
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.operations.repair import Damage, restore
@@ -15,7 +16,7 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Names, Resolved, resolve_all
 from cas_manifest.stores.objects import Stored
-from cas_manifest.stores.tag_files import read_tags
+from cas_manifest.stores.tag_files import survey_tags
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,17 @@ class VerifyReport(Report):
     omitted: frozenset[str] = frozenset()
     repaired: frozenset[str] = frozenset()
     reasons: Mapping[str, str] = field(default_factory=dict)
+    bad_tags: Mapping[str, str] = field(default_factory=dict)
+    """For each tag file that cannot be read, why."""
 
     @property
     def ok(self) -> bool:
-        return not self.missing and not self.corrupt
+        return not (self.missing or self.corrupt or self.bad_tags)
 
     def table(self) -> Table:
         states = {"missing": self.missing, "corrupt": self.corrupt, "repaired": self.repaired}
         rows = [(state, each) for state, ids in states.items() for each in sorted(ids)]
+        rows += [("bad tag", key) for key in sorted(self.bad_tags)]
         return ("state", "objects"), [("checked", self.checked), *rows]
 
 
@@ -73,6 +77,7 @@ class _Check:
         self._roots = roots
         self._progress = progress
         self._sound: set[tuple[str, str]] = set()
+        self._bad_tags: dict[str, str] = {}
         self.bad_files: list[Stored] = []
         self.expanded: set[str] = set()
 
@@ -105,29 +110,34 @@ class _Check:
                 reasons[stored.id] = str(error)
 
         gone = set(closure.of_kind("missing"))
+        # A tag is set only on what is present, so no record can excuse the absence of its target.
+        gone.update(root.id for root in closure.roots if root.tag and root.id not in listing)
         map_by_size(rehash, files, lambda stored: stored.size, self._store.backend.workers)
         if gone and self._roots is None:
             gone = self._still_needed(closure, gone)
-        omitted = frozenset(closure.of_kind("omitted"))
+        omitted = frozenset(closure.of_kind("omitted")) - gone
         checked = sum(each in listing for each in closure.nodes)
-        return VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted, reasons=reasons)
+        found = VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted)
+        return replace(found, reasons=reasons, bad_tags=self._bad_tags)
 
     def _closure(self) -> Closure:
         meter = Meter(self._progress, "Reading")
         if self._roots is not None:
             return find_closure(Reader(self._store, meter=meter), self._roots, list_files=True)
-        tags = [Resolved(target, name) for name, target in read_tags(self._store).items()]
+        targets, errors = survey_tags(self._store)
+        self._bad_tags = {key: str(error) for key, error in errors.items()}
+        tags = [Resolved(target, name) for name, target in targets.items()]
         listing = self._store.objects.listing()
         reader = Reader(self._store, listing=listing, remember=True, meter=meter)
         # A user's file that looks like a manifest is no root: its "Refs" were never edges.
-        opaque = {blob for node in reader.read(list(listing)).values() for blob in node.blobs}
+        opaque = {blob for node in survey(reader, list(listing))[0].values() for blob in node.blobs}
         return find_closure(reader, tags + [Resolved(each) for each in listing.keys() - opaque])
 
     def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:
         """Of objects that are not there, those that were not simply collected meanwhile."""
         nodes = closure.nodes
         referrers = [each for each, node in nodes.items() if not gone.isdisjoint(node.children)]
-        needed = set(read_tags(self._store).values())
+        needed = set(survey_tags(self._store)[0].values())
         for each in self._store.objects.find(referrers):
             needed.update(nodes[each].children)
         needed &= gone

@@ -19,7 +19,6 @@ from cas_manifest.stores.ingest import FilePath, Source
 from cas_manifest.stores.layout import Layout, dotted
 from cas_manifest.stores.local_errors import explain
 from cas_manifest.stores.objects import Objects, Stored
-from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.writer import Writer, writing
 
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
@@ -113,7 +112,7 @@ class Store(HashFS, ABC):
         if stored := self._lookup(file):
             return stored
         text = _spelling(file)
-        raise Omissions(self.backend).absence(self.layout.digest_of(text) or repr(text))
+        raise self.objects.absences.error(self.layout.digest_of(text) or repr(text))
 
     def open(self, file: ObjectId, mode: str = "rb") -> IO[Any]:
         """Open an object for reading. Raises an `OSError` if it is absent."""
@@ -169,6 +168,7 @@ class Store(HashFS, ABC):
                 self.objects.write(
                     actual, self.backend.stream(self.objects.key(stored), stored.size)
                 )
+                writer.wrote([actual.id])
                 self.objects.delete([stored])
             moved.append((self._where(stored), self._address(actual)))
         return moved

@@ -8,7 +8,7 @@ from cas_manifest.hashfs_types import HashAddress
 from cas_manifest.ids import is_hex
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.tag_files import read_tag
+from cas_manifest.stores.tag_files import TagEvent, read_tag
 
 T = TypeVar("T")
 
@@ -19,10 +19,11 @@ Names = Name | Iterable[Name]
 
 
 class Resolved(NamedTuple):
-    """The id that a name means, and the tag if the name was one."""
+    """The id that a name means, and the tag with its history if the name was one."""
 
     id: str
     tag: str | None = None
+    history: tuple[TagEvent, ...] = ()
 
 
 def resolve(store: Store, name: Name) -> Resolved:
@@ -38,7 +39,8 @@ def resolve(store: Store, name: Name) -> Resolved:
     if digest := store.layout.digest_of(name):
         return Resolved(digest)
 
-    tagged = read_tag(store, name).id
+    file = read_tag(store, name)
+    tagged = file.id
     prefix, matches = name.lower(), []
     if is_hex(prefix) and MIN_PREFIX_LENGTH <= len(prefix) < store.layout.digest_length:
         matches = sorted({stored.id for stored in store.objects.scan(prefix)})
@@ -53,7 +55,7 @@ def resolve(store: Store, name: Name) -> Resolved:
             "Give more digits."
         )
     if tagged:
-        return Resolved(tagged, name)
+        return Resolved(tagged, name, file.events)
     if matches:
         return Resolved(matches[0])
     hint = "`casm tag` lists the tags."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.ids import is_hex
 from cas_manifest.parallel import batched
+from cas_manifest.stores.absences import Absences
 from cas_manifest.stores.backend import Backend, Chunk, Entry
 from cas_manifest.stores.hashing import corrupt, verified
 from cas_manifest.stores.layout import Layout
@@ -33,6 +34,7 @@ class Objects:
     def __init__(self, backend: Backend, layout: Layout) -> None:
         self.backend = backend
         self.layout = layout
+        self.absences = Absences(backend, self.find)
 
     def key(self, stored: Stored) -> str:
         return self.layout.key(stored.id, stored.extension)

@@ -5,14 +5,22 @@ S3 servers honour more reliably than a conditional delete.
 """
 
 import json
-from datetime import datetime
+import uuid
+from datetime import UTC, datetime
 from typing import NamedTuple
 
-from cas_manifest.errors import FormatError, InvalidInputError
+from cas_manifest.errors import (
+    CasError,
+    FormatError,
+    InvalidInputError,
+    StoreError,
+    UnreachableError,
+)
 from cas_manifest.ids import is_hex
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tag_names import TAGS, check_tag_name, tag_key
+from cas_manifest.stores.waiting import log, whoami
 
 
 class TagEvent(NamedTuple):
@@ -22,7 +30,22 @@ class TagEvent(NamedTuple):
     time: datetime
     by: str
     token: str
-    """Unique, so that a writer whose answer was lost can recognise its own change."""
+    """Names the event in every store. After a `/` follows that of an event which it adopts."""
+
+    @classmethod
+    def new(cls, target: str | None, adopting: "TagEvent | None" = None) -> "TagEvent":
+        token = str(uuid.uuid4()) + (f"/{adopting.token}" if adopting else "")
+        return cls(target, datetime.now(UTC), whoami(), token)
+
+    @property
+    def marks(self) -> list[str]:
+        """What this event is known by, and then the events that it adopts."""
+        return self.token.split("/")
+
+    @property
+    def may_be_a_copy(self) -> bool:
+        """cas-manifest 1.0.0 gave a copied value a new event. Its tokens have no hyphens."""
+        return "-" not in self.token
 
 
 class TagFile(NamedTuple):
@@ -48,17 +71,45 @@ def read_tag(store: Store, name: str) -> TagFile:
     return _read(store, tag_key(name)) or TagFile(name)
 
 
-def read_tags(store: Store) -> dict[str, str]:
-    """The id of every tag, by name. One unreadable tag raises: it could point at anything."""
+def survey_tags(store: Store) -> tuple[dict[str, str], dict[str, CasError]]:
+    """The id of every readable tag by its name, and the error of each other one by its key."""
+    errors: dict[str, CasError] = {}
+
+    def read(key: str) -> TagFile | None:
+        try:
+            return _read(store, key)
+        except UnreachableError:
+            raise
+        except (FormatError, StoreError) as error:
+            errors[key] = error
+            return None
+
     backend = store.backend
     keys = [entry.key for entry in backend.list(TAGS)]
     keys = [key for key in keys if not key.endswith("/") and not key.startswith(f"{TAGS}.")]
-    files = map_parallel(lambda key: _read(store, key), keys, backend.workers)
-    return dict(sorted((file.name, file.id) for file in files if file and file.id))
+    files = map_parallel(read, keys, backend.workers)
+    return dict(sorted((file.name, file.id) for file in files if file and file.id)), errors
+
+
+def read_tags(store: Store) -> dict[str, str]:
+    """The id of every tag, by name. One unreadable tag raises: it could point at anything."""
+    tags, errors = survey_tags(store)
+    if errors:
+        raise errors[min(errors)]
+    return tags
+
+
+def readable_tags(store: Store) -> dict[str, str]:
+    """`read_tags` for work that deletes nothing: an unreadable tag is left out, with a warning."""
+    tags, errors = survey_tags(store)
+    for key in sorted(errors):
+        log.warning("One tag is left out. %s", errors[key])
+    return tags
 
 
 def _is_sound(event: TagEvent) -> bool:
-    return (event.id is None or bool(is_hex(event.id))) and isinstance(event.by, str)
+    texts = isinstance(event.by, str) and isinstance(event.token, str)
+    return texts and (event.id is None or bool(is_hex(event.id)))
 
 
 def _read(store: Store, key: str) -> TagFile | None:

@@ -1,17 +1,15 @@
 """Tags: the only mutable thing in a store."""
 
-import uuid
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
-from datetime import UTC, datetime
 
 from cas_manifest.errors import StoreError, TagConflictError, UnknownTagError
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.ref import Ref
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Name, resolve
-from cas_manifest.stores.tag_files import TagEvent, read_tag, read_tags
+from cas_manifest.stores.tag_files import TagEvent, TagFile, read_tag, readable_tags
 from cas_manifest.stores.tag_names import check_tag_name, tag_key
-from cas_manifest.stores.waiting import whoami
 
 _REFUSALS_WITHOUT_A_RIVAL = 5
 
@@ -43,10 +41,10 @@ class Tags(MutableMapping[str, Ref]):
         self._change(name, None, must_exist)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(read_tags(self._store))
+        return iter(readable_tags(self._store))
 
     def __len__(self) -> int:
-        return len(read_tags(self._store))
+        return len(readable_tags(self._store))
 
     def __repr__(self) -> str:
         return f"Tags({self._store!r})"
@@ -80,40 +78,53 @@ class Tags(MutableMapping[str, Ref]):
         self._change(name, None if target is None else resolve(self._store, target).id, must_match)
 
     def _change(self, name: str, target: str | None, check: Callable[[str | None], None]) -> None:
-        store = self._store
-        check_tag_name(name, store.layout)
-        token = uuid.uuid4().hex
-        with store.writing() as writer:
-            file = read_tag(store, name)
+        def decide(file: TagFile) -> list[TagEvent]:
             check(file.id)
-            if target is not None:
-                writer.announce({target, file.id or target})
-                writer.require([target], allow_omitted=False)
-            store.mark()
-            store.backend.sync()  # the closure must be on disk before a tag vouches for it
-            refusals = 0
-            while file.id != target:
-                if file.id is not None:
-                    writer.claim([file.id])
-                writer.confirm()
-                event = TagEvent(target, datetime.now(UTC), whoami(), token)
-                data = file._replace(events=(*file.events, event)).encode()
-                if store.backend.swap(tag_key(name), data, file.version):
-                    return
-                refused, file = file.version, read_tag(store, name)
-                if any(each.token == token for each in file.events):
-                    return
-                check(file.id)
-                refusals += file.version == refused
-                if refusals == _REFUSALS_WITHOUT_A_RIVAL:
-                    raise StoreError(
-                        f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
-                        "write, though nobody else has changed it. Check that the server "
-                        "supports If-Match."
-                    )
+            return [] if file.id == target else [TagEvent.new(target)]
+
+        change_tag(self._store, name, target, decide)
 
     def _snapshot(self) -> dict[str, Ref]:
-        return {name: Ref(target) for name, target in read_tags(self._store).items()}
+        return {name: Ref(target) for name, target in readable_tags(self._store).items()}
 
     def _unknown(self, name: str) -> UnknownTagError:
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")
+
+
+def change_tag(
+    store: Store, name: str, target: str | None, decide: Callable[[TagFile], list[TagEvent]]
+) -> str | None:
+    """Add the events that `decide` gives, the last of which is to `target`. Gives the old value.
+
+    `decide` may raise to refuse, and is asked again if someone else changes the tag meanwhile.
+    """
+    check_tag_name(name, store.layout)
+    with store.writing() as writer:
+        file = read_tag(store, name)
+        events = decide(file)
+        if target is not None:
+            writer.announce({target, file.id or target})
+            writer.require([target], allow_omitted=False)
+        store.mark()
+        writer.end_absences()
+        store.backend.sync()  # the closure must be on disk before a tag vouches for it
+        refusals = 0
+        while events:
+            if file.id is not None:
+                writer.claim([file.id])
+            writer.confirm()
+            data = file._replace(events=(*file.events, *events)).encode()
+            if store.backend.swap(tag_key(name), data, file.version):
+                break
+            current = read_tag(store, name)
+            if any(each.token == events[-1].token for each in current.events):
+                break  # it was written, and the answer was lost
+            refusals += current.version == file.version
+            if refusals == _REFUSALS_WITHOUT_A_RIVAL:
+                raise StoreError(
+                    f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
+                    "write, though nobody else has changed it. Check that the server "
+                    "supports If-Match."
+                )
+            file, events = current, decide(current)
+    return file.id

@@ -6,10 +6,9 @@ from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-from cas_manifest.errors import UnreachableError
+from cas_manifest.errors import CasError, UnreachableError
 from cas_manifest.stores.guard import Guard, Protection
 from cas_manifest.stores.objects import Files, Objects
-from cas_manifest.stores.omitted import Omissions
 from cas_manifest.stores.pins import collected_in_silence
 
 
@@ -20,6 +19,7 @@ class Writer:
         self._objects = objects
         self._protection = protection
         self._present: set[str] = set()
+        self._filled: set[str] = set()
         self._settled = True
         self._holds = 1
         self._pid = os.getpid()
@@ -44,17 +44,25 @@ class Writer:
         if absent:
             absent -= self.claim(absent).keys()
         if absent and allow_omitted:
-            absent -= Omissions(self._objects.backend).origins.keys()
+            absent -= self._objects.absences.read().keys()
         return absent
 
     def require(self, ids: Iterable[str], *, allow_omitted: bool = True) -> None:
         """Claim `ids`, and raise `MissingObjectError` if one is absent."""
         if absent := self.absent(ids, allow_omitted=allow_omitted):
-            raise Omissions(self._objects.backend).absence(min(absent))
+            raise self._objects.absences.error(min(absent))
 
     def wrote(self, ids: Iterable[str]) -> None:
-        """Note announced objects as present."""
+        """Note that the bytes of announced objects were offered, and are now present."""
+        ids = tuple(ids)
         self._present.update(ids)
+        self._filled.update(ids)
+
+    def end_absences(self) -> None:
+        """Take what has been written so far off the record of absence."""
+        if filled := self._filled.copy():
+            self._objects.absences.end(filled)
+            self._filled -= filled
 
     def confirm(self) -> None:
         """Call before writing a manifest or tag: raises if a long silence cost an object."""
@@ -126,6 +134,12 @@ def writing(guard: Guard, objects: Objects) -> Iterator[Writer]:
     try:
         with writer._watching():
             yield writer
+            writer.end_absences()
+    except BaseException:
+        if writer._settled:  # what did arrive counts, though the operation failed
+            with suppress(CasError):
+                writer.end_absences()
+        raise
     finally:
         _current.reset(token)
         writer._ended = True
