@@ -35,8 +35,13 @@ def fold_for_picture(flow: Flow) -> Flow:
     flow = _fold(flow, _crowds(flow, lambda card: (card.role, card.type), CARDS_IN_A_LAYER))
     flow = _fold(flow, _crowds(flow, lambda card: card.role == "step", CARDS_IN_A_LAYER))
     if len(flow.cards) > CARDS_IN_A_PICTURE:
-        flow = _fold(flow, _crowds(flow, lambda card: card.role == "step", 1))
+        flow = fold_layers(flow)
     return flow
+
+
+def fold_layers(flow: Flow) -> Flow:
+    """Fold all that stands side by side, but for its landmarks."""
+    return _fold(flow, _crowds(flow, lambda card: card.role == "step", 1))
 
 
 def _fold_fan_outs(flow: Flow, limit: int) -> Flow:

@@ -2,21 +2,51 @@
 
 import re
 
-from cas_manifest.render.flow import Card
+from cas_manifest.render.flow import Card, Flow
+from cas_manifest.render.folding import fold_layers
 from cas_manifest.render.palette import COLOURS, look_of
 from cas_manifest.render.view import Lineage
 from cas_manifest.render.wording import picture_label, picture_lines
+from cas_manifest.stores.waiting import log
 
 # A label passes through Mermaid's grammar, Markdown and HTML, so all but plain words is an entity.
 _SPECIAL = re.compile(r"[^\w ,/=×·….-]|(?<![^\W_])_|_(?![^\W_])|\.(?!\d)|^[ -]")
 # Mermaid 11 finds line breaks, formulas and icons even among entities. A word joiner splits them.
 _INSIDE_MARKUP = re.compile(r"(?<=\\)(?=n)|(?<=\$)(?=\$)|(?<=:)(?=fa-)")
 _OPENING = "---\nconfig: {flowchart: {wrappingWidth: 400}}\n---\nflowchart LR\n"
+# Mermaid's `maxEdges` and `maxTextSize`, which a diagram cannot raise for itself.
+_MOST_ARROWS, _MOST_CHARACTERS = 500, 50_000
 
 
 def to_mermaid(view: Lineage) -> str:
-    """The source of a flowchart with the cards of a picture."""
+    """The source of a flowchart with the cards of a picture, or fewer if Mermaid needs it."""
     flow = view.picture
+    if view.folds and _excess(flow, _source(flow)):
+        flow = fold_layers(flow)
+    source = _source(flow)
+    if excess := _excess(flow, source):
+        log.warning(
+            "Mermaid will refuse this chart unless its limits are raised: it has %s. "
+            "Draw less with a depth limit%s, or draw an .svg or .html.",
+            excess,
+            "" if view.folds else " or with folding",
+        )
+    return source
+
+
+def _excess(flow: Flow, source: str) -> str | None:
+    arrows = sum(1 for _ in flow.arrows())
+    characters = len(source.encode("utf-16-le")) // 2  # as JavaScript counts them
+    for count, limit, noun in (
+        (arrows, _MOST_ARROWS, "arrows"),
+        (characters, _MOST_CHARACTERS, "characters"),
+    ):
+        if count > limit:
+            return f"{count:,} {noun}, and {limit:,} are allowed"
+    return None
+
+
+def _source(flow: Flow) -> str:
     names = {each: f"n{index}" for index, each in enumerate(flow.cards)}
     lines = [f"{names[each]}{_box(card)}:::{look_of(card)}" for each, card in flow.cards.items()]
     for source, target, carried in flow.arrows():

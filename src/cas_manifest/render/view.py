@@ -42,7 +42,7 @@ class Lineage:
         self.roots = list(dict.fromkeys(roots))
         self.downstream = downstream is not None
         self._raw = raw
-        self._fold = fold
+        self.folds = fold
         if depth is not None or downstream is not None:
             whole = self.flow
             if downstream is not None:
@@ -67,12 +67,12 @@ class Lineage:
     @cached_property
     def picture(self) -> Flow:
         """The cards and groups that a picture shows."""
-        return fold_for_picture(self.flow) if self._fold else self.flow
+        return fold_for_picture(self.flow) if self.folds else self.flow
 
     @cached_property
     def tree(self) -> Flow:
         """The cards and groups that text shows."""
-        return fold_for_tree(self.flow) if self._fold else self.flow
+        return fold_for_tree(self.flow) if self.folds else self.flow
 
     @property
     def heading(self) -> str:
