@@ -31,7 +31,7 @@ def preview(manifest: Manifest) -> Preview | None:
     build = {titles.FRAME: _frame, titles.DIRECTORY: _folder}.get(manifest.title)
     try:
         return build(manifest.value) if build else None
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
         return None
 
 

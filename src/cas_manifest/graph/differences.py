@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from cas_manifest.graph.fields import ABSENT, as_dict, ref_target, spelled
+from cas_manifest.graph.folders.repeats import ENTRIES_TO_COMPARE, check_repeats
 from cas_manifest.ids import is_hex, short
 from cas_manifest.manifest import field_path
 from cas_manifest.reports import Report, Table
@@ -99,25 +100,61 @@ def unequal_files(
 
     `read_folder` gives the fields of a folder, or None if it is missing.
     """
-    pending = [("", a, b)]
+    compared = _compare_folders((a, b), read_folder, digest_length)
+    pending = [("", (a, b))]
     while pending:
-        prefix, *ids = pending.pop()
-        folders = [{} if each is ABSENT else read_folder(each) for each in ids]
-        ours, theirs = (_entries(as_dict(folder), digest_length) for folder in folders)
-        if None in folders or not (ours or theirs):
-            yield Unequal(prefix, *ids)
-            continue
-        below = []
-        for name in sorted(ours | theirs):
-            # A file that became a folder is one that went and one that came.
-            left, right = ours.get(name, _Entry()), theirs.get(name, _Entry())
-            if left.content != right.content:
-                yield Unequal(prefix + name, left.content, right.content)
-            if left.mode and right.mode and left.mode != right.mode:
-                yield Unequal(prefix + name, left.mode, right.mode)
-            if left.folder != right.folder:
-                below.append((f"{prefix}{name}/", left.folder, right.folder))
-        pending += reversed(below)
+        prefix, ids = pending.pop()
+        files, below = compared[ids]
+        yield from (each._replace(path=prefix + each.path) for each in files)
+        pending += ((f"{prefix}{each.path}/", (each.a, each.b)) for each in reversed(below))
+
+
+class _Compared(NamedTuple):
+    """The entries in which two folders differ."""
+
+    files: list[Unequal]
+    folders: list[Unequal]
+
+
+def _compare_folders(
+    top: tuple[Any, Any], read_folder: Callable[[str], dict[str, Any] | None], digest_length: int
+) -> dict[tuple[Any, Any], _Compared]:
+    """Compare each pair of subfolders once, and count what listing every occurrence will take."""
+    compared: dict[tuple[Any, Any], _Compared] = {}
+    seen: set[str] = set()
+    entries = listed = 0
+    pending = [top]
+    while pending:
+        ids = pending.pop()
+        if ids in compared:
+            entries += sum(map(len, compared[ids]))
+        else:
+            folders = [{} if each is ABSENT else read_folder(each) for each in ids]
+            sides = [_entries(as_dict(folder), digest_length) for folder in folders]
+            if None in folders or not any(sides):
+                compared[ids] = _Compared([Unequal("", *ids)], [])
+            else:
+                compared[ids] = _compare_entries(*sides)
+            entries += max(map(len, sides))
+            listed += sum(len(side) for at, side in zip(ids, sides, strict=True) if at not in seen)
+            seen.update(ids)
+        check_repeats(entries, listed, ENTRIES_TO_COMPARE, "compare")
+        pending += ((each.a, each.b) for each in compared[ids].folders)
+    return compared
+
+
+def _compare_entries(ours: dict[str, "_Entry"], theirs: dict[str, "_Entry"]) -> _Compared:
+    found = _Compared([], [])
+    for name in sorted(ours | theirs):
+        # A file that became a folder is one that went and one that came.
+        left, right = ours.get(name, _Entry()), theirs.get(name, _Entry())
+        if left.content != right.content:
+            found.files.append(Unequal(name, left.content, right.content))
+        if left.mode and right.mode and left.mode != right.mode:
+            found.files.append(Unequal(name, left.mode, right.mode))
+        if left.folder != right.folder:
+            found.folders.append(Unequal(name, left.folder, right.folder))
+    return found
 
 
 class _Entry(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from cas_manifest.graph import titles
 from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.ids import short
-from cas_manifest.render.facts import describe, stated_size
+from cas_manifest.render.facts import TOO_MANY_BYTES, describe, stated_size
 from cas_manifest.render.flow import ABSENT_STATES, Card, Flow, sources_first
 from cas_manifest.render.objects import Object, Objects
 from cas_manifest.render.wording import in_natural_order
@@ -26,16 +26,14 @@ class _Contents:
 
     sources: dict[str, list[str]] = field(default_factory=dict)
     blob_bytes: int | None = None
-    absent: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """For `missing` and `omitted`: how many are, and the id of one."""
+    has_absent: bool = False
 
     def add(self, inner: "_Contents") -> None:
         for source, names in inner.sources.items():
             self.sources.setdefault(source, names)
         if inner.blob_bytes is not None:
-            self.blob_bytes = (self.blob_bytes or 0) + inner.blob_bytes
-        for state, (count, example) in inner.absent.items():
-            self.absent[state] = (count + self.absent.get(state, (0,))[0], example)
+            self.blob_bytes = min((self.blob_bytes or 0) + inner.blob_bytes, TOO_MANY_BYTES)
+        self.has_absent |= inner.has_absent
 
 
 @cycle_collector_paused()
@@ -47,8 +45,7 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
     for each in sources_first({each: found.links for each, found in objects.items()}):
         found = objects[each]
         contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
-        if found.kind in ABSENT_STATES:
-            contents.absent[found.kind] = (1, each)
+        contents.has_absent = found.kind in ABSENT_STATES
         for child, paths in found.links.items():
             if child in shown:
                 names = paths if raw else [name_of_link(found, path) for path in paths]
@@ -62,7 +59,8 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
         card.tags = [*map(printable, found.tags), *card.tags]
         card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
         card.root = each in roots
-        _note_absences(card, contents)
+        if contents.has_absent:
+            _note_absences(card, objects, _held_by({each}, objects, shown))
         flow.cards[each], flow.sources[each] = card, _in_order_of_names(contents.sources)
     if not raw:
         _move_metrics_to_outputs(flow, objects)
@@ -71,7 +69,12 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
 
 def held_by(cards: Iterable[Card], objects: Objects, every_card: Collection[str]) -> set[str]:
     """The ids of these cards and of all that folds into them."""
-    held = {each for card in cards for each in (card.id, card.value_id) if each}
+    tops = {each for card in cards for each in (card.id, card.value_id) if each}
+    return _held_by(tops, objects, every_card)
+
+
+def _held_by(tops: set[str], objects: Objects, every_card: Collection[str]) -> set[str]:
+    held = set(tops)
     pending = list(held)
     while pending:
         for child in objects[pending.pop()].links:
@@ -137,13 +140,16 @@ def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str
     if not found.is_run:
         sizes = (stated_size(found), contents.blob_bytes, None if found.is_output else found.size)
         card.size = next((size for size in sizes if size is not None), None)
+        if card.size == TOO_MANY_BYTES:
+            card.size = None
     return card
 
 
-def _note_absences(card: Card, contents: _Contents) -> None:
+def _note_absences(card: Card, objects: Objects, held: set[str]) -> None:
+    """An object counts once, however many of a folder's subfolders list it."""
     for state in ABSENT_STATES:
-        if state in contents.absent:
-            count, example = contents.absent[state]
+        if absent := [each for each in held if objects[each].kind == state]:
+            count, example = len(absent), card.id if card.id in absent else absent[0]
             what = counted(count, "object") if count > 1 else printable(short(example))
             card.state = state
             card.alerts.insert(0, state.upper() + ("" if example == card.id else f": {what}"))

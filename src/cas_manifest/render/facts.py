@@ -9,6 +9,7 @@ from cas_manifest.render.objects import Object
 from cas_manifest.render.wording import clip
 from cas_manifest.text import counted, printable
 
+TOO_MANY_BYTES = 2**80
 _LEVELS_TO_FLATTEN = 3
 _ITEMS_TO_LIST = 12
 _CHARACTERS_IN_A_VALUE = 200
@@ -41,7 +42,7 @@ def stated_size(found: Object) -> int | None:
         return None
     data = found.field("data", dict) or {}
     size = found.field("size", int) if found.is_folder else data.get("blob_size")
-    return size if type(size) is int and 0 <= size < 2**80 else None
+    return size if type(size) is int and 0 <= size < TOO_MANY_BYTES else None
 
 
 def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:

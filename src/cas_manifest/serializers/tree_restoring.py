@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, ManifestError
 from cas_manifest.graph.folders.file_names import is_link_target, is_plain_name, local_name
+from cas_manifest.graph.folders.repeats import ENTRIES_TO_WRITE, check_repeats, count_entries
 from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.titles import DIRECTORY
 from cas_manifest.manifest import Manifest, parse_manifest
@@ -43,6 +44,7 @@ def write_tree(
     """Create the folder `root`, and in it all that a Directory with these fields holds."""
     top = _checked(blobs, fields, "The Directory")
     listings = _read_subfolders(blobs, top, Meter(progress, "Reading folders"))
+    _check_size({"": top, **listings})
 
     files: list[tuple[str, Item]] = []
     links: list[tuple[str, Item]] = []
@@ -68,6 +70,15 @@ def write_tree(
     map_by_size(write, files, lambda job: job[1].size, blobs.store.backend.workers)
     for job in links:  # last, so that nothing can be written through one
         link(job)
+
+
+def _check_size(listings: dict[str, list[Item]]) -> None:
+    folders = {
+        each: [item.target if item.kind == "folder" else None for item in items]
+        for each, items in listings.items()
+    }
+    listed = sum(map(len, folders.values()))
+    check_repeats(count_entries(folders), listed, ENTRIES_TO_WRITE, "write")
 
 
 def _create(root: str, inner: str, create: Callable[[str], None]) -> None:
