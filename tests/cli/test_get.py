@@ -160,3 +160,14 @@ def test_a_dash_writes_a_files_content_to_standard_output(store, work):
     assert "is a folder" in casm("get", folder, "-", store=store, code=1).stderr
     flip_a_byte(store, id_of(data))
     assert casm("get", "dump", "-", store=store, code=1).stdout_bytes == b""
+
+
+def test_an_interruption_while_the_old_is_removed_leaves_none_of_it(local, ids, work, monkeypatch):
+    def interrupted(path):
+        monkeypatch.setattr(os, "unlink", unlink)
+        raise KeyboardInterrupt
+
+    unlink = os.unlink
+    monkeypatch.setattr(os, "unlink", interrupted)
+    casm("get", ids["folder"], "folder", "--force", store=local, code=130)
+    assert read_tree(work) == {"file": b"mine", "folder": TREE}

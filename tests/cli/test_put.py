@@ -13,7 +13,7 @@ def test_it_prints_the_id_and_sets_the_tag(store, tmp_path):
     tree = make_tree(tmp_path / "tree", {"a.csv": b"1", "inner": {}})
     shown = casm("put", tree, "--tag", "data/raw", store=store).stdout
     assert shown == f"{Directory.dump(tree, store).id}\n" == f"{Tags(store)['data/raw'].hash_str}\n"
-    expected = {"id": File.dump(tree / "a.csv", store).id, "tag": None}
+    expected = {"id": File.dump(tree / "a.csv", store).id, "tag": None, "tags": []}
     assert casm_json("put", tree / "a.csv", store=store) == expected
 
 

@@ -1,13 +1,11 @@
 """The list of commands, and what becomes of an error in one."""
 
-import os
 import sys
 from collections.abc import Callable
 from gc import freeze
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
 
 from cas_manifest.cli import (
     cache,
@@ -29,7 +27,9 @@ from cas_manifest.cli import (
     why,
 )
 from cas_manifest.cli.options import STORE_HELP
-from cas_manifest.cli.output import warn
+from cas_manifest.cli.output import discard, warn
+from cas_manifest.cli.repeated import StrictCommand, StrictGroup
+from cas_manifest.cli.signals import stopping_cleanly
 from cas_manifest.errors import CasError
 
 _INTERRUPTED = 130
@@ -57,14 +57,13 @@ COMMANDS: list[Callable[..., None]] = [
 ]
 
 
-class _Commands(TyperGroup):
+class _Commands(StrictGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             result = super().invoke(ctx)
             sys.stdout.flush()
         except BrokenPipeError:
-            # Python flushes once more as it exits, and would complain again.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            discard(sys.stdout)
             raise typer.Exit(_PIPE_CLOSED) from None
         except (CasError, OSError) as error:
             warn(f"Error: {error}")
@@ -84,7 +83,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def _show_version(asked: bool) -> None:
@@ -116,6 +115,7 @@ def _before_command(
 
 def main() -> None:
     try:
-        app(prog_name="casm")
+        with stopping_cleanly():
+            app(prog_name="casm")
     finally:
         freeze()  # or the interpreter searches all its objects for cycles on its way out

@@ -6,9 +6,11 @@ import typer
 
 from cas_manifest.cli.options import JsonOption, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
+from cas_manifest.cli.repeated import note_value
 
 
 def init(
+    ctx: typer.Context,
     location: Annotated[
         str | None, typer.Argument(metavar="LOCATION", help="A folder or s3://bucket/prefix.")
     ] = None,
@@ -26,6 +28,8 @@ def init(
     """
     from cas_manifest.stores.config import FORMAT_VERSION
 
+    if location is not None:
+        note_value(ctx, "--store", location)
     fs = open_location(store if location is None else location, create=True)
     if as_json:
         layout = {"depth": fs.depth, "width": fs.width, "algorithm": fs.algorithm}

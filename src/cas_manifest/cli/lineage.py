@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,12 +20,11 @@ _IN_ASCII = str.maketrans(_DRAWN, "|`|-x~")
 def lineage(
     names: NamesArgument,
     outputs: Annotated[
-        list[Path] | None,
+        list[str] | None,
         typer.Option(
             "--output",
             "-o",
             metavar="FILE",
-            readable=False,
             help="Write a .svg, .png, .pdf, .html, .dot, .mmd, .json or .prov.json. Repeatable.",
         ),
     ] = None,
@@ -71,9 +69,9 @@ def lineage(
             fs, names, raw=raw, depth=depth, downstream=downstream, fold=not no_fold, progress=bar
         )
     for path in outputs or ():
-        draw(view, path, timeout=layout_timeout)
+        written = draw(view, path, timeout=layout_timeout)
         if not as_json:
-            say(f"Wrote {path}")
+            say(f"Wrote {written}")
     if as_json:
         from cas_manifest.render.node_link import to_node_link
 

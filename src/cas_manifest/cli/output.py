@@ -1,12 +1,13 @@
 """Printing. Users' text is escaped here, so that none of it acts on a terminal."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
@@ -29,7 +30,16 @@ def say(line: str = "") -> None:
 
 def warn(line: str) -> None:
     """Print one line that is not part of the result."""
-    print(printable(line), file=sys.stderr)
+    try:
+        print(printable(line), file=sys.stderr)
+    except OSError:  # The terminal has closed, and the exit code is all that can still be said.
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO | None) -> None:
+    """Drop all further output to `stream`, which Python flushes once more as it exits."""
+    if stream:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def say_json(result: object) -> None:

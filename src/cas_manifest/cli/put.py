@@ -18,8 +18,9 @@ def put(
     path: Annotated[
         str, typer.Argument(metavar="PATH", help="A file, a folder, or - for standard input.")
     ],
-    tag: Annotated[
-        str | None, typer.Option("--tag", metavar="TAG", help="Point this tag at it.")
+    tags: Annotated[
+        list[str] | None,
+        typer.Option("--tag", metavar="TAG", help="Point this tag at it. Repeatable."),
     ] = None,
     name: Annotated[
         str | None,
@@ -45,15 +46,17 @@ def put(
     """
     from cas_manifest.serializers import File, put_path
     from cas_manifest.serializers.blobs import ChunkStream
+    from cas_manifest.stores.local_paths import local_path
     from cas_manifest.stores.tag_names import check_tag_name
     from cas_manifest.stores.tags import Tags
 
+    path, tags = local_path(path), tags or []
     if name is not None and path != _STDIN and os.path.isdir(path):
         raise typer.BadParameter("a folder is stored without a name.", param_hint="--name")
     if path == _STDIN and sys.stdin is None:
         raise typer.BadParameter("standard input is closed.", param_hint="PATH")
     fs = open_location(store)
-    if tag is not None:
+    for tag in tags:
         check_tag_name(tag, fs.layout)
 
     with fs.writing(), progress_bar() as progress:
@@ -65,8 +68,9 @@ def put(
             address = File.pack_as(name, path, fs, progress).self_dump(fs)
         else:
             address = put_path(fs, path, progress, follow_symlinks=follow_symlinks)
-        if tag is None:
-            fs.backend.sync()
-        else:
+        for tag in dict.fromkeys(tags):
             Tags(fs)[tag] = address  # which syncs
-    say_json({"id": address.id, "tag": tag}) if as_json else say(address.id)
+        if not tags:
+            fs.backend.sync()
+    result = {"id": address.id, "tag": tags[-1] if tags else None, "tags": [*dict.fromkeys(tags)]}
+    say_json(result) if as_json else say(address.id)

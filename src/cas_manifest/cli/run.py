@@ -69,7 +69,7 @@ def run(
         outputs=paths,
         params=_pairs("--param", params),
         metrics=metrics,
-        tags=dict(_tag(text, list(paths)) for text in tags or ()),
+        tags=_tags(tags, list(paths)),
     )
     fs = open_location(store)
     sys.stdout.flush()
@@ -99,6 +99,16 @@ def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
             raise typer.BadParameter(f"{name!r} is given twice.", param_hint=option)
         pairs[name] = value
     return pairs
+
+
+def _tags(texts: list[str] | None, outputs: list[str]) -> dict[str, str | None]:
+    tags: dict[str, str | None] = {}
+    for tag, output in (_tag(text, outputs) for text in texts or ()):
+        if tags.setdefault(tag, output) != output:
+            raise typer.BadParameter(
+                f"{tag!r} cannot point at both {tags[tag]} and {output}.", param_hint="--tag"
+            )
+    return tags
 
 
 def _tag(text: str, outputs: list[str]) -> tuple[str, str | None]:

@@ -5,14 +5,12 @@ import math
 import os
 import re
 import shutil
-import signal
 import subprocess
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 from typing import Any
 
 from cas_manifest.errors import CasError, InvalidInputError, SourceError
@@ -20,11 +18,14 @@ from cas_manifest.graph import titles
 from cas_manifest.graph.fields import value_of_output
 from cas_manifest.graph.reader import read_node
 from cas_manifest.progress import ProgressCallback
+from cas_manifest.provenance.processes import supervise
 from cas_manifest.provenance.recording import Recorder, record_run
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path, put_path
+from cas_manifest.serializers.scratch import temporary_folder
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.tag_names import check_tag_name
 from cas_manifest.stores.waiting import log
 
@@ -35,7 +36,6 @@ _EXTENSIONS = {
     titles.PICKLED: ".pkl",
 }
 _LIKE_A_COMMIT = re.compile(r"[0-9e]{7,}").fullmatch
-_SECONDS_TO_STOP = 10
 _CANNOT_EXECUTE, _NOT_FOUND, _BY_SIGNAL = 126, 127, 128
 
 Stage = Callable[[], AbstractContextManager[ProgressCallback | None]]
@@ -71,10 +71,15 @@ def record_command(
     `stage` gives a progress callback for each transfer, so that none is shown while it runs.
     """
     _check(store, command)
+    command = replace(
+        command,
+        outputs={name: local_path(path) for name, path in command.outputs.items()},
+        metrics=None if command.metrics is None else local_path(command.metrics, file=True),
+    )
     params = {name: _parsed(text) for name, text in command.params.items()}
     step = command.step or os.path.basename(command.words[0])
     with (
-        TemporaryDirectory(prefix="casm-run-", ignore_cleanup_errors=True) as scratch,
+        temporary_folder("casm-run-") as scratch,
         record_run(store, step, {"command": list(command.words), **params}, external=True) as run,
     ):
         for name, artifact in command.used.items():
@@ -197,42 +202,21 @@ def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) ->
         re.sub(r"(?<!\$)\{([^{}]+)\}", lambda found: values.get(found[1], found[0]), word)
         for word in command.words
     ]
-    try:
-        process = subprocess.Popen(words, env=environment, stdout=stdout)
-    except OSError as error:
-        code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
-        raise CommandFailedError(f"Cannot run {words[0]!r}: {error.strerror}.", code) from error
-    with _supervising(process):
-        code = process.wait()
+
+    def start() -> "subprocess.Popen[bytes]":
+        try:
+            return subprocess.Popen(words, env=environment, stdout=stdout)
+        except OSError as error:
+            code = _NOT_FOUND if isinstance(error, FileNotFoundError) else _CANNOT_EXECUTE
+            raise CommandFailedError(f"Cannot run {words[0]!r}: {error.strerror}.", code) from error
+
+    code, stopped_by = supervise(start)
+    if stopped_by:  # even a clean exit then leaves the work unfinished
+        raise CommandFailedError("The command was told to stop.", _BY_SIGNAL + stopped_by)
     if code < 0:
         raise CommandFailedError(f"{words[0]} was ended by signal {-code}.", _BY_SIGNAL - code)
     if code:
         raise CommandFailedError(f"{words[0]} failed with exit code {code}.", code)
-
-
-@contextmanager
-def _supervising(process: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """Pass a scheduler's SIGTERM on, and leave no program running after Ctrl-C."""
-    stopped = threading.Event()
-
-    def pass_on(number: int, frame: object) -> None:
-        stopped.set()
-        process.send_signal(number)
-
-    in_main = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, pass_on) if in_main else None
-    try:
-        yield
-    except KeyboardInterrupt:
-        with suppress(subprocess.TimeoutExpired):  # the terminal has told the program too
-            process.wait(_SECONDS_TO_STOP)
-        raise
-    finally:
-        process.kill()
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
-    if stopped.is_set():  # even a clean exit then leaves the work unfinished
-        raise CommandFailedError("The command was told to stop.", _BY_SIGNAL + signal.SIGTERM)
 
 
 def _read_metrics(path: str) -> dict[str, Any]:

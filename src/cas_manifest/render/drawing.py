@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, RenderError
+from cas_manifest.graph.folders.staging import staging_file_name
 from cas_manifest.render.dot import to_dot
 from cas_manifest.render.layout import DEFAULT_TIMEOUT, LayoutError, lay_out
 from cas_manifest.render.mermaid import to_mermaid
@@ -16,6 +15,8 @@ from cas_manifest.render.node_link import to_node_link
 from cas_manifest.render.page import to_page
 from cas_manifest.render.prov_json import to_prov_json
 from cas_manifest.render.view import Lineage
+from cas_manifest.stores.local_paths import local_path
+from cas_manifest.stores.permissions import inherit_permissions
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -42,8 +43,7 @@ def draw(
     (node-link) or `.prov.json`. The file appears whole or not at all. If the layout fails or takes
     more than `timeout` seconds, the DOT source is left under the same name with `.dot` added.
     """
-    path = Path(path)
-    suffix = check_target(path)
+    path, suffix = check_target(path)
     if not (isinstance(timeout, int | float) and timeout > 0):
         raise InvalidInputError(f"The layout's time limit must be above 0 seconds, not {timeout}.")
     view = graph if isinstance(graph, Lineage) else Lineage.of_graph(graph)
@@ -59,8 +59,9 @@ def draw(
     return _write(path, to_page(view, picture).encode() if suffix == ".html" else picture)
 
 
-def check_target(path: Path) -> str:
-    """The suffix that names the format. Raises if `path` is no place to draw to."""
+def check_target(target: str | os.PathLike[str]) -> tuple[Path, str]:
+    """The path, and the suffix that names the format. Raises if it is no place to draw to."""
+    path = Path(local_path(target, file=True))
     suffix = next((each for each in SUFFIXES if path.name.lower().endswith(each)), None)
     if suffix is None:
         raise InvalidInputError(f"Cannot draw {path}: end its name in {', '.join(SUFFIXES)}.")
@@ -68,18 +69,18 @@ def check_target(path: Path) -> str:
         raise InvalidInputError(f"Cannot draw {path}: there is no folder {path.parent}.")
     if os.path.exists(path) and not os.path.isfile(path):
         raise InvalidInputError(f"Cannot draw {path}: it is there already, and is not a file.")
-    return suffix
+    return path, suffix
 
 
 def _write(path: Path, data: bytes) -> Path:
     target = Path(os.path.realpath(path))  # A link stays a link.
-    staged = target.with_name(f".casm-{uuid.uuid4().hex}.tmp")
+    staged = target.with_name(staging_file_name())
+    mode = 0o600 if os.path.exists(target) else 0o666
     try:
         try:
-            with staged.open("xb") as file:
-                if target.exists():
-                    shutil.copymode(target, staged)
+            with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
                 file.write(data)
+            inherit_permissions(str(target), str(staged))
             staged.replace(target)
         finally:
             staged.unlink(missing_ok=True)

@@ -1,15 +1,16 @@
 """Putting a finished file or folder in the user's chosen place, all at once or not at all."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.graph.folders.staging import NEW, OLD, PREFIX
 from cas_manifest.serializers.scratch import remove_tree
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.permissions import inherit_permissions
 from cas_manifest.stores.syncing import sync_file_system, sync_path
 
 
@@ -33,21 +34,20 @@ def deliver(
 
         filling = vacant and _must_stay(place)
         near = place if filling else next(each for each in place.parents if each.exists())
-        staging = Path(tempfile.mkdtemp(prefix=".casm-", dir=near))
+        staging = Path(tempfile.mkdtemp(prefix=PREFIX, dir=near))
         try:
-            write(str(new := staging / "new"))
+            write(str(new := staging / NEW))
             # What it replaces is about to go, and people delete the store next.
             sync_file_system(str(staging)) if is_folder else sync_path(str(new))
             if filling:
                 _fill(place, new)
             else:
                 place.parent.mkdir(parents=True, exist_ok=True)
-                if vacant:
-                    shutil.copymode(place, new)
+                inherit_permissions(str(place), str(new))
                 _move(new, place, force)
         finally:
             # Should putting it back have failed, this is the only copy of what was there.
-            if os.path.lexists(place) or not os.path.lexists(staging / "old"):
+            if os.path.lexists(place) or not os.path.lexists(staging / OLD):
                 remove_tree(str(staging))
         sync_path(str(near))
     except OSError as error:
@@ -117,7 +117,7 @@ def _move(new: Path, place: Path, force: bool) -> None:
     elif not (force and os.path.lexists(place)):
         os.rename(new, place)  # which fails on anything but an empty folder
     else:
-        old = new.with_name("old")
+        old = new.with_name(OLD)
         try:
             os.rename(place, old)
             os.rename(new, place)

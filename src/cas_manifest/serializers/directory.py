@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from cas_manifest.encoding import encode_fields
 from cas_manifest.graph import titles
+from cas_manifest.graph.folders.scan import path_text
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Serializable
@@ -58,7 +59,7 @@ class Directory(Serializable[Path]):
     @classmethod
     def dump(cls, inst: FilePath, fs: HashFS) -> HashAddress:
         # The same manifest as `pack` gives, without a model for each entry.
-        return store_tree(fs, inst) if cls is Directory else super().dump(Path(inst), fs)
+        return store_tree(fs, inst) if cls is Directory else super().dump(Path(path_text(inst)), fs)
 
     def unpack(self, fs: HashFS) -> Path:
         fields = encode_fields(self, ())

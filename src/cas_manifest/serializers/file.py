@@ -42,8 +42,10 @@ class File(Serializable[Path]):
         """Pack a path or a stream as a file called `name`."""
         if not is_plain_name(name):
             raise InvalidInputError(f"{name!r} cannot name a file. Give a name without a folder.")
-        is_file = isinstance(source, str | os.PathLike) and not is_folder(source)
-        size = os.path.getsize(path_text(source)) if is_file else None
+        size = None
+        if isinstance(source, str | os.PathLike):
+            source = path_text(source)
+            size = None if is_folder(source) else os.path.getsize(source)
         data = Blobs(fs).add(source, meter=Meter(progress, "Storing", size, "bytes"))
         return cls(name=stored_name(name), data=data)
 

@@ -27,6 +27,7 @@ from cas_manifest.serializers.tree_storing import store_tree
 from cas_manifest.stores.backend import Chunk
 from cas_manifest.stores.ingest import FilePath
 from cas_manifest.stores.local import as_store
+from cas_manifest.stores.local_paths import local_path, names_a_folder
 from cas_manifest.stores.names import Name, resolve
 
 
@@ -64,9 +65,7 @@ def get_path(
     bytes, and a `File` goes under its own name if `destination` is a folder. An Output stands for
     its value. Nothing is replaced unless `force`.
     """
-    text = os.fspath(destination)
-    if not text or "\0" in text:
-        raise InvalidInputError(f"{text!r} is no path to write to.")
+    text = local_path(destination)
     blobs, path = Blobs(fs, cached=False), Path(text)
     content = _content(blobs, resolve(blobs.store, name).id)
 
@@ -76,7 +75,7 @@ def get_path(
         else:
             write_file(blobs, content, staged, Meter(progress, "Writing", content.size, "bytes"))
 
-    if isinstance(content, Item) and (os.path.isdir(text) or text.endswith(os.sep)):
+    if isinstance(content, Item) and (os.path.isdir(text) or names_a_folder(text)):
         if not content.name:
             raise InvalidInputError(
                 f"{text} is a folder, and the artifact has no file name of its own. Name a file."

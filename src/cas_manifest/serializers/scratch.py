@@ -24,6 +24,16 @@ def spool() -> Iterator[IO[bytes]]:
         raise explain(error, "write to", _WHERE) from None
 
 
+@contextmanager
+def temporary_folder(prefix: str) -> Iterator[str]:
+    """A private folder, which goes with all that is in it."""
+    folder = tempfile.mkdtemp(prefix=prefix)
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
 def open_temporary(name: str, write: Callable[[str], None]) -> Path:
     """A new path that ends in `name`, at which `write` has created something."""
     folder = None
@@ -52,6 +62,14 @@ def remove_tree(root: str) -> None:
 
     `shutil.rmtree` recurses before Python 3.13, and so fails on a deep tree.
     """
+    try:
+        _remove_tree(root)
+    except KeyboardInterrupt:  # The first one must leave nothing behind; a second is obeyed.
+        _remove_tree(root)
+        raise
+
+
+def _remove_tree(root: str) -> None:
     folders = [root]
     for folder in folders:  # which grows meanwhile
         with suppress(OSError):

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from cas_manifest.errors import SourceError
 from cas_manifest.graph.folders.file_names import stored_name
+from cas_manifest.graph.folders.staging import PREFIX, is_staging
 from cas_manifest.progress import Meter
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.waiting import log
 
 _SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
@@ -37,9 +39,7 @@ class Scan:
 
 
 def path_text(path: object) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise SourceError(f"Expected a path, not {type(path).__name__}.")
-    return os.fsdecode(path)
+    return local_path(path, error=SourceError)
 
 
 def is_folder(path: object) -> bool:
@@ -55,7 +55,7 @@ def is_folder(path: object) -> bool:
 
 
 def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks: bool) -> Scan:
-    """List all that is under `path`, but for the store's own folder."""
+    """List all that is under `path`, but for the store's own folder and unfinished writes."""
     root = path_text(path)
     if not is_folder(root):
         raise SourceError(f"{root!r} is a file, not a folder. Store it as a File.")
@@ -86,6 +86,9 @@ class _Scanner:
                 children = sorted((stored_name(child.name), child) for child in listing)
             for name, child in children:
                 path = child.path
+                if name.startswith(PREFIX) and is_staging(child):
+                    log.warning("Left out %r, which an unfinished casm command wrote.", path)
+                    continue
                 status = child.stat(follow_symlinks=follow)
                 mode = status.st_mode
                 entry: Entry
