@@ -17,7 +17,10 @@ from pandas.testing import assert_frame_equal
 
 from cas_manifest import Frame, Registry, walk
 from cas_manifest.errors import UnstorableError
+from cas_manifest.graph.cells import holds_cells
+from cas_manifest.manifest import Manifest, parse_manifest
 from cas_manifest.serializers.parquet import frames
+from cas_manifest.serializers.parquet.cells import object_array
 from tests.support.values import round_trip
 
 SALES = pd.DataFrame(
@@ -312,3 +315,81 @@ def data_frames(draw):
 @given(frame=data_frames())
 def test_generated_frames_come_back_exactly(make_store, frame):
     assert_same(round_trip(Frame, frame, make_store()), frame)
+
+
+def nested(wrap, depth):
+    value = 1
+    for _ in range(depth):
+        value = wrap(value)
+    return object_array([value])
+
+
+@pytest.mark.parametrize(
+    ("wrap", "depth"),
+    [(lambda it: [it], 55), (lambda it: {"a": it}, 99), (lambda it: (it,), 2000)],
+)
+def test_a_cell_that_is_too_deep_is_refused_with_its_column_and_the_limit(local, wrap, depth):
+    cells = nested(wrap, depth)
+    with pytest.raises(UnstorableError, match="the column 'x'.*limit of 49"):
+        Frame.dump(one(cells), local)
+    with pytest.raises(UnstorableError, match="the index.*limit of 49"):
+        Frame.dump(indexed(pd.Index(cells, tupleize_cols=False)), local)
+    deepest = one(nested(wrap, 49))
+    assert round_trip(Frame, deepest, local)["x"][0] == deepest["x"][0]
+
+
+def test_so_are_an_arrow_list_a_level_and_a_cell_that_holds_itself(local):
+    loop = []
+    loop += [loop, loop]
+    arrow = pd.arrays.ArrowExtensionArray(pa.array(list(nested(lambda it: [it], 55))))
+    level = pd.Index(nested(lambda it: (it,), 400), tupleize_cols=False)
+    levels = pd.MultiIndex([level, [1]], [[0], [0]], verify_integrity=False)
+    for frame in (one(arrow), indexed(levels), one(object_array([loop]))):
+        with pytest.raises(UnstorableError, match="limit of 49"):
+            Frame.dump(frame, local)
+
+
+SECRET = 86753091
+CHOICES = pd.CategoricalDtype(["a", str(SECRET)])
+TELLING = {
+    "categories": lambda: one([SECRET], "category"),
+    "unused categories": lambda: one(["a"], CHOICES),
+    "bands": lambda: one(pd.cut([1], [0, SECRET])),
+    "categorical index": lambda: indexed(pd.CategoricalIndex([SECRET])),
+    "levels": lambda: indexed(pd.MultiIndex.from_tuples([("a", SECRET)])),
+    "range": lambda: indexed(pd.RangeIndex(SECRET, SECRET + 2)),
+    "sparse": lambda: one([SECRET, 1], pd.SparseDtype(int, SECRET)),
+    "unused labels": lambda: indexed(pd.MultiIndex.from_product([["a"], [1, SECRET]])).T.iloc[
+        :0, :1
+    ],
+    "unused label categories": lambda: pd.DataFrame(
+        [[1]], columns=pd.CategoricalIndex(["a"], dtype=CHOICES)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TELLING)
+def test_no_cell_is_in_a_manifest_and_old_ones_that_hold_some_load(name, local, monkeypatch):
+    frame = TELLING[name]()
+    new = Frame.dump(frame, local)
+    with monkeypatch.context() as first_release:
+        first_release.setattr(frames, "has_cells", lambda details: False)
+        old = Frame.dump(frame, local)
+    for address, telling in ((new, False), (old, True)):
+        data = Path(address.abspath).read_bytes()
+        assert (b"%d" % SECRET in data, holds_cells(parse_manifest(data))) == (telling, telling)
+        assert_same(Registry(local, [Frame]).load(address).unpack(local), frame)
+    # The first release fails for want of this key, and so cannot give a wrong frame.
+    assert "index" not in Registry(local, [Frame]).load(new).details
+
+
+@pytest.mark.parametrize("name", ["named index", "aggregates", "dummies", "attrs", "frequency"])
+def test_a_frame_without_such_cells_is_stored_as_ever(name, local, monkeypatch):
+    address = Frame.dump(EXACT[name](), local)
+    monkeypatch.setattr(frames, "has_cells", lambda details: False)
+    assert Frame.dump(EXACT[name](), local).id == address.id
+
+
+@given(details=st.dictionaries(st.sampled_from(["index", "columns", "labels"]), NESTED))
+def test_details_of_any_shape_can_be_asked_about(details):
+    assert not holds_cells(Manifest("cas.Frame", {"details": details}, []))

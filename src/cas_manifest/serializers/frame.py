@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Frame(Serializable["pd.DataFrame"]):
-    """A DataFrame as a Parquet file, with whatever Parquet would lose in the manifest.
+    """A DataFrame as a Parquet file, with a record of whatever Parquet would lose.
 
     Each write is read back, and refused unless it gives the same frame.
     """
@@ -31,7 +31,10 @@ class Frame(Serializable["pd.DataFrame"]):
     columns: list[str]
     dtypes: list[str]
     details: dict[str, Any]
-    """What it takes, beyond the Parquet file and the other fields, to rebuild the frame."""
+    """What it takes, beyond the Parquet file and the other fields, to rebuild the frame.
+
+    If that includes values from the rows, it is in the file, and this only says so.
+    """
 
     @classmethod
     def pack(cls, inst: pd.DataFrame, fs: HashFS) -> Self:

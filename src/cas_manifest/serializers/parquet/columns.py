@@ -17,6 +17,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     encode_index,
     index_traits,
 )
+from cas_manifest.serializers.parquet.nesting import check_type
 from cas_manifest.serializers.parquet.objects import decode_objects, encode_objects
 from cas_manifest.serializers.parquet.zones import zone_name
 
@@ -73,6 +74,7 @@ def _to_arrow(values: Any) -> Any:
         return whole(pa.array(values, pa.large_string()).cast(pa.large_string()))
     if not isinstance(dtype, np.dtype):
         array = whole(pa.array(values))
+        check_type(array.type)
         return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
     if dtype.kind == "c":
         parts = [_to_arrow(part) for part in (values.real, values.imag)]

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cas_manifest.errors import UnstorableError
+from cas_manifest.graph.cells import has_cells
 from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell
 from cas_manifest.serializers.parquet.columns import (
     decode_coded,
@@ -29,6 +30,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     multi_index,
 )
 from cas_manifest.serializers.parquet.equality import same_index, same_values
+from cas_manifest.serializers.parquet.nesting import MAX_DEPTH
 
 CODEC_ERRORS = (
     pa.ArrowException,
@@ -40,6 +42,10 @@ CODEC_ERRORS = (
     ValueError,
 )
 _CONVERT = "Convert it, as with astype(str)"
+_DETAILS_KEY = b"cas.Frame.details"
+_IN_BLOB = {"in_blob": True}
+"""Stands for all the details, so that a release that does not know it cannot build a frame."""
+_MOST_METADATA_BYTES = 2**31 - 1
 
 
 class Description(NamedTuple):
@@ -82,6 +88,12 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
         details["allows_duplicate_labels"] = False
 
     table = _table(arrays, names, levels, frame.index.names)
+    details = json.loads(text := json.dumps(details))
+    if has_cells(details):
+        table, details = table.replace_schema_metadata({_DETAILS_KEY: text}), dict(_IN_BLOB)
+        for position, values in enumerate(columns):
+            if isinstance(values.dtype, pd.SparseDtype):  # whose full name has its commonest cell
+                dtypes[position] = f"Sparse[{values.dtype.subtype}]"
     try:
         _write_table(table, file)
     except CODEC_ERRORS:
@@ -91,8 +103,8 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
         raise
     del table, arrays, levels
 
-    description = Description(len(frame), names, dtypes, json.loads(json.dumps(details)))
-    stored = _read_arrays(file)
+    for_manifest = Description(len(frame), names, dtypes, details)
+    stored, description = _read(file, for_manifest)
     for position, values in enumerate(columns):
         with _refusing(parts[position], _CONVERT):
             _require(same_values(values, _column(stored, position, description)))
@@ -100,11 +112,12 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
         _require(same_index(frame.index, _decode_rows(stored, description)))
     with _refusing("the column labels", "Rename the columns"):
         _require(same_index(frame.columns, _decode_labels(description)))
-    return description
+    return for_manifest
 
 
 def read_frame(file: IO[bytes], description: Description) -> pd.DataFrame:
-    stored, details = _read_arrays(file), description.details
+    stored, description = _read(file, description)
+    details = description.details
     rows = pd.RangeIndex(description.rows)
     columns = {}
     for position in range(len(description.columns)):
@@ -185,8 +198,13 @@ def _write_table(table: Any, file: Any) -> None:
     pq.write_table(table, file, version="2.6", compression="zstd", row_group_size=1024 * 1024)
 
 
-def _read_arrays(file: IO[bytes]) -> list[Any]:
-    return list(pq.ParquetFile(file).read().columns)
+def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:
+    """The file's arrays, and `description` with all its details."""
+    parquet = pq.ParquetFile(file, thrift_string_size_limit=_MOST_METADATA_BYTES)
+    if description.details == _IN_BLOB:
+        text = (parquet.metadata.metadata or {})[_DETAILS_KEY]
+        description = description._replace(details=json.loads(text))
+    return list(parquet.read().columns), description
 
 
 def _require(same: bool) -> None:
@@ -198,6 +216,11 @@ def _require(same: bool) -> None:
 def _refusing(part: str, way_out: str) -> Iterator[None]:
     try:
         yield
+    except RecursionError:
+        raise UnstorableError(
+            f"Frame cannot store {part}: a value there is nested deeper than the limit of "
+            f"{MAX_DEPTH} levels, or holds itself. Flatten it, or store the frame with Pickled."
+        ) from None
     except CODEC_ERRORS as error:
         raise UnstorableError(
             f"Frame cannot store {part} exactly: {str(error).rstrip('.')}. "

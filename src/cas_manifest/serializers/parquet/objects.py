@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from cas_manifest.serializers.parquet.cells import cell_text, decode_cell, object_array
 from cas_manifest.serializers.parquet.dtypes import Spec
+from cas_manifest.serializers.parquet.nesting import check_cells, check_type
 
 EXACT_TYPES = {
     str: pa.large_string(),
@@ -35,6 +36,8 @@ def encode_objects(values: Any) -> tuple[Any, Spec]:
     cells[missing] = None
     kinds = set(map(type, values[~missing])) or {str}
     kind = kinds.pop() if len(kinds) == 1 else None
+    if kind in (list, dict):
+        check_cells(cells)
     try:
         if kind in EXACT_TYPES:
             return pa.array(cells, EXACT_TYPES[kind]), spec
@@ -101,6 +104,7 @@ def _vector_dtype(cells: Any) -> Any:
 
 
 def _is_exact(array: Any, cells: Any) -> bool:
+    check_type(array.type)
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table([array], [""]), sink, compression="none")
     back = pq.ParquetFile(sink.getvalue()).read().column(0).to_pylist()
