@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from cas_manifest.encoding import check_refs_kept, encode_fields
 from cas_manifest.errors import MissingObjectError
+from cas_manifest.graph.class_title import title_of
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.manifest import Link, encode_manifest, find_links
 from cas_manifest.pydantic_1 import make_fields_optional, rename_settings, with_optional_fields
@@ -99,18 +100,3 @@ class Serializable(Registerable, ABC, Generic[T]):
             address = cls.pack(inst, fs).self_dump(fs)
         store.settle()
         return address
-
-
-def title_of(cls: type[BaseModel]) -> str:
-    """The name that a class has in its manifests."""
-    extra = cls.model_config.get("schema_extra")  # 0.4.1 took the title from the JSON schema
-    title = (extra.get("title") if isinstance(extra, dict) else None) or cls.model_config.get(
-        "title"
-    )
-    if title:
-        return str(title)
-    origin = cls.__pydantic_generic_metadata__["origin"] or cls
-    # Only a `GenericModel`, now another name of `BaseModel`, had its arguments in its name.
-    generic_bases = (base for base in origin.__mro__ if Generic in base.__mro__)
-    named = any(BaseModel in base.__bases__ for base in generic_bases)
-    return cls.__name__ if named else origin.__name__

@@ -9,10 +9,12 @@ from pydantic import BaseModel, ValidationError
 
 from cas_manifest.decoding import decode_fields
 from cas_manifest.errors import InvalidInputError, ManifestError
+from cas_manifest.graph.class_title import title_of
+from cas_manifest.graph.fields import value_of_output
 from cas_manifest.graph.reader import read_node
 from cas_manifest.hashfs_types import HashFS
 from cas_manifest.manifest import OUTPUT_TITLE, Manifest, parse_manifest
-from cas_manifest.registerable import Serializable, title_of
+from cas_manifest.registerable import Serializable
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.hashing import corrupt
 from cas_manifest.stores.local import as_store, is_foreign
@@ -51,10 +53,12 @@ class _Loader:
         object_id = resolve(as_store(self.fs), name).id
         manifest = self._read(object_id)
         while manifest.title == OUTPUT_TITLE and (through_outputs or OUTPUT_TITLE not in by_title):
-            values = [link.id for link in manifest.links if link.path == "value"]
-            if not values:
-                break
-            manifest = self._read(object_id := values[0])
+            if (value := value_of_output(manifest)) is None:
+                raise ManifestError(
+                    f"Not a serialized object: the value of the Output {object_id} is a blob, "
+                    "not a manifest. `casm get` writes out its bytes."
+                )
+            manifest = self._read(object_id := value)
         if manifest.title not in by_title:
             raise ManifestError(
                 f"Not a recognized class: {manifest.title} ({', '.join(by_title)}). "

@@ -1,9 +1,11 @@
 import math
+from typing import Generic, TypeVar
 
 import numpy as np
 import pytest
+from pydantic import BaseModel
 
-from cas_manifest import Json, Ref, Run, Tags, find
+from cas_manifest import Json, Ref, Registerable, Run, Tags, find
 from cas_manifest.errors import InvalidInputError, UnknownNameError
 from tests.support.artifacts import Item, blob, item
 from tests.support.histories import written
@@ -101,3 +103,24 @@ def test_a_slip_is_not_taken_for_an_empty_answer(runs, caplog):
     assert not find(runs, "Run", "auc>0.5") and "the field 'auc'" in caplog.text
     with pytest.raises(InvalidInputError, match="no condition"):
         find(runs, "Run", "metrics.auc=>0.5")
+
+
+@pytest.mark.filterwarnings("ignore:Valid config keys")
+def test_a_class_is_found_under_the_title_that_it_is_stored_with(local):
+    T = TypeVar("T")
+
+    class Renamed(Registerable):
+        model_config = {"schema_extra": {"title": "Other"}}
+
+    class Box(Registerable, Generic[T]):
+        content: T
+
+    class Base(BaseModel, Generic[T]):
+        content: T
+
+    class Crate(Base[T], Registerable, Generic[T]):
+        pass
+
+    for manifest in (Renamed(), Box[int](content=1), Crate[int](content=1), Crate[str](content="")):
+        stored = manifest.self_dump(local).id
+        assert find(local, type(manifest)).ids == [stored]

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
+from cas_manifest.graph.class_title import title_of
 from cas_manifest.graph.fields import ABSENT, as_dict, name_of, ref_target, spelled
 from cas_manifest.graph.index import Index, open_index
 from cas_manifest.graph.walker import tags_by_id
@@ -154,7 +155,7 @@ def _titles(wanted: str | type[Any] | None) -> set[str]:
     if isinstance(wanted, str):
         return {wanted, f"cas.{wanted.removeprefix('cas.').capitalize()}"}
     if isinstance(wanted, type) and hasattr(wanted, "model_config"):
-        return {wanted.model_config.get("title") or wanted.__name__.partition("[")[0]}
+        return {title_of(wanted)}
     raise InvalidInputError(f"A type is a Registerable class or its title, not {wanted!r:.80}.")
 
 
