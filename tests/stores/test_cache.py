@@ -5,11 +5,25 @@ import shutil
 import time
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
-from cas_manifest import LocalStore, Tags, open_store
-from cas_manifest.errors import FormatError, InvalidInputError
-from tests.support.artifacts import blob, ids_in, item
+from cas_manifest import (
+    Array,
+    Directory,
+    File,
+    Frame,
+    Json,
+    LocalStore,
+    Pickled,
+    Registry,
+    Tags,
+    open_store,
+)
+from cas_manifest.errors import FormatError, IntegrityError, InvalidInputError
+from cas_manifest.stores.hashing import Hashed
+from tests.support.artifacts import blob, flip_a_byte, ids_in, item
 from tests.support.command import casm, casm_json
 from tests.support.faults import DAY, wait_for
 
@@ -79,3 +93,37 @@ def test_nothing_is_evicted_from_a_folder_that_was_there_before(s3, local):
 def test_the_command_refuses_a_folder_and_a_size_that_is_none(local):
     assert "only an S3 store" in casm("cache", store=local, code=1).stderr
     assert "is no size" in casm("cache", "--trim", "-1", store=local, code=2).stderr
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """One item for each time that an object is hashed as it streams."""
+    passes, iterate = [], Hashed.__iter__
+    monkeypatch.setattr(Hashed, "__iter__", lambda self: passes.append(1) or iterate(self))
+    return passes
+
+
+@pytest.mark.parametrize("kind", [Array, Frame, Json, Pickled, File, Directory])
+def test_a_built_in_is_hashed_once_cached_or_not(s3, kind, tmp_path, passes):
+    (tmp_path / "file").write_text("text")
+    values = {Array: np.eye(2), Frame: pd.DataFrame({"x": [1]}), File: tmp_path / "file"}
+    value = tmp_path if kind is Directory else values.get(kind, [1])
+    manifest = Registry(s3, [kind]).load(kind.dump(value, s3))
+    for _ in ("cached", "downloaded"):
+        passes.clear()
+        kind.close(manifest.unpack(s3))
+        assert len(passes) == 1
+        s3.cache.trim(0)
+
+
+def test_only_a_cached_array_goes_unhashed_and_only_when_asked(s3, passes):
+    manifest = Registry(s3, [Array]).load(Array.dump(np.zeros(4, "uint8"), s3))
+    path = Path(s3.get(manifest.data).abspath)
+    path.write_bytes(path.read_bytes()[:-1] + b"\1")
+    passes.clear()
+    assert (manifest.unpack(s3, mmap=True, verify=False)[3], passes) == (1, [])
+    assert manifest.unpack(s3)[3] == 0
+    s3.cache.trim(0)
+    flip_a_byte(s3, manifest.data.hash_str)
+    with pytest.raises(IntegrityError):
+        manifest.unpack(s3, verify=False)

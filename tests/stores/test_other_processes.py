@@ -1,11 +1,12 @@
 """Stores and registries, sent to or inherited by other processes."""
 
+import copy
 import multiprocessing
 import pickle
 
 import pytest
 
-from cas_manifest import Registry, Tags, verify
+from cas_manifest import LocalStore, Registry, Tags, verify
 from support.s3_server import ACCESS_KEY, SECRET_KEY
 from tests.support.artifacts import Item, blob, id_of, ids_in, item
 
@@ -38,3 +39,43 @@ def test_forked_children_and_their_parent_use_one_store_at_once(fs):
     assert [child.exitcode for child in children] == [0, 0]
     assert id_of(b"b 9") in ids_in(fs)
     assert (verify(fs).ok, len(ids_in(fs))) == (True, 80)
+
+
+class TeamStore(LocalStore):
+    __slots__ = ("__secret", "unset")
+
+    def __init__(self, root, team):
+        super().__init__(root, fmode=0o640)
+        self.team, self.__secret, self.tags = team, 7, Tags(self)
+
+    def secret(self):
+        return self.__secret
+
+
+class TeamRegistry(Registry):
+    __slots__ = ("owner",)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))]
+)
+def test_a_subclass_keeps_its_attributes(tmp_path, clone):
+    store = TeamStore(tmp_path, "vision")
+    store.tags["x"] = item(store, "before")
+    store.durable, store.dmode, store.later = True, 0o700, [1]
+    registry = TeamRegistry(store, [Item])
+    registry.owner, registry.note = "me", "mine"
+    twin, other = clone(store), clone(registry)
+    assert (twin.team, twin.secret(), twin.later, list(twin.tags)) == ("vision", 7, [1], ["x"])
+    assert (twin.durable, twin.fmode, twin.dmode) == (True, 0o640, 0o700)
+    assert not hasattr(twin, "unset")
+    assert (other.owner, other.note, other.fs.team) == ("me", "mine", "vision")
+    assert other.load("x").name == "before"
+
+
+def test_a_store_pickled_by_the_first_release_loads(local, monkeypatch):
+    arguments = (local.root, 1, 2, "sha256", None, None)
+    state = {"arguments": arguments, "durable": True, "timeout": 5}
+    monkeypatch.setattr(LocalStore, "__getstate__", lambda self: state)
+    twin = pickle.loads(pickle.dumps(local))
+    assert (twin.durable, blob(twin, b"x") in ids_in(local)) == (True, True)

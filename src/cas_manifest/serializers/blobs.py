@@ -50,7 +50,8 @@ class Blobs:
     def chunks(self, object_id: str, size: int) -> Iterator[Chunk]:
         """The bytes of a blob, followed by an `IntegrityError` if they are not its id's."""
         if self._cached or self.foreign is not None:
-            yield from self._verified(self._path(object_id), object_id)
+            path, checked = self._file(object_id, verify=True)
+            yield from read_source(path) if checked else self._verified(path, object_id)
             return
         if self.store.layout.digest_of(object_id) != object_id:
             self.store.locate(object_id)  # raises, and so keeps a malformed id out of any key
@@ -68,19 +69,21 @@ class Blobs:
 
     def path(self, ref: BlobRef, *, verify: bool = True) -> str:
         """A local file with the blob's bytes, which must not be written to."""
-        path = self._path(object_id := self.id_of(ref))
-        for _ in self._verified(path, object_id) if verify else ():
+        path, checked = self._file(object_id := self.id_of(ref), verify=verify)
+        for _ in self._verified(path, object_id) if verify and not checked else ():
             pass
         return path
 
     def id_of(self, ref: Ref) -> str:
         return self.store.layout.digest_of(ref.hash_str) or ref.hash_str
 
-    def _path(self, object_id: str) -> str:
+    def _file(self, object_id: str, *, verify: bool) -> tuple[str, bool]:
+        """A local file, and whether the store has hashed it already."""
         if self.foreign is not None and (address := self.foreign.get(object_id)):
-            return os.fspath(address.abspath)
+            return os.fspath(address.abspath), False
         files = self._found.get(object_id)
-        return self.store.local_file(files[0] if files else self.store.locate(object_id))
+        stored = files[0] if files else self.store.locate(object_id)
+        return self.store.local_file(stored, verify=verify), verify and self.store.backend.remote
 
     def _verified(self, path: str, object_id: str) -> Iterator[Chunk]:
         return verified(read_source(path), object_id, self.store.layout, self.store.location)

@@ -86,8 +86,12 @@ class Store(HashFS, ABC):
         """Store many files, in parallel where that pays. `sizes` only guides the scheduling."""
 
     @abstractmethod
-    def local_file(self, stored: Stored) -> str:
-        """The path of a readable file with these bytes, which must not be written to."""
+    def local_file(self, stored: Stored, *, verify: bool = True) -> str:
+        """The path of a readable file with these bytes, which must not be written to.
+
+        A remote backend's file is a copy. It is hashed as it is downloaded, and with `verify` when
+        it is reused. Any other is the object itself, which is not read here.
+        """
 
     def settle(self) -> None:
         """After an operation: sync, if the store was opened to be durable and needs it."""

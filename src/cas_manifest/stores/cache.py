@@ -67,23 +67,26 @@ class Cache:
     def is_marked(self) -> bool:
         return is_cache(self.folder)
 
-    def fetch(self, stored: Stored, download: Iterable[Chunk]) -> str:
-        """The path of a sound copy. `download` is used only if there is none, and must verify."""
+    def fetch(self, stored: Stored, download: Iterable[Chunk], *, verify: bool = True) -> str:
+        """The path of a sound copy. `download` is used only if there is none, and must verify.
+
+        Without `verify`, a copy of the right size passes for sound.
+        """
         key = self.objects.key(stored)
-        if self._is_sound(key, stored):
+        if self._is_sound(key, stored, verify):
             self.folder.touch(key)  # trimming takes the least recently used first
         else:
             self.ensure()
             self.objects.write(stored, download)
         return self.folder.path(key)
 
-    def _is_sound(self, key: str, stored: Stored) -> bool:
+    def _is_sound(self, key: str, stored: Stored, verify: bool) -> bool:
         try:
             entry = self.folder.entry(key)
             if entry is None or entry.size != stored.size:
                 return False
             chunks = self.folder.stream(key, entry.size)
-            return Hashed(chunks, self.objects.layout).drain() == stored.id
+            return not verify or Hashed(chunks, self.objects.layout).drain() == stored.id
         except (StoreError, FileNotFoundError):
             return False
 

@@ -20,13 +20,16 @@ from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
 from cas_manifest.stores.writer import current_writer
 
+_MADE_BY_OPENING = frozenset({"_folder", "_objects", "_marked", "guard", "layout"})
+
 
 class LocalStore(Store):
     """A store in a folder, which is created if need be.
 
     What is not given of the layout is that of the existing store, or else the default. Modes
-    that are not given follow the umask. With `durable`, every `put` and `dump` is synced to
-    disk. `timeout` is how many seconds a writer waits for gc, and gc for writers.
+    that are not given are the folder's own, and whatever more the umask allows. With `durable`,
+    every `put` and `dump` is synced to disk. `timeout` is how many seconds a writer waits for gc,
+    and gc for writers.
     """
 
     _guest = False
@@ -96,7 +99,7 @@ class LocalStore(Store):
         if self.durable and current_writer(self.guard) is None:
             self._folder.sync()
 
-    def local_file(self, stored: Stored) -> str:
+    def local_file(self, stored: Stored, *, verify: bool = True) -> str:
         return self._folder.path(self._objects.key(stored))
 
     def _mark_own(self) -> None:
@@ -105,12 +108,24 @@ class LocalStore(Store):
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = (self.root, self.depth, self.width, self.algorithm, *self._modes)
-        return {"arguments": arguments, "durable": self.durable, "timeout": self._timeout}
+        plain = object.__getstate__(self)
+        return {
+            "arguments": arguments,
+            "durable": self.durable,
+            "timeout": self._timeout,
+            "attributes": {
+                name: value for name, value in vars(self).items() if name not in _MADE_BY_OPENING
+            },
+            "slots": plain[1] if isinstance(plain, tuple) else {},
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         LocalStore.__init__(
             self, *state["arguments"], durable=state["durable"], timeout=state["timeout"]
         )
+        vars(self).update(state.get("attributes", {}))  # an older pickle has neither
+        for name, value in state.get("slots", {}).items():
+            object.__setattr__(self, name, value)
 
 
 class _Guest(LocalStore):

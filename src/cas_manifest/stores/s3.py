@@ -162,8 +162,8 @@ class S3HashFS(Store):
             ) from None
         meter.add(stored.size)
 
-    def local_file(self, stored: Stored) -> str:
-        return self.cache.fetch(stored, self.objects.chunks(stored))
+    def local_file(self, stored: Stored, *, verify: bool = True) -> str:
+        return self.cache.fetch(stored, self.objects.chunks(stored), verify=verify)
 
     def delete(self, file: ObjectId) -> None:
         files = self._files_of(file, every=True)
