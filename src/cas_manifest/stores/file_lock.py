@@ -18,10 +18,10 @@ class LocksUnsupportedError(OSError):
 class FileLock:
     """An open file that can be locked. Each instance is its own holder, even in one thread."""
 
-    def __init__(self, path: str, flags: int = os.O_RDWR | os.O_CREAT) -> None:
+    def __init__(self, path: str, flags: int = os.O_RDWR) -> None:
         if sys.platform == "win32":
             raise LocksUnsupportedError(errno.ENOLCK, "Windows has no flock")
-        self._descriptor = os.open(path, flags, 0o666)
+        self._descriptor = os.open(path, flags)
 
     def try_acquire(self, *, shared: bool = False) -> bool:
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX

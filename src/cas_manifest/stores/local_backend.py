@@ -11,8 +11,10 @@ from cas_manifest.errors import MissingObjectError
 from cas_manifest.parallel import batched, map_parallel
 from cas_manifest.stores.backend import Abandoned, Backend, Chunk, Content, Entry, Tidied
 from cas_manifest.stores.file_lock import FileLock
-from cas_manifest.stores.local_errors import explain
-from cas_manifest.stores.syncing import flushing, sync_file_system, sync_path
+from cas_manifest.stores.local_errors import NO_ROOM, explain, no_room_for_tag
+from cas_manifest.stores.sharing import Sharing
+from cas_manifest.stores.syncing import flushing, sync_descriptor, sync_file_system, sync_path
+from cas_manifest.stores.tag_names import TAGS
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT, wait_until
 
 CHUNK_BYTES = 1024 * 1024
@@ -20,6 +22,7 @@ _FIRST_READ_BYTES = 4096
 _KEYS_PER_TURN = 32
 _UNLINKING_THREADS = 32
 STAGING = ".cas/tmp/"
+SWAP_LOCK = ".cas/swap.lock"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _BINARY = getattr(os, "O_BINARY", 0)
 READ_FLAGS = os.O_RDONLY | _BINARY
@@ -27,7 +30,10 @@ _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | _BINARY
 
 
 class LocalBackend(Backend):
-    """Files under `root`, each staged inside it and renamed. A mode of None follows the umask."""
+    """Files under `root`, each staged inside it and renamed.
+
+    The modes are for objects. `Sharing` decides where one is None, and for all bookkeeping.
+    """
 
     workers = 1  # small files are bound by the interpreter, where threads only get in the way
     flushes_early = True
@@ -37,7 +43,8 @@ class LocalBackend(Backend):
         self.location = root
         self._base = os.path.join(root, "")
         self._file_mode = file_mode
-        self._folder_mode = 0o777 if folder_mode is None else folder_mode
+        self._folder_mode = folder_mode
+        self._sharing = Sharing(root)
 
     def path(self, key: str) -> str:
         return self._base + key
@@ -137,10 +144,17 @@ class LocalBackend(Backend):
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
         # Bookkeeping is synced at once: after a power cut, an empty pin would stop gc.
-        durable, eager = key.startswith(".cas/"), self.flushes_early and size > CHUNK_BYTES
-        self.publish(self.stage(chunks, durable=durable, eager=eager), key)
+        ours, eager = key.startswith(".cas/"), self.flushes_early and size > CHUNK_BYTES
+        self.publish(self.stage(chunks, durable=ours, eager=eager, bookkeeping=ours), key)
 
-    def stage(self, chunks: Iterable[Chunk], *, durable: bool = False, eager: bool = False) -> str:
+    def stage(
+        self,
+        chunks: Iterable[Chunk],
+        *,
+        durable: bool = False,
+        eager: bool = False,
+        bookkeeping: bool = False,
+    ) -> str:
         """Write a temporary file inside the store, for `publish` or `discard`. Gives its path.
 
         With `eager`, it is flushed while it is written, which shortens the sync that follows.
@@ -150,17 +164,21 @@ class LocalBackend(Backend):
             try:
                 descriptor = os.open(staged, _CREATE, 0o666)
             except FileNotFoundError:
-                os.makedirs(self.path(STAGING), exist_ok=True)
+                self._sharing.make_folders(STAGING.rstrip("/"))
                 descriptor = os.open(staged, _CREATE, 0o666)
             try:
+                if not bookkeeping:
+                    self._sharing.share_object(descriptor)
                 if self._file_mode is not None:
                     os.chmod(staged, self._file_mode)
+                if bookkeeping:  # last, so that no given mode hides a tag from others
+                    self._sharing.share_file(descriptor)
                 for chunk in flushing(chunks, descriptor) if eager else chunks:
                     written = os.write(descriptor, chunk)
                     while written < len(chunk):
                         written += os.write(descriptor, memoryview(chunk)[written:])
                 if durable:
-                    os.fsync(descriptor)
+                    sync_descriptor(descriptor)
             finally:
                 os.close(descriptor)
         except BaseException as error:
@@ -177,8 +195,8 @@ class LocalBackend(Backend):
             try:
                 os.replace(staged, path)
             except FileNotFoundError:
-                mode = 0o777 if key.startswith(".cas/") else self._folder_mode
-                os.makedirs(os.path.dirname(path), mode, exist_ok=True)
+                mode = None if key.startswith(".cas/") else self._folder_mode
+                self._sharing.make_folders(key.rpartition("/")[0], mode)
                 os.replace(staged, path)
         except OSError as error:
             self.discard(staged)
@@ -196,10 +214,34 @@ class LocalBackend(Backend):
             return False
         return True
 
+    def open_lock(self, key: str) -> FileLock:
+        """A lock file in `.cas/`, which is created if need be."""
+        with suppress(FileNotFoundError):
+            return FileLock(self.path(key))
+        self.create_lock(key)
+        return FileLock(self.path(key))
+
+    def create_lock(self, key: str) -> None:
+        self._sharing.make_folders(".cas")
+        with suppress(FileExistsError):
+            descriptor = os.open(self.path(key), _CREATE, 0o666)
+            try:
+                self._sharing.share_file(descriptor)
+            finally:
+                os.close(descriptor)
+
     def swap(self, key: str, data: bytes, version: object | None) -> bool:
-        staged = self.stage([data], durable=True)
         try:
-            with FileLock(self.path(".cas/swap.lock")) as lock:
+            return self._swap(key, data, version)
+        except OSError as error:
+            if error.errno in NO_ROOM and key.startswith(TAGS) and version is not None:
+                raise no_room_for_tag(error, self.path(key)) from None
+            raise
+
+    def _swap(self, key: str, data: bytes, version: object | None) -> bool:
+        staged = self.stage([data], durable=True, bookkeeping=True)
+        try:
+            with self.open_lock(SWAP_LOCK) as lock:
                 reason = f"another update of {self.path(key)} to end."
                 wait_until(lock.try_acquire, lambda: reason, DEFAULT_TIMEOUT, 0.02)
                 current = self.read(key)

@@ -4,6 +4,7 @@ import errno
 
 from cas_manifest.errors import AccessDeniedError, CasError, StoreError
 
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _CAUSES = {
     errno.ENOSPC: "the disk is full. Free some space and run this again",
     errno.EDQUOT: "the disk quota is used up. Free some space and run this again",
@@ -20,5 +21,15 @@ def explain(error: OSError, action: str, path: str) -> OSError:
     denied = error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
     cause = _CAUSES.get(error.errno or 0, error.strerror or str(error))
     explained = (AccessDeniedError if denied else StoreError)(f"Cannot {action} {path}: {cause}.")
+    explained.errno = error.errno
+    return explained
+
+
+def no_room_for_tag(error: OSError, path: str) -> StoreError:
+    """Even deleting a tag takes room, so its error must show a way that takes none."""
+    explained = StoreError(
+        f"{error} `casm gc --grace 0s` needs no room, and deletes all that no tag keeps, however "
+        f"new. To be rid of this tag first, move its file to another disk: {path}"
+    )
     explained.errno = error.errno
     return explained

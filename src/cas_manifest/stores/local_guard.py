@@ -58,7 +58,8 @@ class LocalGuard(Guard):
                     if self._guest:  # stand in the gate instead, which stops gc as well
                         passing.pop_all()
                         return gate
-                    lock = self.create_lock(LOCK)
+                    self.folder.create_lock(SWEEP)  # now, for gc may find no room for it
+                    lock = self.folder.open_lock(LOCK)
                 self._wait_for_gc(on_failure.enter_context(lock))
             on_failure.pop_all()
         return lock
@@ -79,15 +80,11 @@ class LocalGuard(Guard):
             os.makedirs(self.folder.location, exist_ok=True)
             return FileLock(self.folder.location, os.O_RDONLY)
 
-    def create_lock(self, key: str) -> FileLock:
-        os.makedirs(self.folder.path(".cas"), exist_ok=True)
-        return FileLock(self.folder.path(key))
-
     @contextmanager
     def sweep(self) -> Iterator[Sweep]:
         with ExitStack() as held:
             with self.locking():
-                mine = held.enter_context(self.create_lock(SWEEP))
+                mine = held.enter_context(self.folder.open_lock(SWEEP))
                 wait_until(mine.try_acquire, self._gc_at_work, self.timeout, _LONGEST_PAUSE)
             # The note only informs, and a full disk is a reason to run gc, not to stop it.
             with suppress(OSError), open(self.folder.path(SWEEP), "wb") as note:
@@ -165,7 +162,7 @@ class _ExclusiveLock(Sweep):
         guard = self._guard
         with guard.locking():
             gate = self._held.enter_context(guard.open_gate())
-            lock = self._held.enter_context(guard.create_lock(LOCK))
+            lock = self._held.enter_context(guard.folder.open_lock(LOCK))
             reason = f"writers to finish in {guard.folder.location}. gc has deleted nothing."
             wait_until(
                 lambda: self._try_lock(gate, lock), lambda: reason, guard.timeout, _LONGEST_PAUSE

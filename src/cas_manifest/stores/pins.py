@@ -16,6 +16,7 @@ from collections.abc import Collection
 from cas_manifest.errors import CasError, FormatError, MissingObjectError, UnreachableError
 from cas_manifest.parallel import batched, map_parallel
 from cas_manifest.stores.backend import Backend, Entry
+from cas_manifest.stores.local_errors import NO_ROOM
 
 PINS = ".cas/pins/"
 SILENCE_BEFORE_DROPPING = 24 * 3600.0
@@ -46,6 +47,10 @@ class Pin:
             # Not a count, which a forked child would repeat, replacing its parent's batch.
             self._write(str(uuid.uuid4().int >> 64), json.dumps(batch).encode())
 
+    def rehearse(self) -> None:
+        """Raise unless pins can be written. It leaves a closed pin that keeps nothing."""
+        self._write("closed", b"\n")
+
     @property
     def lapsed(self) -> bool:
         """Whether it was ever silent for so long that gc may have dropped it."""
@@ -63,14 +68,16 @@ class Pin:
     def _signal(self, part: str) -> None:
         """Write a mark if possible. The work does not depend on it, so failure is no error."""
         # Twice, because no lock is held: gc in a folder can take the staged mark for a leftover.
+        mark = b"\n"  # after an empty put, an older boto3 can hang on that MinIO connection
         for _ in range(2):
             try:
-                # Not empty: after an empty put, an older boto3 can hang on that MinIO connection.
-                return self._write(part, b"\n")
+                return self._write(part, mark)
             except UnreachableError:
                 break
-            except CasError:
-                continue
+            except CasError as error:
+                # An empty file fits on a full disk. A pin left open would keep it full for a day.
+                if getattr(error, "errno", None) in NO_ROOM:
+                    mark = b""
         return None
 
     def _write(self, part: str, data: bytes) -> None:

@@ -9,14 +9,32 @@ from contextlib import suppress
 
 from cas_manifest.stores.backend import Chunk
 
+if sys.platform != "win32":
+    import fcntl
+
 _BYTES_PER_FLUSH = 8 * 1024 * 1024
+_FAILED_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Flush an open file or folder. On macOS, `fsync` would leave it in the drive's own cache."""
+    if sys.platform != "win32" and (full_sync := getattr(fcntl, "F_FULLFSYNC", None)):
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+        except OSError as error:
+            # File systems that lack it say so with all sorts of errors.
+            if error.errno in _FAILED_WRITES:
+                raise
+        else:
+            return
+    os.fsync(descriptor)
 
 
 def sync_path(path: str) -> None:
     """Flush one file, or the names in one folder."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
@@ -34,6 +52,7 @@ def sync_file_system(folder: str) -> None:
             os.close(descriptor)
     else:
         os.sync()
+        sync_path(folder)  # which empties the drive's cache, for every file
 
 
 def flushing(chunks: Iterable[Chunk], descriptor: int) -> Iterator[Chunk]:
