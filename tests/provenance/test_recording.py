@@ -1,6 +1,7 @@
 import gc
 import json
 import math
+import re
 import threading
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
@@ -33,13 +34,16 @@ from cas_manifest import (
     walk,
 )
 from cas_manifest.errors import (
+    AccessDeniedError,
     InvalidInputError,
     ManifestError,
     MissingObjectError,
     UnknownNameError,
     UnstorableError,
 )
+from support.fault_proxy import DENIED
 from tests.support.artifacts import NO_GRACE, Item, blob, id_of, ids_in, item
+from tests.support.command import casm
 from tests.support.histories import ran, stored_run
 
 
@@ -311,3 +315,49 @@ def test_a_path_given_as_text_is_pointed_out(local, tmp_path):
         assert [each.filename for each in caught] == [__file__]
         with pytest.raises(UnknownNameError, match="pass a Path"):
             run.use("weights", str(path))
+
+
+def test_an_opaque_value_is_bytes_to_everyone_whatever_it_looks_like(local, tmp_path):
+    inner = Json.dump([1], local).id
+    with record_run(local, "make") as run:
+        run.save("bytes", BlobRef(inner, local.locate(inner).size), tag="out")
+    for classes in (BUILTINS, [*BUILTINS, Output]):
+        registry = SerializableRegistry(local, classes)
+        with pytest.raises(ManifestError, match="is a blob.*casm get"), registry.open("out"):
+            pass
+    with pytest.raises(ManifestError, match="is a blob"), record_run(local, "use") as later:
+        later.load("x", "out")
+    assert collect_garbage(local, grace=NO_GRACE).garbage == {id_of(b"[1]\n")}
+    casm("get", "out", tmp_path / "out", store=local)
+    assert id_of((tmp_path / "out").read_bytes()) == inner
+
+
+def deny_writes(watched, pattern):
+    watched.rule = lambda it: (
+        DENIED if it.method == "PUT" and re.search(pattern, it.target) else None
+    )
+
+
+@pytest.mark.parametrize("closed", ["/", "/.cas/pins/", "/[0-9a-f]{2}/"])
+def test_a_bucket_that_takes_no_write_is_found_before_the_work(watched, closed):
+    deny_writes(watched, closed)
+    with pytest.raises(AccessDeniedError), record_run(watched.store, "train"):
+        pytest.fail("the work began")
+
+
+def test_a_writer_who_may_not_tag_is_warned_before_the_work_and_can_record(watched):
+    deny_writes(watched, "/.cas/tags/")
+    with (
+        pytest.warns(UserWarning, match="a tag") as seen,
+        record_run(watched.store, "a") as run,
+    ):
+        assert seen
+    assert stored_run(watched.store, run.ref)["step"] == "a"
+
+
+def test_finding_out_takes_three_requests_and_leaves_no_object_or_tag(watched):
+    store = watched.store
+    watched.requests.clear()
+    with record_run(store, "train"):
+        assert [each.method for each in watched.requests] == ["PUT"] * 3
+        assert (ids_in(store), list(Tags(store))) == (set(), [])

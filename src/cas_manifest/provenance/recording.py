@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from cas_manifest.errors import InvalidInputError, UnknownNameError
+from cas_manifest.errors import AccessDeniedError, InvalidInputError, UnknownNameError
 from cas_manifest.hashfs_types import HashAddress, HashFS
 from cas_manifest.provenance.context import code_folders, find_code, find_environment
 from cas_manifest.provenance.manifests import Output, Run, Times
@@ -23,6 +23,7 @@ from cas_manifest.stores.local import as_store
 from cas_manifest.stores.names import Name, resolve
 from cas_manifest.stores.tag_names import check_tag_name
 from cas_manifest.stores.tags import Tags
+from cas_manifest.stores.writable import check_taggable, check_writable
 
 Classes = Iterable[type[Registerable]]
 Serializer = type[Serializable[Any]]
@@ -224,8 +225,11 @@ def record_run(
     """
     store = as_store(fs)
     check_name("A step's name", step)
-    with store.writing():  # a store that cannot be written to fails now, and not after the work
-        pass
+    check_writable(store)
+    try:
+        check_taggable(store)
+    except AccessDeniedError as error:  # no error yet, for the run may set no tag
+        warnings.warn(f"The run of {step!r} will not be able to set a tag. {error}", stacklevel=3)
     with ExitStack() as opened, holding(store) as hold:
         run = Recorder(fs, step, {} if params is None else params, hold, opened)
         code = find_code([Path()] if external else code_folders(), store.root)

@@ -1,0 +1,78 @@
+"""Finding out that a store would refuse a write, before the work whose result it is."""
+
+import errno
+import os
+
+from cas_manifest.errors import AccessDeniedError, CasError
+from cas_manifest.stores.backend import Backend
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.cache import Cache
+from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.local_backend import SWAP_LOCK, LocalBackend
+from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.pins import PINS, Pin
+from cas_manifest.stores.tag_names import TAGS
+
+_NO_SUCH_VERSION = f'"{"0" * 32}"'
+
+
+def check_writable(store: Store) -> None:
+    """Raise unless objects and pins can be written. In a bucket it takes two requests."""
+    backend, layout = store.backend, store.layout
+    with store.writing():
+        if isinstance(backend, LocalBackend):
+            _check_objects(backend, layout)
+            _check_folder(backend.path(PINS))
+        else:
+            Pin(backend).rehearse()
+            _ask(backend, layout.key("0" * layout.digest_length).rstrip("0"))
+    if isinstance(cache := getattr(store, "cache", None), Cache):  # every put passes through it
+        cache.ensure()
+        _check_objects(cache.folder, layout)
+
+
+def check_taggable(store: Store) -> None:
+    """Raise unless tags can be set. In a bucket it takes one request."""
+    backend = store.backend
+    if not isinstance(backend, LocalBackend):
+        return _ask(backend, TAGS)
+    _check_folder(backend.path(TAGS))
+    if os.path.exists(lock := backend.path(SWAP_LOCK)):
+        return _check_access(lock, os.R_OK | os.W_OK)
+    return _check_folder(os.path.dirname(lock))
+
+
+def _ask(backend: Backend, folder: str) -> None:
+    """A write whose condition cannot hold. S3 checks permissions first, and stores nothing.
+
+    A server that ignores the condition gets a key that is neither an object nor a tag.
+    """
+    try:
+        backend.swap(f"{folder}.probe", b"\n", _NO_SUCH_VERSION)
+    except AccessDeniedError:
+        raise
+    except CasError:
+        pass  # says nothing of permissions, as from a server without conditional writes
+
+
+def _check_objects(folder: LocalBackend, layout: Layout) -> None:
+    folder.discard(folder.stage([b"\n"]))  # a full disk refuses this
+    _check_folder(folder.location)
+    for name in os.listdir(folder.location):
+        if layout.is_shard(f"{name}/") and os.path.isdir(path := folder.path(name)):
+            _check_folder(path)
+
+
+def _check_folder(path: str) -> None:
+    """Check a folder, or else the one in which it would be created."""
+    path = os.path.normpath(path)
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    if not os.path.isdir(path):
+        raise explain(OSError(errno.ENOTDIR, "it is not a folder"), "write to", path)
+    _check_access(path, os.R_OK | os.W_OK | os.X_OK)
+
+
+def _check_access(path: str, mode: int) -> None:
+    if not os.access(path, mode, effective_ids=os.access in os.supports_effective_ids):
+        raise explain(OSError(errno.EACCES, "permission denied"), "write to", path)
