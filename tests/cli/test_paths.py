@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cas_manifest import Directory, File, Tags, draw, lineage
+from cas_manifest import Directory, File, LocalStore, Tags, draw, impact, lineage
 from cas_manifest.errors import InvalidInputError, SourceError
 from cas_manifest.serializers import get_path, put_path
 from tests.support.command import casm, casm_json
@@ -82,3 +82,16 @@ def test_the_library_knows_a_url_that_went_through_path(local):
         draw(lineage(local, "file"), url)
     with pytest.raises(SourceError, match="is a URL"):
         File.dump(url, local)
+
+
+def test_stores_caches_and_questions_read_paths_in_the_same_way(local, home, monkeypatch):
+    assert LocalStore("~/store").location == str(home / "store")
+    assert local.put("~/a").id in impact(local, Path("~/a"))
+    assert casm_json("impact", "~/a", store=local)["tags"] == ["file"]
+    (home / "keep").write_text("file")
+    casm("gc", "--dry-run", "--keep-from=~/keep", store=local)
+    monkeypatch.setenv("CASM_CACHE_DIR", "~/cache")
+    casm("ls", store=local)
+    assert (os.listdir(), os.listdir(home / "cache")) == (["mine"], ["index"])
+    with pytest.raises(InvalidInputError, match="URL"):
+        LocalStore("s3://bucket/models")

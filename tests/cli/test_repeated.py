@@ -51,3 +51,8 @@ def test_one_tag_for_two_outputs_is_refused_before_the_work(local, tmp_path):
     words = "run --out x=x --out y=y --tag x=t --tag y=t -- touch x y"
     assert "both x and y" in casm(*words.split(), store=local, code=2).stderr
     assert not list(tmp_path.iterdir()) and not Tags(local)
+
+
+def test_a_store_that_a_copy_would_ignore_is_refused(local, make_store):
+    words = ("copy", "x", "--from", make_store().location, "--to", make_store().location)
+    assert "both stores" in casm(*words, store=local, code=2).stderr

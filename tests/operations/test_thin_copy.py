@@ -1,12 +1,14 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pandas as pd
 import pytest
 
 from cas_manifest import (
     BUILTINS,
     Directory,
     File,
+    Frame,
     Json,
     Ref,
     Registerable,
@@ -23,6 +25,7 @@ from cas_manifest import (
     why,
 )
 from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, OmittedError
+from cas_manifest.serializers.parquet import frames
 from support.fault_proxy import DENIED
 from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in, item
 from tests.support.command import casm, casm_json
@@ -291,3 +294,16 @@ def test_a_damaged_record_excuses_nothing_and_stops_no_put(source, store, data):
     assert blob(store, b"other") in store
     with pytest.raises(FormatError, match=entry.key):
         verify(store)
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_no_cell_travels_with_a_thin_copy_without_a_warning(
+    local, make_store, monkeypatch, caplog, old
+):
+    if old:
+        monkeypatch.setattr(frames, "has_cells", lambda details: False)
+    data = Frame.dump(pd.DataFrame({"patient": pd.Categorical([70707, 80808])}), local)
+    Tags(local)["model"] = ran(local, "train", "weights", data=data)
+    copy_closure(local, thin := make_store(), "model", without=["inputs"])
+    travelled = b"70707" in thin.open(data).read()
+    assert (travelled, "Values from the rows" in caplog.text) == (old, old)

@@ -1,5 +1,6 @@
 """A folder that several users share: nothing that one of them adds locks out another."""
 
+import io
 import os
 import stat
 import tempfile
@@ -10,6 +11,7 @@ import pytest
 from cas_manifest import LocalStore, Tags, collect_garbage, open_store, record_run, verify
 from cas_manifest.errors import AccessDeniedError
 from tests.support.artifacts import NO_GRACE, blob, item
+from tests.support.command import casm
 from tests.support.faults import as_user, needs_root
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
@@ -65,6 +67,24 @@ def test_a_group_that_is_not_the_stores_is_given_nothing(folder):
     folder.chmod(0o770)
     as_user(OWNER, lambda: use(folder, "a"), umask=0o077)
     assert modes(folder) == {"drwx------", "-rw-------"}
+
+
+def test_a_strict_umask_still_hides_the_data_where_nobody_else_writes(folder):
+    os.chown(folder, OWNER if os.geteuid() == 0 else -1, -1)
+    folder.chmod(0o755)
+    path = as_user(OWNER, lambda: LocalStore(folder).put(io.BytesIO(b"x")).abspath, umask=0o077)
+    assert stat.S_IMODE(os.stat(path).st_mode) == 0o600
+
+
+def test_a_command_that_could_not_set_its_tag_is_not_run(folder):
+    def start():
+        words = ("run", "--store", folder, "--tag", "t", "--", "touch", folder / "ran")
+        return casm(*words, code=1).stderr
+
+    folder.chmod(0o777)
+    casm("run", "--store", open_store(folder, create=True).location, "--tag", "t", "--", "true")
+    (folder / ".cas/tags").chmod(0o555)
+    assert "permission denied" in as_user(MEMBER, start) and not (folder / "ran").exists()
 
 
 def test_given_modes_hold_for_objects_and_not_for_bookkeeping(folder):

@@ -68,6 +68,9 @@ class _Commands(StrictGroup):
         except (CasError, OSError) as error:
             warn(f"Error: {error}")
             raise typer.Exit(1) from None
+        except MemoryError:
+            warn("Error: there is not enough memory for this command. The store is consistent.")
+            raise typer.Exit(1) from None
         except KeyboardInterrupt:
             warn("Interrupted. The store is consistent, and the command can be run again.")
             raise typer.Exit(_INTERRUPTED) from None

@@ -12,10 +12,12 @@ from cas_manifest.cli.options import (
     open_location,
 )
 from cas_manifest.cli.output import progress_bar, say, say_json
+from cas_manifest.cli.repeated import was_given
 from cas_manifest.text import counted, format_bytes
 
 
 def copy(
+    ctx: typer.Context,
     names: NamesArgument,
     to: Annotated[
         str | None, typer.Option("--to", metavar="LOCATION", help="Copy from the store to here.")
@@ -53,6 +55,8 @@ def copy(
 
     if to is None and from_ is None:
         raise typer.BadParameter("say where, with --to or --from.")
+    if None not in (to, from_) and was_given(ctx, "--store"):
+        raise typer.BadParameter("--from and --to name both stores already.", param_hint="--store")
     if create and dry_run:
         raise typer.BadParameter("a dry run creates no store.", param_hint="--create")
     source = open_location(store if from_ is None else from_)

@@ -9,6 +9,7 @@ from pathlib import Path
 from cas_manifest.errors import InvalidInputError, UnknownNameError, UnsafeCollectionError
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.names import resolve
 from cas_manifest.stores.tag_files import read_tags
 from cas_manifest.text import counted
@@ -65,6 +66,7 @@ def read_keep_file(store: Store, path: str) -> list[str]:
 
 
 def _read(path: str, source: str) -> str:
+    path = local_path(path, file=True)
     try:
         data = sys.stdin.buffer.read() if path == "-" and sys.stdin else Path(path).read_bytes()
     except OSError as error:

@@ -28,6 +28,10 @@ def note_value(ctx: typer.Context, flag: str, value: str) -> None:
         )
 
 
+def was_given(ctx: typer.Context, flag: str) -> bool:
+    return f"{__name__}.{flag}" in ctx.meta
+
+
 def _note_options(command: Any, ctx: Any, args: list[str]) -> None:
     """Parse `args` as if every option could be repeated, which shows all of their values."""
     if ctx.resilient_parsing:  # the shell is completing a word

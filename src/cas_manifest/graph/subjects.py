@@ -10,7 +10,7 @@ from cas_manifest.errors import (
 )
 from cas_manifest.graph import titles
 from cas_manifest.graph.folders.manifests import build_tree
-from cas_manifest.graph.folders.scan import is_folder, scan_tree
+from cas_manifest.graph.folders.scan import is_folder, path_text, scan_tree
 from cas_manifest.manifest import encode_manifest
 from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
@@ -29,7 +29,7 @@ def identify(store: Store, subject: Subject, progress: ProgressCallback | None =
     try:
         return resolve(store, subject).id
     except UnknownNameError as error:
-        if not isinstance(subject, str) or not os.path.lexists(subject):
+        if not isinstance(subject, str) or not os.path.lexists(os.path.expanduser(subject)):
             raise UnknownNameError(f"{error} Nor is there a file of that name.") from None
     return _id_of_path(store, subject, progress)
 
@@ -49,7 +49,7 @@ def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
 
 def _id_of_path(store: Store, path: str, progress: ProgressCallback | None) -> str:
     """The id of a file's bytes, or the id that storing a folder would give. Nothing is written."""
-    layout = store.layout
+    layout, path = store.layout, path_text(path)
 
     def hashed(file: str) -> Stored:
         content = Hashed(read_source(file, meter), layout)

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph.cells import holds_cells
 from cas_manifest.graph.closure import Closure, find_closure, parents_first, reachable
 from cas_manifest.graph.reader import Reader
 from cas_manifest.manifest import Manifest, find_links
@@ -15,6 +16,7 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.names import Resolved
 from cas_manifest.stores.objects import Files, Stored, holds
 from cas_manifest.stores.waiting import log
+from cas_manifest.text import counted
 
 _IDS_PER_SLICE = 50_000
 
@@ -34,6 +36,7 @@ class Cargo:
         self._without = {without} if isinstance(without, str) else set(without)
         self._thinned: dict[str, tuple[str, ...]] = {}
         self._fields: set[str] = set()
+        self._with_cells: dict[str, list[str]] = {}
         self._spool = spool
         self.present: list[str] = []
         self.lacking: Files = {}
@@ -51,6 +54,7 @@ class Cargo:
         )
         for each in self.closure.of_kind("omitted"):
             self.left_out[each] = reader.absences[each]
+        self._warn_of_cells()
 
     def _visit(self, object_id: str, data: bytes, manifest: Manifest | None) -> None:
         if self._spool:
@@ -58,6 +62,8 @@ class Cargo:
         if not (manifest and self._without):
             return
         self._fields.update(manifest.value)
+        if holds_cells(manifest):
+            self._with_cells[object_id] = [link.id for link in manifest.links]
         if not self._without.isdisjoint(manifest.value):
             kept = {key: item for key, item in manifest.value.items() if key not in self._without}
             links = find_links(kept, self._origin.layout.digest_length)
@@ -74,6 +80,15 @@ class Cargo:
                     f"{problem}. Did you mean {meant[0]!r}? Nothing was copied."
                 )
             log.warning("%s, so it leaves nothing out.", problem)
+
+    def _warn_of_cells(self) -> None:
+        left_out = self.left_out.keys()
+        if frames := [each for each, ids in self._with_cells.items() if left_out & set(ids)]:
+            log.warning(
+                "Values from the rows of %s travel with this copy, in manifests that cas-manifest "
+                "1.0.0 wrote, such as %s. A frame that is stored again keeps them in its blob.",
+                *(counted(len(frames), "frame"), min(frames)),
+            )
 
     def _unwanted(self, closure: Closure) -> list[str]:
         if not self._thinned:

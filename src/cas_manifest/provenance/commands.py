@@ -28,6 +28,7 @@ from cas_manifest.stores.local_errors import explain
 from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.tag_names import check_tag_name
 from cas_manifest.stores.waiting import log
+from cas_manifest.stores.writable import check_taggable
 
 _EXTENSIONS = {
     titles.FRAME: ".parquet",
@@ -113,6 +114,8 @@ def _check(store: Store, command: Command) -> None:
     """Refuse now what would otherwise fail after the work."""
     for tag in command.tags:
         check_tag_name(tag, store.layout)
+    if command.tags:
+        check_taggable(store)
     if "command" in command.params:
         raise InvalidInputError("The parameter 'command' holds the command. Choose another name.")
     groups = (command.inputs, command.outputs, command.params)

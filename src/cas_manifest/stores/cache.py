@@ -12,6 +12,7 @@ from cas_manifest.stores.hashing import Hashed
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.local_backend import STAGING, LocalBackend
 from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.objects import Objects, Stored
 
 MARKER = ".cas/cache"
@@ -27,7 +28,8 @@ def user_cache_folder(kind: str, identity: str) -> str:
     """A place in the user's cache folder for data of one `kind` about one store."""
     import platformdirs
 
-    base = os.environ.get("CASM_CACHE_DIR") or platformdirs.user_cache_dir("cas-manifest")
+    chosen = os.environ.get("CASM_CACHE_DIR")
+    base = local_path(chosen) if chosen else platformdirs.user_cache_dir("cas-manifest")
     name = hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]
     return os.path.join(base, kind, name)
 

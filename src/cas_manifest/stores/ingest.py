@@ -11,6 +11,7 @@ from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.hashing import Hashed
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.local_backend import CHUNK_BYTES, READ_FLAGS, LocalBackend
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.syncing import sync_path
 
@@ -107,6 +108,8 @@ def read_source(source: Source, meter: Meter = SILENT) -> Iterator[bytes]:
     """The bytes of a path or stream. A seekable stream is read from its start and put back."""
     if not isinstance(source, str | bytes | os.PathLike) and not hasattr(source, "read"):
         raise SourceError(f"Expected a path or a readable stream, not {type(source).__name__}.")
+    if isinstance(source, str | os.PathLike) and not hasattr(source, "read"):
+        source = local_path(source, error=SourceError)
     try:
         if hasattr(source, "read"):
             yield from _read_stream(source, meter)

@@ -16,6 +16,7 @@ from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.local_backend import LocalBackend
 from cas_manifest.stores.local_errors import explain
 from cas_manifest.stores.local_guard import LocalGuard
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
 from cas_manifest.stores.writer import current_writer
@@ -46,7 +47,7 @@ class LocalStore(Store):
         durable: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        folder = self._folder = LocalBackend(os.path.realpath(root), fmode, dmode)
+        folder = self._folder = LocalBackend(os.path.realpath(local_path(root)), fmode, dmode)
         if is_cache(folder):
             raise FormatError(
                 f"{folder.location} is the cache of an S3 store, and may be emptied at any time. "

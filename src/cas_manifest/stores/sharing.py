@@ -23,7 +23,7 @@ class Sharing:
 
     def share_object(self, descriptor: int) -> None:
         """Costs no system call where nobody else writes, and the last one came out right."""
-        if not self._is_needless() and self._share(descriptor, 0o666):
+        if not self._is_needless() and self._share(descriptor, 0o666, is_data=True):
             self._needless_until = time.monotonic() + _SECONDS_TRUSTED
 
     def _is_needless(self) -> bool:
@@ -52,11 +52,13 @@ class Sharing:
                     os.close(descriptor)
         return None
 
-    def _share(self, descriptor: int, bits: int) -> bool:
+    def _share(self, descriptor: int, bits: int, *, is_data: bool = False) -> bool:
         """Add those of `bits` that the store has. True if it is one user's, and nothing lacked."""
         store, made = os.stat(self._root), os.fstat(descriptor)
         owners = (made.st_uid or store.st_uid, store.st_gid)
         wanted = store.st_mode
+        if is_data and not wanted & 0o022:
+            wanted &= 0o700  # nobody else writes here, so a strict umask is meant to hide the data
         owned = owners == (made.st_uid, made.st_gid)
         if not owned:
             try:
