@@ -37,7 +37,7 @@ def pytest_configure(config):
 def isolated_environment(tmp_path_factory):
     """No test sees the user's store, cache or AWS account."""
     point_boto3_at("http://127.0.0.1:1")
-    for name in ("CASM_STORE", "CASM_TIMEOUT"):
+    for name in ["CASM_STORE", "CASM_TIMEOUT", *(n for n in os.environ if "CASM_S3_" in n)]:
         os.environ.pop(name, None)
     os.environ["CASM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 

@@ -22,6 +22,7 @@ class Request(NamedTuple):
     target: str
     """The path and query, unquoted."""
     headers: Any
+    """A rule may change these. The server notices if they were signed."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ CUT = Fault("cut before the request")
 CUT_ANSWER = Fault("cut before the answer", arrives=True)
 TRUNCATE = Fault("truncated body", arrives=True)
 FLIP = Fault("flipped byte", arrives=True)
+FLIP_UPLOAD = Fault("flipped byte on the way up", arrives=True)
 HANG = Fault("no answer")
 ERROR_500 = Fault("500", status=500, code="InternalError")
 LATE_500 = Fault("500 after the request took effect", True, 500, "InternalError")
@@ -135,6 +137,8 @@ class _Relay(BaseHTTPRequestHandler):
             self.close_connection = True
             return
         fault = self.server.choose(Request(self.command, unquote(self.path), self.headers))
+        if fault is FLIP_UPLOAD and body:
+            body = body[:-1] + bytes([body[-1] ^ 1])
         if fault is None or fault.arrives:
             status, headers, body = self._forward(body)
         if fault is HANG:
@@ -164,7 +168,10 @@ class _Relay(BaseHTTPRequestHandler):
         dropped = _OWN_HEADERS - ({"content-length"} if self.command == "HEAD" else set())
         headers = {name.lower(): text for name, text in answer.getheaders()}
         kept = {name: text for name, text in headers.items() if name not in dropped}
-        return answer.status, kept, answer.read()
+        data = answer.read()
+        if answer.status >= 400:  # MinIO may hang up after a refusal without saying so
+            self._upstream.close()
+        return answer.status, kept, data
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _relay
 

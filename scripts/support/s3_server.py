@@ -1,5 +1,9 @@
-"""A real S3 server on loopback: MinIO where it is on PATH, else moto's."""
+"""A real S3 server on loopback: MinIO where it is on PATH, else moto's.
 
+`CASM_TEST_S3_SERVER` chooses another: `minio`, `moto`, `seaweedfs` (`weed` on PATH) or `rclone`.
+"""
+
+import json
 import os
 import shutil
 import socket
@@ -75,26 +79,22 @@ class S3Server:
 def running_s3_server(
     kind: str | None = None, folder: str | None = None, certificates: str | None = None
 ) -> Iterator[S3Server]:
-    """Start `minio` or `moto`, with its data in a temporary folder under `folder`.
+    """Start a server, with its data in a temporary folder under `folder`.
 
     It speaks HTTPS if `certificates` names a folder with a `public.crt` and a `private.key`.
     """
+    kind = kind or os.environ.get("CASM_TEST_S3_SERVER")
     kind = kind or ("minio" if shutil.which("minio") else "moto")
     port = free_port()
     server = S3Server(kind, f"{'https' if certificates else 'http'}://127.0.0.1:{port}")
     with tempfile.TemporaryDirectory(prefix="s3-server-", dir=folder) as scratch:
-        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-        if certificates:
-            command += ["-c", f"{certificates}/public.crt", "-k", f"{certificates}/private.key"]
-        if kind == "minio":
-            command = ["minio", "server", f"{scratch}/data", "--address", f"127.0.0.1:{port}"]
-            command += ["--quiet", "--certs-dir", certificates or f"{scratch}/certs"]
+        command = _command(kind, port, scratch, certificates)
         environment = os.environ | aws_environment(server.endpoint)
         environment |= {"MINIO_ROOT_USER": ACCESS_KEY, "MINIO_ROOT_PASSWORD": SECRET_KEY}
         environment |= {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
         quiet = subprocess.DEVNULL
         process = subprocess.Popen(
-            command, env=environment, stdin=quiet, stdout=quiet, stderr=quiet
+            command, cwd=scratch, env=environment, stdin=quiet, stdout=quiet, stderr=quiet
         )
         try:
             _wait_until_ready(server, process)
@@ -102,6 +102,37 @@ def running_s3_server(
         finally:
             process.kill()
             process.wait()
+
+
+def _command(kind: str, port: int, scratch: str, certificates: str | None) -> list[str]:
+    def tls(certificate_flag: str, key_flag: str) -> list[str]:
+        files = [f"{certificates}/public.crt", f"{certificates}/private.key"]
+        return [certificate_flag, files[0], key_flag, files[1]] if certificates else []
+
+    address, data = f"127.0.0.1:{port}", f"{scratch}/data"
+    os.mkdir(data)
+    if kind == "moto":
+        moto = [sys.executable, "-m", "moto.server"]
+        return [*moto, "-H", "127.0.0.1", "-p", str(port), *tls("-c", "-k")]
+    if kind == "minio":
+        folder = certificates or f"{scratch}/certs"
+        return ["minio", "server", data, "--address", address, "--quiet", "--certs-dir", folder]
+    if kind == "rclone":
+        flags = [f"--addr={address}", f"--auth-key={ACCESS_KEY},{SECRET_KEY}", "--config="]
+        return ["rclone", "serve", "s3", data, *flags, *tls("--cert", "--key")]
+    if kind == "seaweedfs":
+        keys = [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}]
+        user = {"name": "tests", "credentials": keys, "actions": ["Admin"]}
+        with open(f"{scratch}/s3.json", "w") as file:
+            json.dump({"identities": [user]}, file)
+        flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", f"-dir={data}"]
+        flags += ["-volume.max=500", "-master.volumeSizeLimitMB=256", "-s3", "-s3.config=s3.json"]
+        flags += [f"-s3.port={port}", f"-s3.port.grpc={free_port()}", "-s3.port.iceberg=0"]
+        flags += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock"]
+        for part in ("master", "volume", "filer"):
+            flags += [f"-{part}.port={free_port()}", f"-{part}.port.grpc={free_port()}"]
+        return ["weed", "server", *flags, *tls("-s3.cert.file", "-s3.key.file")]
+    raise ValueError(f"{kind!r} is not one of minio, moto, seaweedfs and rclone.")
 
 
 def _wait_until_ready(server: S3Server, process: "subprocess.Popen[bytes]") -> None:

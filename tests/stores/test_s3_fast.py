@@ -11,10 +11,7 @@ from cas_manifest.stores import s3_multipart
 from support.fault_proxy import ERROR_503
 from support.s3_server import ACCESS_KEY, SECRET_KEY
 from tests.support.artifacts import blob, ids_in, item
-
-
-def by_obstore(request):
-    return "boto" not in request.headers["User-Agent"].lower()
+from tests.support.requests import by_obstore
 
 
 @pytest.fixture

@@ -53,6 +53,11 @@ class MemoryBackend(Backend):
         for key in keys:
             self.files.pop(key, None)
 
+    def require_conditional_writes(self):
+        """There is no server to probe, and the steps would multiply the orders to explore."""
+
+    require_deletes = require_conditional_writes
+
     def now(self):
         return time.time()
 

@@ -8,6 +8,10 @@ from cas_manifest import open_store
 from support.fault_proxy import FaultProxy
 
 
+def by_obstore(request):
+    return "boto" not in request.headers["User-Agent"].lower()
+
+
 class Watched:
     """A new store, opened by URL behind a proxy that notes each request."""
 

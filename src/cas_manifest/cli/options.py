@@ -4,7 +4,7 @@ import math
 import os
 import re
 from datetime import timedelta
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -72,7 +72,36 @@ def open_location(location: str | None, *, create: bool = False) -> "Store":
         timeout = math.nan
     if not timeout >= 0:
         raise InvalidInputError("CASM_TIMEOUT must be a number of seconds.")
-    return open_store(location, create=create, timeout=timeout)
+    return open_store(location, create=create, timeout=timeout, **_s3_options(location))
+
+
+def _s3_options(location: str) -> dict[str, Any]:
+    scheme, _, path = location.partition("://")
+    if scheme.lower() != "s3":
+        return {}
+    bucket = path.partition("/")[0]
+    return {
+        "anonymous": _is_set_for(bucket, "CASM_S3_ANONYMOUS"),
+        "requester_pays": _is_set_for(bucket, "CASM_S3_REQUESTER_PAYS"),
+        # These need no bucket: they act on writes, and a command writes to one store.
+        "encryption": os.environ.get("CASM_S3_ENCRYPTION") or None,
+        "kms_key": os.environ.get("CASM_S3_KMS_KEY") or None,
+    }
+
+
+def _is_set_for(bucket: str, variable: str) -> bool:
+    """A setting can name its buckets, because the two sides of a copy may differ."""
+    value = os.environ.get(variable, "").strip()
+    if value.lower() in ("1", "true", "yes", "on"):
+        return True
+    if value.lower() in ("", "0", "false", "no", "off"):
+        return False
+    names = [name.strip() for name in value.split(",")]
+    if not all(re.fullmatch(r"[\w.-]{3,}", name) for name in names):
+        raise InvalidInputError(
+            f"{variable} must be names of buckets with commas between them, or 1 for all."
+        )
+    return bucket in names
 
 
 def parse_duration(text: str, option: str) -> timedelta:

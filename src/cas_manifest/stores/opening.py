@@ -11,31 +11,43 @@ from cas_manifest.stores.ingest import FilePath
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.local import LocalStore
 from cas_manifest.stores.local_backend import LocalBackend
+from cas_manifest.stores.s3_options import S3Options
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(s3):/", re.IGNORECASE)
+_MISTYPED_URL = re.compile(r"(s3a?|gs|az|file|https?)(:|//)", re.IGNORECASE)
 
 
 def open_store(
-    location: FilePath,
+    location: FilePath | bytes,
     *,
     create: bool = False,
     cache: FilePath | None = None,
     durable: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
+    anonymous: bool = False,
+    encryption: str | None = None,
+    kms_key: str | None = None,
+    requester_pays: bool = False,
 ) -> Store:
     """Open the store in a folder or at `s3://bucket/prefix`.
 
     A missing store is an error unless `create`. `cache` is the local folder of an S3 store, whose
     endpoint and credentials are found as boto3 finds them. With `durable`, every `put` and `dump`
     is synced to disk. `timeout` is how many seconds a writer waits for gc.
+
+    The other options are for S3 alone: `anonymous` sends no credentials, `encryption` (`AES256`,
+    `aws:kms` or `aws:kms:dsse`) and `kms_key` ask the server to encrypt what is written, and
+    `requester_pays` accepts the charges.
     """
-    text = os.fspath(location)
+    text = os.fsdecode(location)
+    options = S3Options(anonymous, encryption, kms_key, requester_pays)
     store: Store | None = None
     if text.lower().startswith("s3://"):
         from cas_manifest.stores.s3_opening import open_s3
 
-        store = open_s3(text[len("s3://") :], create, cache, timeout)
+        cache = cache and os.path.expanduser(cache)
+        store = open_s3(text[len("s3://") :], create, cache, timeout, options)
     elif scheme := _SCHEME.match(text):
         raise InvalidInputError(
             f"A store cannot be at a location that starts with {scheme[0]!r}. "
@@ -43,9 +55,22 @@ def open_store(
         )
     elif not text or "\0" in text:
         raise InvalidInputError(f"{text!r} is no location. Give a folder or s3://bucket/prefix.")
+    elif options != S3Options():
+        raise InvalidInputError(
+            "anonymous, encryption, kms_key and requester_pays are for S3, not for a folder."
+        )
     else:
-        folder = LocalBackend(os.path.realpath(os.path.expanduser(text)))
+        path = os.path.expanduser(text)
+        folder = LocalBackend(os.path.realpath(path))
+        if os.path.exists(folder.location) and not os.path.isdir(folder.location):
+            raise StoreNotFoundError(f"{text} is a file, and a store is a folder. Name a folder.")
         found = read_config(folder) or detect_layout(folder)
+        if not found and (doubt := _doubt(path)):
+            # The location is not repeated, since a mistyped URL may hold a secret.
+            raise (InvalidInputError if create else StoreNotFoundError)(
+                f"There is no store at that location, which {doubt}. Give a folder or "
+                "s3://bucket/prefix. If a folder of just that name is meant, write it as ./NAME/."
+            )
         if found or create or is_cache(folder):  # LocalStore says why a cache is no store
             layout = found or Layout()
             shape = (layout.depth, layout.width, layout.algorithm)
@@ -58,3 +83,12 @@ def open_store(
     if create:
         store.mark()
     return store
+
+
+def _doubt(path: str) -> str | None:
+    """Why a path is unlikely to mean the folder that it spells."""
+    if path != path.strip():
+        return "starts or ends with white space"
+    if path.startswith("~"):
+        return "starts with the home of an unknown user"
+    return "looks like a mistyped URL" if _MISTYPED_URL.match(path) else None

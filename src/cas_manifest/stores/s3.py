@@ -13,6 +13,7 @@ from cas_manifest.parallel import batched, map_by_size
 from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.base import ObjectId, Store
 from cas_manifest.stores.cache import Cache, user_cache_folder
+from cas_manifest.stores.config import check_config
 from cas_manifest.stores.ingest import FilePath, Source, ingest, ingest_file
 from cas_manifest.stores.layout import Layout
 from cas_manifest.stores.objects import Stored, holds
@@ -20,6 +21,7 @@ from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
 from cas_manifest.stores.s3_guard import S3Guard
 from cas_manifest.stores.s3_multipart import PART_BYTES
+from cas_manifest.stores.s3_options import S3Options
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
 from cas_manifest.stores.writer import current_writer, is_packing
 
@@ -41,7 +43,7 @@ class S3HashFS(Store):
     """A store in a bucket, reached through the boto3 client `s3_conn`.
 
     `local_path` is a folder, created if need be, for the files that `put` and `get` point to.
-    `timeout` is how many seconds a writer waits for gc.
+    `timeout` is how many seconds a writer waits for gc. The other options are `open_store`'s.
     """
 
     _attached: frozenset[str] = frozenset()
@@ -54,8 +56,13 @@ class S3HashFS(Store):
         s3_cas_info: S3CasInfo,
         *,
         timeout: float = DEFAULT_TIMEOUT,
+        encryption: str | None = None,
+        kms_key: str | None = None,
+        requester_pays: bool = False,
     ) -> None:
-        backend = S3Backend(Connection(s3_conn), s3_cas_info.bucket, f"{s3_cas_info.prefix}/")
+        options = S3Options(encryption=encryption, kms_key=kms_key, requester_pays=requester_pays)
+        connection = Connection(s3_conn, options)
+        backend = S3Backend(connection, s3_cas_info.bucket, f"{s3_cas_info.prefix}/")
         self._attach(backend, Layout(), local_path, timeout)
         self._info = s3_cas_info
 
@@ -91,7 +98,8 @@ class S3HashFS(Store):
     @s3_conn.setter
     def s3_conn(self, client: S3Client) -> None:
         if hasattr(self, "_s3"):  # a subclass may set it before it calls `__init__`
-            self._move(S3Backend(Connection(client), self._s3.bucket, self._s3.prefix))
+            connection = Connection(client, self._s3.connection.options)
+            self._move(S3Backend(connection, self._s3.bucket, self._s3.prefix))
 
     @property
     def s3_cas_info(self) -> S3CasInfo:
@@ -109,6 +117,12 @@ class S3HashFS(Store):
     @property
     def identity(self) -> str:
         return f"{self._s3.connection.endpoint} {self._s3.location}"
+
+    def mark(self) -> None:
+        # Before the marker, which later writers take as proof that the server was probed.
+        if not self._marked and not check_config(self._s3, self.layout):
+            self._s3.require_conditional_writes()
+        super().mark()
 
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
         self.cache.ensure()

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from botocore import UNSIGNED
+
 from cas_manifest.errors import StoreError
-from cas_manifest.stores.s3_errors import BOTO_ERRORS, explain, without_password
+from cas_manifest.stores import s3_requests
+from cas_manifest.stores.s3_errors import (
+    BOTO_ERRORS,
+    explain,
+    noticing_credentials,
+    without_password,
+)
+from cas_manifest.stores.s3_options import S3Options
 
 if TYPE_CHECKING:
     from botocore.loaders import Loader
@@ -16,6 +26,7 @@ if TYPE_CHECKING:
 
 CONNECTIONS = 64
 _ATTEMPTS = 5
+_NO_OPTIONS = S3Options()
 
 
 @cache
@@ -29,13 +40,23 @@ def _loader(data_path: str | None) -> Loader:
 class Connection:
     """Holds the caller's client, or one made here. `session` is set only for the latter."""
 
-    def __init__(self, client: S3Client, session: Session | None = None) -> None:
+    def __init__(
+        self, client: S3Client, options: S3Options, session: Session | None = None
+    ) -> None:
+        unsigned = getattr(client.meta.config, "signature_version", None) is UNSIGNED
+        self.options = replace(options, anonymous=unsigned)
+        s3_requests.add_md5_to_deletes(client)
         self._client = client
         self._session = session
         self._pid = os.getpid()
 
     @classmethod
-    def create(cls, endpoint: str | None = None, region: str | None = None) -> Connection:
+    def create(
+        cls,
+        endpoint: str | None = None,
+        region: str | None = None,
+        options: S3Options = _NO_OPTIONS,
+    ) -> Connection:
         """Connect with what boto3 finds in the environment and the user's configuration."""
         import boto3
         from botocore.config import Config
@@ -46,28 +67,32 @@ class Connection:
             max_pool_connections=CONNECTIONS,
             connect_timeout=10,
             retries={
-                "mode": "standard",
+                # The other modes share a quota of retries, which 64 threads spend in a moment.
+                "mode": "legacy",
                 "total_max_attempts": int(attempts) if attempts.isdigit() else _ATTEMPTS,
             },
             # Uploads carry a checksum, and downloads are checked against their id.
             response_checksum_validation="when_required",
             s3={"payload_signing_enabled": False},
         )
+        if options.anonymous:
+            config = config.merge(Config(signature_version=UNSIGNED))
         try:
             session = Session()
             session.register_component(
                 "data_loader", _loader(session.get_config_variable("data_path"))
             )
-            client = boto3.Session(botocore_session=session).client(
-                "s3", endpoint_url=endpoint, region_name=region, config=config
-            )
+            with noticing_credentials():
+                client = boto3.Session(botocore_session=session).client(
+                    "s3", endpoint_url=endpoint, region_name=region, config=config
+                )
         except BOTO_ERRORS as error:
             raise explain(error, "connect to", "S3", endpoint or "") from None
         except ValueError:
             raise StoreError(
                 "Cannot connect to S3: the endpoint is not a valid URL. Check AWS_ENDPOINT_URL."
             ) from None
-        return cls(client, session)
+        return cls(client, options, session)
 
     @property
     def client(self) -> S3Client:
@@ -76,6 +101,10 @@ class Connection:
             self._pid = os.getpid()
             self._client.close()
         return self._client
+
+    def request(self, method: str, **parameters: Any) -> Any:
+        """Call a method of the client. Every request goes through here."""
+        return s3_requests.send(self.client, self.options, method, parameters)
 
     @property
     def endpoint(self) -> str:
@@ -94,4 +123,4 @@ class Connection:
         return self._session.get_config_variable("ca_bundle") if self._session else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Connection.create, (self.endpoint, self._client.meta.region_name)
+        return Connection.create, (self.endpoint, self._client.meta.region_name, self.options)

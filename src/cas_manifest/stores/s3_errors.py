@@ -5,6 +5,10 @@ request, so it is left out, and so is the original exception.
 """
 
 import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from botocore import exceptions as boto
 from urllib3.exceptions import HTTPError
@@ -27,6 +31,27 @@ BROKEN_BODY = (
     boto.FlexibleChecksumError,
 )
 _BAD_CREDENTIALS = {"InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken"}
+_DAMAGED_UPLOAD = {"BadDigest", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"}
+_NO_CREDENTIALS = (boto.NoCredentialsError, boto.PartialCredentialsError)
+_BAD_PROFILE = (boto.ProfileNotFound, boto.ConfigParseError)
+
+
+@contextmanager
+def noticing_credentials() -> Iterator[None]:
+    """Make one error of every failure to get credentials.
+
+    Their sources raise anything from `OSError` to `RuntimeError`, so only the origin tells.
+    """
+    try:
+        yield
+    except (*_NO_CREDENTIALS, *_BAD_PROFILE):
+        raise
+    except Exception as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        if all(frame.f_globals.get("__name__") != "botocore.credentials" for frame, _ in frames):
+            raise
+        cause = code_of(error) or type(error).__name__
+        raise boto.CredentialRetrievalError(provider=cause, error_msg="") from None
 
 
 def code_of(error: Exception) -> str:
@@ -36,10 +61,22 @@ def code_of(error: Exception) -> str:
     return ""
 
 
+def _metadata(error: Exception) -> dict[str, Any]:
+    if isinstance(error, boto.ClientError):
+        return dict(error.response.get("ResponseMetadata", {}))
+    return {}
+
+
+def is_throttling(error: Exception) -> bool:
+    return _metadata(error).get("HTTPStatusCode") in (429, 503)
+
+
 def worth_repeating(error: Exception) -> bool:
     """Whether this is a passing failure that boto3 does not retry by itself."""
+    if isinstance(error, BROKEN_BODY) or _metadata(error).get("RetryQuotaReached"):
+        return True
     # An error whose own body was cut has its status for a code, and a bare 404 is no absence.
-    return isinstance(error, BROKEN_BODY) or code_of(error) in ("404", "ConditionalRequestConflict")
+    return code_of(error) in ("404", "ConditionalRequestConflict", *_DAMAGED_UPLOAD)
 
 
 def without_password(endpoint: str) -> str:
@@ -49,12 +86,19 @@ def without_password(endpoint: str) -> str:
 def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
     """The error to raise in place of `error`, which came from trying to `action` `url`."""
     failed, code = f"Cannot {action} {url}", code_of(error)
-    if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+    if isinstance(error, _NO_CREDENTIALS):
         return AccessDeniedError(
             f"{failed}: no complete AWS credentials were found. Set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE."
+            "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. For a public bucket, name it in "
+            "CASM_S3_ANONYMOUS, or use open_store(..., anonymous=True)."
         )
-    if isinstance(error, boto.ProfileNotFound | boto.ConfigParseError):
+    if isinstance(error, boto.CredentialRetrievalError):
+        return AccessDeniedError(
+            f"{failed}: the AWS credentials could not be obtained ({error.kwargs['provider']}). "
+            "Sign in again, as with `aws sso login`, or check the profile's role or "
+            "credential_process. `aws sts get-caller-identity` shows the whole error."
+        )
+    if isinstance(error, _BAD_PROFILE):
         return AccessDeniedError(f"{failed}: {error}.")
     if isinstance(error, boto.SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
         return UnreachableError(
@@ -70,7 +114,7 @@ def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
         return StoreError(f"{failed}: that is not a valid bucket name or key.")
     if not isinstance(error, boto.ClientError):
         return StoreError(f"{failed}: {type(error).__name__}. Check the AWS configuration.")
-    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    status = _metadata(error).get("HTTPStatusCode", 0)
     if code == "NoSuchBucket":
         return StoreNotFoundError(
             f"{failed}: the bucket does not exist at {without_password(endpoint)}. Check its name."
@@ -84,12 +128,24 @@ def explain(error: Exception, action: str, url: str, endpoint: str) -> CasError:
             f"{failed}: the server does not implement this request. "
             "Tags and gc need one that has conditional writes (If-Match and If-None-Match)."
         )
+    if code in _DAMAGED_UPLOAD:
+        return StoreError(
+            f"{failed}: it was damaged on the way at every attempt, and the server rejected it "
+            f"({code}). Check the network and any proxy."
+        )
+    if code in ("XMinioInvalidObjectName", "XMinioInvalidResourceName"):
+        return StoreError(
+            f"{failed}: the server allows no such key ({code}). Use a prefix with no slash at "
+            "either end, no two slashes in a row, and no part that is `.` or `..`."
+        )
     if code == "InvalidObjectState":
         return StoreError(f"{failed}: it is archived. Restore it in S3 first.")
     if status == 403:
         return AccessDeniedError(
             f"{failed}: access denied ({code}). The credentials need s3:ListBucket and "
-            "s3:GetObject to read, s3:PutObject to write, and s3:DeleteObject for gc."
+            "s3:GetObject to read, s3:PutObject to write, and s3:DeleteObject for gc. A bucket "
+            "may also demand encryption (CASM_S3_ENCRYPTION) or that the requester pays "
+            "(CASM_S3_REQUESTER_PAYS)."
         )
     if status == 507:
         return StoreError(f"{failed}: the server's disk is full ({code}).")

@@ -7,7 +7,9 @@ messages are the same on both paths.
 
 from __future__ import annotations
 
+import logging
 import os
+import re
 import sys
 import threading
 import time
@@ -20,6 +22,7 @@ from cas_manifest.stores.backend import Chunk, Content, Entry
 from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
 from cas_manifest.stores.s3_search import PAGE
+from cas_manifest.stores.waiting import log
 
 if TYPE_CHECKING:
     from obstore import GetOptions, GetResult
@@ -29,6 +32,8 @@ T = TypeVar("T")
 
 _SHORTEST_DIGEST = 32
 _PIECE_BYTES = 1024 * 1024
+_LARGEST_UPLOAD = 256 * 1024
+"""obstore counts all the time spent sending as silence, so a slow link would fail larger ones."""
 _FAILURES_BEFORE_RESTING = 16
 _SECONDS_TO_REST = 30.0
 
@@ -53,6 +58,16 @@ def _fits_a_header(text: str) -> bool:
     return text.isascii() and text.isprintable()
 
 
+def _cause(error: Exception) -> str:
+    """Why obstore failed, without its text, in which the server can quote credentials."""
+    if isinstance(error, _LeftToBoto3Error):
+        return str(error)
+    clue = re.search(
+        r"(?<=<Code>)\w+(?=</Code>)|(?<=status code: )\d+|TimedOut|timed out", str(error)
+    )
+    return f"{type(error).__name__}, {clue[0]}" if clue else type(error).__name__
+
+
 class FastS3Backend(S3Backend):
     def __init__(self, connection: Connection, bucket: str, prefix: str) -> None:
         super().__init__(connection, bucket, prefix)
@@ -60,6 +75,7 @@ class FastS3Backend(S3Backend):
         self._building = threading.Lock()
         self._failures = 0
         self._resting_until = 0.0
+        self._warned = False
 
     def read(self, key: str, limit: int | None = None) -> Content | None:
         def whole(result: GetResult) -> Content:
@@ -95,6 +111,8 @@ class FastS3Backend(S3Backend):
 
     def put(self, key: str, data: bytes) -> None:
         try:
+            if len(data) > _LARGEST_UPLOAD:
+                raise _LeftToBoto3Error
             self._attempt(key, lambda fast: fast.put(self.prefix + key, data, use_multipart=False))
         except _LeftToBoto3Error:
             super().put(key, data)
@@ -119,45 +137,61 @@ class FastS3Backend(S3Backend):
             yield from super().scan(prefix, after)
 
     def _attempt(self, key: str, request: Callable[[S3Store], T]) -> T:
-        tidy_path = not (self.prefix.startswith("/") or key.endswith("/"))  # obstore would trim it
+        tidy_path = self.like_a_path and not key.endswith("/")  # obstore would trim it
         if _runtime_lost or not tidy_path or time.monotonic() < self._resting_until:
             raise _LeftToBoto3Error
         try:
             transport = self._current_transport()
             result = interruptibly(lambda: request(transport))
-        except Exception:
-            self._failures += 1
-            if self._failures >= _FAILURES_BEFORE_RESTING:  # as with a wrong region: not twice each
-                self._failures, self._resting_until = 0, time.monotonic() + _SECONDS_TO_REST
+        except Exception as error:
+            self._note_failure(key, _cause(error))
         else:
             self._failures = 0
             return result
         raise _LeftToBoto3Error
 
+    def _note_failure(self, key: str, cause: str) -> None:
+        log.info("obstore failed at %s in %s (%s); boto3 repeats it.", key, self.location, cause)
+        with self._building:
+            self._failures += 1
+            if self._failures < _FAILURES_BEFORE_RESTING:
+                return
+            # As with a wrong region: it would be a waste to make every request twice.
+            self._failures, self._resting_until = 0, time.monotonic() + _SECONDS_TO_REST
+            level, self._warned = logging.INFO if self._warned else logging.WARNING, True
+        message = "obstore keeps failing at %s (%s), so boto3, which is slower, takes over for now."
+        log.log(level, message, self.location, cause)
+
     def _current_transport(self) -> S3Store:
         """An obstore client with the credentials that boto3 would use now."""
-        credentials = self.connection.credentials()
-        # obstore panics at a key that cannot stand in a header, such as one with a newline.
-        if credentials is None or not all(_fits_a_header(each or "") for each in credentials):
-            raise _LeftToBoto3Error
+        credentials = None
+        if not self.connection.options.anonymous:
+            credentials = self.connection.credentials()
+            # obstore panics at a key that cannot stand in a header, such as one with a newline.
+            if credentials is None or not all(_fits_a_header(each or "") for each in credentials):
+                raise _LeftToBoto3Error("no usable credentials")
         with self._building:
             if self._transport is None or self._transport[0] != credentials:
-                self._transport = credentials, self._build_transport(*credentials)
+                self._transport = credentials, self._build_transport(credentials or ())
             return self._transport[1]
 
-    def _build_transport(self, access_key: str, secret_key: str, token: str | None) -> S3Store:
+    def _build_transport(self, credentials: Sequence[str | None]) -> S3Store:
         from obstore.store import S3Store
 
         endpoint = self.connection.endpoint
         if os.environ.get("AWS_ENDPOINT_URL_S3", endpoint) != endpoint:
-            raise _LeftToBoto3Error  # obstore would prefer the variable, and reach another server
-        options: Any = {"allow_http": True, "timeout": "10m", "read_timeout": "60s"}
+            # obstore would prefer the variable, and reach another server.
+            raise _LeftToBoto3Error("AWS_ENDPOINT_URL_S3 names another endpoint")
+        # `timeout` covers a whole request and cannot be turned off. `read_timeout` is on silence.
+        options: Any = {"allow_http": True, "timeout": "1d", "read_timeout": "60s"}
         if endpoint.startswith("https") and (bundle := self.connection.ca_bundle):
             options["root_certificate"] = Path(bundle).read_bytes()
-        config: Any = {"access_key_id": access_key, "secret_access_key": secret_key}
+        names = ("access_key_id", "secret_access_key", "session_token")
+        config: Any = {name: text for name, text in zip(names, credentials, strict=False) if text}
+        config |= {"checksum_algorithm": "SHA256", "unsigned_payload": False}
         return S3Store(
             self.bucket,
-            config=config | ({"session_token": token} if token else {}),
+            config=config | self.connection.options.obstore_config(),
             endpoint=endpoint,
             region=self.connection.client.meta.region_name or "us-east-1",
             virtual_hosted_style_request=False,

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from cas_manifest.errors import BusyError, CasError
-from cas_manifest.stores.backend import Backend
 from cas_manifest.stores.guard import UNKNOWN_HOLDER, Guard, Holder, Protection, Sweep
 from cas_manifest.stores.objects import Files
 from cas_manifest.stores.pins import Pin
+from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.waiting import wait_until
 
 SWEEP = ".cas/sweep"
@@ -25,7 +25,7 @@ class S3Guard(Guard):
     covers_every_id = False
     frees_itself = False
 
-    def __init__(self, backend: Backend, timeout: float) -> None:
+    def __init__(self, backend: S3Backend, timeout: float) -> None:
         self.identity = self
         self.backend = backend
         self.timeout = timeout
@@ -35,6 +35,9 @@ class S3Guard(Guard):
 
     @contextmanager
     def sweep(self) -> Iterator[Sweep]:
+        # First, because a sweep that cannot be deleted again would block writers for good.
+        self.backend.require_deletes()
+        self.backend.require_conditional_writes()
         me = Holder.this_process()
         try:
             if not self.backend.swap(SWEEP, me.encode(), None) and (other := self.holder()) != me:

@@ -9,15 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.backend import Abandoned, Chunk
+from cas_manifest.stores.s3_connection import Connection
 from cas_manifest.stores.s3_errors import BOTO_ERRORS, code_of
 from cas_manifest.stores.s3_parts import Parts
-
-if TYPE_CHECKING:
-    from mypy_boto3_s3 import S3Client
+from cas_manifest.stores.s3_requests import adds_checksums
 
 PART_BYTES = 8 * 1024 * 1024
 MAX_PARTS = 10_000
@@ -42,11 +41,13 @@ def download(read: Callable[[int, int], Iterable[Chunk]], size: int) -> Iterator
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], size: int) -> None:
+def upload(
+    connection: Connection, target: dict[str, Any], chunks: Iterable[Chunk], size: int
+) -> None:
     """Upload `chunks` in parts. The object appears only if they end without raising."""
-    summed = getattr(client.meta.config, "request_checksum_calculation", None) == "when_supported"
+    summed = adds_checksums(connection.client)
     checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if summed else {}
-    started = client.create_multipart_upload(**target, **checksum)
+    started = connection.request("create_multipart_upload", **target, **checksum)
     target = target | {"UploadId": started["UploadId"]}
 
     part_size = max(PART_BYTES, -(-size // MAX_PARTS))
@@ -54,7 +55,9 @@ def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], si
 
     def send(part: tuple[int, Any]) -> Any:
         number, body = part
-        answer: Any = client.upload_part(**target, **checksum, PartNumber=number, Body=body)
+        answer = connection.request(
+            "upload_part", **target, **checksum, PartNumber=number, Body=body
+        )
         cutter.sent(body)
         receipt = {name: answer[name] for name in ("ETag", "ChecksumCRC32") if name in answer}
         return {"PartNumber": number, **receipt}
@@ -63,35 +66,50 @@ def upload(client: S3Client, target: dict[str, Any], chunks: Iterable[Chunk], si
         with cutter:
             parts = map_parallel(send, enumerate(cutter.cut(chunks), start=1), _PARTS_AT_ONCE)
         try:
-            client.complete_multipart_upload(**target, MultipartUpload={"Parts": parts})
+            connection.request(
+                "complete_multipart_upload", **target, MultipartUpload={"Parts": parts}
+            )
         except BOTO_ERRORS as error:
             # A repeated request finds no upload if the first one worked and its answer was lost.
-            if code_of(error) != "NoSuchUpload" or not _is_there(client, target, size):
+            if code_of(error) != "NoSuchUpload" or not _is_there(connection, target, size):
                 raise
     except BaseException:
         with suppress(*BOTO_ERRORS):
-            client.abort_multipart_upload(**target)
+            connection.request("abort_multipart_upload", **target)
         raise
 
 
-def _is_there(client: S3Client, target: dict[str, Any], size: int) -> bool:
-    return client.head_object(Bucket=target["Bucket"], Key=target["Key"])["ContentLength"] == size
+def _is_there(connection: Connection, target: dict[str, Any], size: int) -> bool:
+    head = connection.request("head_object", Bucket=target["Bucket"], Key=target["Key"])
+    return bool(head["ContentLength"] == size)
 
 
-def abort_abandoned(client: S3Client, bucket: str, prefix: str, abandoned: Abandoned) -> int:
+def _unfinished(connection: Connection, bucket: str) -> Iterator[dict[str, Any]]:
+    after: dict[str, str] = {}
+    while True:
+        page = connection.request("list_multipart_uploads", Bucket=bucket, **after)
+        yield from page.get("Uploads", ())
+        markers = ("KeyMarker", "UploadIdMarker")
+        earlier, after = after, {each: page.get(f"Next{each}", "") for each in markers}
+        if not page.get("IsTruncated") or after == earlier:
+            return
+
+
+def abort_abandoned(connection: Connection, bucket: str, prefix: str, abandoned: Abandoned) -> int:
     """Abort the unfinished uploads under `prefix` that are `abandoned`, and count them."""
     # MinIO takes a prefix here for a whole key, so the filtering is done on this side.
     uploads = [
         (each["Key"].removeprefix(prefix), each["UploadId"])
-        for page in client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket)
-        for each in page.get("Uploads", ())
+        for each in _unfinished(connection, bucket)
         if each["Key"].startswith(prefix)
     ]
     dead = abandoned([key for key, _ in uploads]) if uploads else ()
     for key, upload_id in uploads:
         try:
             if key in dead:
-                client.abort_multipart_upload(Bucket=bucket, Key=prefix + key, UploadId=upload_id)
+                connection.request(
+                    "abort_multipart_upload", Bucket=bucket, Key=prefix + key, UploadId=upload_id
+                )
         except BOTO_ERRORS as error:
             if code_of(error) != "NoSuchUpload":
                 raise
