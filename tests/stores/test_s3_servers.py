@@ -144,7 +144,10 @@ def test_every_upload_has_a_checksum_so_a_flipped_bit_is_not_stored(
             return None
         uploads.append(request)
         first = [each.target for each in uploads].count(request.target) == 1
-        return FLIP_UPLOAD if first and s3_server.kind != "moto" else None  # moto checks none
+        return FLIP_UPLOAD if first and checked else None
+
+    # moto checks no checksum, and SeaweedFS only an MD5.
+    checked = {"moto": False, "seaweedfs": calculation == "when_required"}.get(s3_server.kind, True)
 
     monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", calculation)
     store, uploads, data = through(proxy, s3, tmp_path / "cache", kind), [], os.urandom(size)
@@ -153,7 +156,7 @@ def test_every_upload_has_a_checksum_so_a_flipped_bit_is_not_stored(
     assert (ids_in(s3), verify(s3).ok) == ({stored}, True)
     names = ("Content-MD5", "x-amz-checksum-crc32", "x-amz-checksum-sha256")
     assert {sum(name in each.headers for name in names) for each in uploads} == {1}
-    if calculation == "when_required" and size == 2**20:
+    if calculation == "when_required" and size <= 2**20:
         assert (
             uploads[-1].headers[names[0]] == base64.b64encode(hashlib.md5(data).digest()).decode()
         )

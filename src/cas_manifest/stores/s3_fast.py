@@ -21,6 +21,7 @@ from cas_manifest.parallel import interruptibly
 from cas_manifest.stores.backend import Chunk, Content, Entry
 from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
+from cas_manifest.stores.s3_requests import adds_checksums
 from cas_manifest.stores.s3_search import PAGE
 from cas_manifest.stores.waiting import log
 
@@ -111,7 +112,8 @@ class FastS3Backend(S3Backend):
 
     def put(self, key: str, data: bytes) -> None:
         try:
-            if len(data) > _LARGEST_UPLOAD:
+            # obstore cannot send the Content-MD5 that stands in for boto3's own checksums.
+            if len(data) > _LARGEST_UPLOAD or not adds_checksums(self.connection.client):
                 raise _LeftToBoto3Error
             self._attempt(key, lambda fast: fast.put(self.prefix + key, data, use_multipart=False))
         except _LeftToBoto3Error:

@@ -47,7 +47,7 @@ def open_s3(
         # The prefix is not repeated, since what was meant as a query may hold a secret.
         raise (InvalidInputError if create else StoreNotFoundError)(
             f"There is no store at that prefix of the bucket {bucket}, and none can be created "
-            f"there: it has {doubt}. Write the location as s3://bucket/prefix."
+            f"there: it has {doubt}. Write the location as s3://bucket/prefix without that."
         )
     if layout is None and not create:
         return None
