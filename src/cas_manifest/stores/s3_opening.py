@@ -70,7 +70,7 @@ def _doubt(prefix: str) -> str | None:
 
 def _find(backend: S3Backend) -> tuple[S3Backend, Layout | None]:
     """The store at a prefix, or at that and a slash: 0.4.1 added one to whatever was typed."""
-    if backend.like_a_path:
+    if backend.like_a_path and backend.prefix.isprintable():
         layout = read_config(backend) or detect_layout(backend)
     else:
         layout = _where_allowed(_listed_layout, backend)
