@@ -32,6 +32,7 @@ class Store(HashFS, ABC):
     """
 
     guard: Guard
+    _MADE_BY_OPENING = frozenset({"_objects", "_marked", "guard", "layout", "root"})
 
     def __init__(self, root: FilePath, backend: Backend, layout: Layout) -> None:
         super().__init__(os.fspath(root), layout.depth, layout.width, layout.algorithm)
@@ -183,6 +184,16 @@ class Store(HashFS, ABC):
             digest = Hashed(stream, self.layout).drain()
             if digest != stored.id:
                 yield stored, Stored(digest, stored.extension if extensions else "", stored.size)
+
+    def _carried(self) -> dict[str, Any]:
+        """What a pickle needs besides the way to open the store, such as a subclass's fields."""
+        plain = object.__getstate__(self)
+        held = vars(self) | (plain[1] if isinstance(plain, tuple) else {})
+        return {name: value for name, value in held.items() if name not in self._MADE_BY_OPENING}
+
+    def _receive(self, carried: dict[str, Any]) -> None:
+        for name, value in carried.items():
+            object.__setattr__(self, name, value)
 
     def _files_of(self, file: ObjectId, *, every: bool) -> tuple[Stored, ...]:
         digest = self.layout.digest_of(_spelling(file))

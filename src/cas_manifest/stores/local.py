@@ -21,8 +21,6 @@ from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
 from cas_manifest.stores.writer import current_writer
 
-_MADE_BY_OPENING = frozenset({"_folder", "_objects", "_marked", "guard", "layout"})
-
 
 class LocalStore(Store):
     """A store in a folder, which is created if need be.
@@ -34,6 +32,7 @@ class LocalStore(Store):
     """
 
     _guest = False
+    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"_folder"}
 
     def __init__(
         self,
@@ -87,12 +86,18 @@ class LocalStore(Store):
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
         def add_one(index: int) -> Stored:
-            return ingest_file(self._folder, self.layout, paths[index], sizes[index], meter)
+            stored = ingest_file(self._folder, self.layout, paths[index], sizes[index], meter)
+            done.append(stored.id)
+            return stored
 
+        done: list[str] = []
         self._mark_own()
         with self.writing() as writer:
-            files = map_by_size(add_one, range(len(paths)), sizes.__getitem__, self._folder.workers)
-            writer.wrote(stored.id for stored in files)
+            try:
+                indexes = range(len(paths))
+                files = map_by_size(add_one, indexes, sizes.__getitem__, self._folder.workers)
+            finally:
+                writer.wrote(done)
         self.settle()
         return files
 
@@ -109,24 +114,14 @@ class LocalStore(Store):
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = (self.root, self.depth, self.width, self.algorithm, *self._modes)
-        plain = object.__getstate__(self)
-        return {
-            "arguments": arguments,
-            "durable": self.durable,
-            "timeout": self._timeout,
-            "attributes": {
-                name: value for name, value in vars(self).items() if name not in _MADE_BY_OPENING
-            },
-            "slots": plain[1] if isinstance(plain, tuple) else {},
-        }
+        options = {"durable": self.durable, "timeout": self._timeout}
+        return {"arguments": arguments, **options, "attributes": self._carried()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         LocalStore.__init__(
             self, *state["arguments"], durable=state["durable"], timeout=state["timeout"]
         )
-        vars(self).update(state.get("attributes", {}))  # an older pickle has neither
-        for name, value in state.get("slots", {}).items():
-            object.__setattr__(self, name, value)
+        self._receive(state.get("attributes", {}))  # a pickle from 1.0.0 has none
 
 
 class _Guest(LocalStore):

@@ -46,7 +46,6 @@ def open_store(
     if text.lower().startswith("s3://"):
         from cas_manifest.stores.s3_opening import open_s3
 
-        cache = cache and os.path.expanduser(cache)
         store = open_s3(text[len("s3://") :], create, cache, timeout, options)
     elif scheme := _SCHEME.match(text):
         raise InvalidInputError(

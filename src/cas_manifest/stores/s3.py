@@ -16,6 +16,7 @@ from cas_manifest.stores.cache import Cache, user_cache_folder
 from cas_manifest.stores.config import check_config
 from cas_manifest.stores.ingest import FilePath, Source, ingest, ingest_file
 from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.local_paths import local_path
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.stores.s3_backend import S3Backend
 from cas_manifest.stores.s3_connection import Connection
@@ -46,8 +47,7 @@ class S3HashFS(Store):
     `timeout` is how many seconds a writer waits for gc. The other options are `open_store`'s.
     """
 
-    _attached: frozenset[str] = frozenset()
-    """The attributes that `_attach` makes. A copy carries the others, which are a subclass's."""
+    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"_s3", "cache", "local_path"}
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class S3HashFS(Store):
     def _attach(
         self, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
     ) -> None:
-        earlier = set(vars(self)) - self._attached
+        cache = cache if cache is None else local_path(cache)
         self._s3 = backend
         self._chosen_cache = cache if cache is None else os.path.realpath(cache)
         self._timeout = timeout
@@ -88,8 +88,6 @@ class S3HashFS(Store):
         self._info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
         self.cache = Cache(self.root, layout)
         self.guard = S3Guard(backend, timeout)
-        if not self._attached:
-            self._attached = frozenset({*vars(self), "_attached"} - earlier)
 
     @property
     def s3_conn(self) -> S3Client:
@@ -132,6 +130,7 @@ class S3HashFS(Store):
         alone = current_writer(self.guard) is None and not is_packing(self.guard)
         if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id]):
             self._upload(stored)
+            self.objects.absences.end({stored.id})
             return stored, False
         return stored, not self._publish([stored])
 
@@ -154,17 +153,17 @@ class S3HashFS(Store):
 
     def _publish(self, files: list[Stored], meter: Meter = SILENT) -> list[Stored]:
         """Upload the cached files that the bucket lacks, and give those."""
+
+        def upload(stored: Stored) -> None:
+            self._upload(stored, meter)
+            writer.wrote([stored.id])  # at once, for the next may fail
+
         with self.writing() as writer:
             present = writer.claim({stored.id for stored in files}, every=True)
             absent = [stored for stored in dict.fromkeys(files) if not holds(present, stored)]
             writer.confirm()
-            map_by_size(
-                lambda stored: self._upload(stored, meter),
-                absent,
-                lambda stored: stored.size,
-                self._s3.workers,
-            )
-            writer.wrote(stored.id for stored in absent)
+            map_by_size(upload, absent, lambda stored: stored.size, self._s3.workers)
+            writer.wrote(stored.id for stored in files)
         return absent
 
     def _upload(self, stored: Stored, meter: Meter = SILENT) -> None:
@@ -185,9 +184,8 @@ class S3HashFS(Store):
         self.cache.evict(files)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        added = {name: value for name, value in vars(self).items() if name not in self._attached}
-        return added, self._s3, self.layout, self._chosen_cache, self._timeout
+        return self._carried(), self._s3, self.layout, self._chosen_cache, self._timeout
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._attach(*state[1:])
-        vars(self).update(state[0])
+        self._receive(state[0])
