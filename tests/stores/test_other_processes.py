@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from cas_manifest import LocalStore, Registry, Tags, verify
+from cas_manifest import LocalStore, Registry, S3CasInfo, S3HashFS, Tags, verify
 from support.s3_server import ACCESS_KEY, SECRET_KEY
 from tests.support.artifacts import Item, blob, id_of, ids_in, item
 
@@ -71,6 +71,18 @@ def test_a_subclass_keeps_its_attributes(tmp_path, clone):
     assert not hasattr(twin, "unset")
     assert (other.owner, other.note, other.fs.team) == ("me", "mine", "vision")
     assert other.load("x").name == "before"
+
+
+class TeamBucket(S3HashFS):
+    __slots__ = ("team",)
+
+
+def test_a_subclass_of_the_s3_store_keeps_its_attributes(tmp_path, s3_client, bucket):
+    store = TeamBucket(tmp_path, s3_client, S3CasInfo(bucket, tmp_path.name))
+    store.team, store.fmode = "vision", 0o600
+    twin = pickle.loads(pickle.dumps(store))
+    assert (twin.team, twin.fmode) == ("vision", 0o600)
+    assert blob(twin, b"x") in ids_in(store)
 
 
 def test_a_store_pickled_by_the_first_release_loads(local, monkeypatch):

@@ -17,10 +17,11 @@ def folder_of(fs, count):
 def test_single_objects(watched):
     store, bill, leaf = watched.store, watched.bill, id_of(b"leaf")
     assert bill(lambda: open_store(store.location)) == {"GET": 1, "LIST": 1}
-    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 1, "PUT": 1}
-    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 2, "PUT": 2, "GET": 1}  # the PUTs pin it
+    # Each write lists the records of absence once, in case it has filled in an omitted blob.
+    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 2, "PUT": 1}
+    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 3, "PUT": 2, "GET": 1}  # the PUTs pin it
     assert bill(lambda: store.get(leaf)) == {"LIST": 1}
-    assert bill(lambda: item(store, "root", leaf)) == {"LIST": 2, "PUT": 3, "GET": 1}
+    assert bill(lambda: item(store, "root", leaf)) == {"LIST": 3, "PUT": 3, "GET": 1}
     root = item(store, "root", leaf)
     assert bill(lambda: Registry(store, [Item]).load(root)) == {"GET": 1}
     assert bill(lambda: Tags(store).update(x=root)) == {"LIST": 1, "PUT": 3, "GET": 2}
