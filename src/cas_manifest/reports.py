@@ -3,6 +3,7 @@
 import html
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from cas_manifest.text import printable
 
@@ -18,6 +19,10 @@ class Report(ABC):
     @abstractmethod
     def table(self) -> Table:
         """The result in brief, for people."""
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        # An earlier release's pickle lacks the fields that were added since.
+        self.__init__(**state)
 
     def _repr_html_(self) -> str:
         header, rows = self.table()
