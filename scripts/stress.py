@@ -169,7 +169,7 @@ def main() -> None:
     # Older Pythons do not hand sys.path to the fork server before it preloads.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    processes.set_forkserver_preload(["stress", "cas_manifest.stores.s3_opening"])
+    processes.set_forkserver_preload(["stress", "cas_manifest.stores.s3.opening"])
     backends = [options.only] if options.only else ["folder", "s3"]
     results = [stress(backend, options) for backend in backends]
     sys.exit(0 if all(results) else 1)

@@ -90,6 +90,6 @@ def test_a_plain_model_can_read_a_manifest(local):
 
 
 def test_a_blob_that_is_one_long_string_is_not_held_to_the_manifest_limit(local, monkeypatch):
-    monkeypatch.setattr("cas_manifest.manifest.MAX_MANIFEST_BYTES", 70_000)
+    monkeypatch.setattr("cas_manifest.format.manifest.MAX_MANIFEST_BYTES", 70_000)
     with pytest.raises(ValueError, match="^Not a serialized object"):
         Registry(local, [Item]).load(blob(local, b'"' + b"x" * 100_000 + b'"'))

@@ -56,7 +56,7 @@ def bare_puts(source: str, bucket: str, prefix: str) -> None:
     """The requests of an upload alone: no walk, lookup, pin, read or hash."""
     from obstore.store import S3Store
 
-    from cas_manifest.parallel import map_parallel
+    from cas_manifest.support.parallel import map_parallel
 
     files = {path.relative_to(source): path.read_bytes() for path in Path(source).glob("??/*")}
     store = S3Store(bucket, prefix=prefix, client_options={"allow_http": True})

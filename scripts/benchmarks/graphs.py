@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from cas_manifest import Tags, open_store
-from cas_manifest.manifest import encode_manifest
+from cas_manifest.format.manifest import encode_manifest
 
 _FAN_OUT = 10
 

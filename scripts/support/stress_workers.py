@@ -17,7 +17,8 @@ import botocore.session
 import cas_manifest as cas
 from cas_manifest import Tags, collect_garbage, copy_closure, open_store
 from cas_manifest.errors import BusyError, MissingObjectError, UnknownTagError, UnreachableError
-from cas_manifest.stores import local_guard, s3_guard
+from cas_manifest.stores.local import guard as local_guard
+from cas_manifest.stores.s3 import guard as s3_guard
 from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
 

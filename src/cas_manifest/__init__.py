@@ -1,30 +1,35 @@
 """A graph-aware provenance store: immutable objects, typed manifests, and Refs between them."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from cas_manifest.support.pickles import MovedModules
+
+sys.meta_path.append(MovedModules())
+
 if TYPE_CHECKING:
     from cas_manifest.errors import CasError as CasError
-    from cas_manifest.graph.diff import diff as diff
-    from cas_manifest.graph.frames import to_frame as to_frame
-    from cas_manifest.graph.impact import impact as impact
-    from cas_manifest.graph.query import find as find
-    from cas_manifest.graph.usage import du as du
     from cas_manifest.graph.walker import walk as walk
-    from cas_manifest.graph.why import why as why
     from cas_manifest.operations.copy import CopyReport as CopyReport
     from cas_manifest.operations.copy import copy_closure as copy_closure
     from cas_manifest.operations.gc import GcReport as GcReport
     from cas_manifest.operations.gc import collect_garbage as collect_garbage
+    from cas_manifest.operations.tag import Tags as Tags
     from cas_manifest.operations.verify import VerifyReport as VerifyReport
     from cas_manifest.operations.verify import verify as verify
-    from cas_manifest.progress import Progress as Progress
     from cas_manifest.provenance.manifests import Output as Output
     from cas_manifest.provenance.manifests import Run as Run
     from cas_manifest.provenance.recording import Recorder as Recorder
     from cas_manifest.provenance.recording import current_run as current_run
     from cas_manifest.provenance.recording import record_run as record_run
     from cas_manifest.provenance.steps import step as step
+    from cas_manifest.questions.diff import diff as diff
+    from cas_manifest.questions.du import du as du
+    from cas_manifest.questions.find import find as find
+    from cas_manifest.questions.frames import to_frame as to_frame
+    from cas_manifest.questions.impact import impact as impact
+    from cas_manifest.questions.why import why as why
     from cas_manifest.ref import BlobRef as BlobRef
     from cas_manifest.ref import Ref as Ref
     from cas_manifest.registerable import Registerable as Registerable
@@ -41,29 +46,29 @@ if TYPE_CHECKING:
     from cas_manifest.serializers import Json as Json
     from cas_manifest.serializers import Pickled as Pickled
     from cas_manifest.stores.base import Store as Store
-    from cas_manifest.stores.local import LocalStore as LocalStore
+    from cas_manifest.stores.local.store import LocalStore as LocalStore
     from cas_manifest.stores.opening import open_store as open_store
-    from cas_manifest.stores.s3 import S3CasInfo as S3CasInfo
-    from cas_manifest.stores.s3 import S3HashFS as S3HashFS
-    from cas_manifest.stores.tags import Tags as Tags
+    from cas_manifest.stores.s3.store import S3CasInfo as S3CasInfo
+    from cas_manifest.stores.s3.store import S3HashFS as S3HashFS
+    from cas_manifest.support.progress import Progress as Progress
 
 # Each name is imported on first use, so that a command pays only for the libraries that it needs.
 _NAMES_BY_MODULE = {
     "errors": ["CasError"],
-    "graph.diff": ["diff"],
-    "graph.frames": ["to_frame"],
-    "graph.impact": ["impact"],
-    "graph.query": ["find"],
-    "graph.usage": ["du"],
     "graph.walker": ["walk"],
-    "graph.why": ["why"],
     "operations.copy": ["CopyReport", "copy_closure"],
     "operations.gc": ["GcReport", "collect_garbage"],
+    "operations.tag": ["Tags"],
     "operations.verify": ["VerifyReport", "verify"],
-    "progress": ["Progress"],
     "provenance.manifests": ["Output", "Run"],
     "provenance.recording": ["Recorder", "current_run", "record_run"],
     "provenance.steps": ["step"],
+    "questions.diff": ["diff"],
+    "questions.du": ["du"],
+    "questions.find": ["find"],
+    "questions.frames": ["to_frame"],
+    "questions.impact": ["impact"],
+    "questions.why": ["why"],
     "ref": ["BlobRef", "Ref"],
     "registerable": ["Registerable", "Serializable"],
     "registry": ["Registry", "SerializableRegistry"],
@@ -71,10 +76,10 @@ _NAMES_BY_MODULE = {
     "render.lineage": ["lineage"],
     "serializers": ["BUILTINS", "Array", "Directory", "File", "Frame", "Json", "Pickled"],
     "stores.base": ["Store"],
-    "stores.local": ["LocalStore"],
+    "stores.local.store": ["LocalStore"],
     "stores.opening": ["open_store"],
-    "stores.s3": ["S3CasInfo", "S3HashFS"],
-    "stores.tags": ["Tags"],
+    "stores.s3.store": ["S3CasInfo", "S3HashFS"],
+    "support.progress": ["Progress"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from cas_manifest.hashfs_types import HashAddress
-from cas_manifest.ids import digest_of, is_hex
+from cas_manifest.format.ids import digest_of, is_hex
+from cas_manifest.support.hashfs_types import HashAddress
 
 if TYPE_CHECKING:
     from pydantic import GetCoreSchemaHandler

@@ -7,14 +7,18 @@ from typing import Any, Generic, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from cas_manifest.encoding import check_refs_kept, encode_fields
 from cas_manifest.errors import MissingObjectError
-from cas_manifest.graph.class_title import title_of
-from cas_manifest.hashfs_types import HashAddress, HashFS
-from cas_manifest.manifest import Link, encode_manifest, find_links
-from cas_manifest.pydantic_1 import make_fields_optional, rename_settings, with_optional_fields
-from cas_manifest.stores.local import as_store, is_foreign
-from cas_manifest.stores.writer import Writer, packing
+from cas_manifest.format.class_title import title_of
+from cas_manifest.format.manifest import Link, encode_manifest, find_links
+from cas_manifest.models.encoding import check_refs_kept, encode_fields
+from cas_manifest.models.pydantic_1 import (
+    make_fields_optional,
+    rename_settings,
+    with_optional_fields,
+)
+from cas_manifest.stores.guards.writer import Writer, packing
+from cas_manifest.stores.opening import as_store, is_foreign
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
 
 T = TypeVar("T")
 
@@ -45,19 +49,17 @@ class Registerable(BaseModel):
             if allow_missing:
                 writer.claim(targets)
             else:
-                self._require(fs, writer, links)
+                self._require(fs, writer, links, store.location)
             writer.confirm()
-            address = (fs if is_foreign(fs) else store).put(io.BytesIO(data))
-        store.settle()
-        return address
+            return (fs if is_foreign(fs) else store).put(io.BytesIO(data))
 
-    def _require(self, fs: HashFS, writer: Writer, links: list[Link]) -> None:
+    def _require(self, fs: HashFS, writer: Writer, links: list[Link], where: str) -> None:
         absent = writer.absent(link.id for link in links)
         for link in links if absent else ():
             if link.id in absent and not (is_foreign(fs) and fs.get(link.id)):
                 raise MissingObjectError(
                     f"{type(self).__name__}.{link.path} refers to {link.id}, which is not in "
-                    f"{as_store(fs).location}. Store that first, or pass allow_missing=True."
+                    f"{where}. Store that first, or pass allow_missing=True."
                 )
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -96,7 +98,5 @@ class Serializable(Registerable, ABC, Generic[T]):
     def dump(cls, inst: T, fs: HashFS) -> HashAddress:
         """Pack `inst` and store its manifest, as one operation that gc cannot come between."""
         store = as_store(fs)
-        with packing(store.guard, store.objects):
-            address = cls.pack(inst, fs).self_dump(fs)
-        store.settle()
-        return address
+        with store.writing() as writer, packing(store.guard, writer):
+            return cls.pack(inst, fs).self_dump(fs)

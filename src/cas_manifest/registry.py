@@ -3,22 +3,23 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from cas_manifest.decoding import decode_fields
 from cas_manifest.errors import InvalidInputError, ManifestError
-from cas_manifest.graph.class_title import title_of
-from cas_manifest.graph.fields import value_of_output
+from cas_manifest.format.class_title import title_of
+from cas_manifest.format.hashing import corrupt
+from cas_manifest.format.manifest import Manifest, parse_manifest
+from cas_manifest.format.shapes import OUTPUT, shape_of, value_of
+from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.manifest import OUTPUT_TITLE, Manifest, parse_manifest
+from cas_manifest.models.decoding import decode_fields
 from cas_manifest.registerable import Serializable
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.hashing import corrupt
-from cas_manifest.stores.local import as_store, is_foreign
-from cas_manifest.stores.names import Name, resolve
+from cas_manifest.stores.opening import as_store, is_foreign
+from cas_manifest.support.hashfs_types import HashFS
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -50,15 +51,17 @@ class _Loader:
 
     def _load(self, name: Name, *, through_outputs: bool = False) -> Any:
         by_title = self._by_title()
-        object_id = resolve(as_store(self.fs), name).id
-        manifest = self._read(object_id)
-        while manifest.title == OUTPUT_TITLE and (through_outputs or OUTPUT_TITLE not in by_title):
-            if (value := value_of_output(manifest)) is None:
+        store = as_store(self.fs)
+        object_id = resolve(store, name).id
+        if through_outputs or OUTPUT not in by_title:
+            object_id, manifest = value_of(object_id, partial(self._read, store))
+            if manifest is None or shape_of(manifest).is_output:
                 raise ManifestError(
                     f"Not a serialized object: the value of the Output {object_id} is a blob, "
                     "not a manifest. `casm get` writes out its bytes."
                 )
-            manifest = self._read(object_id := value)
+        else:
+            manifest = self._read(store, object_id)
         if manifest.title not in by_title:
             raise ManifestError(
                 f"Not a recognized class: {manifest.title} ({', '.join(by_title)}). "
@@ -70,8 +73,7 @@ class _Loader:
                 fields = decode_fields(cls, fields)
         return _validate(cls, fields)
 
-    def _read(self, object_id: str) -> Manifest:
-        store = as_store(self.fs)
+    def _read(self, store: Store, object_id: str) -> Manifest:
         if is_foreign(self.fs) or _reads_its_own_way(store):
             with self.fs.open(object_id) as stream:
                 data = stream.read()
@@ -104,7 +106,7 @@ class SerializableRegistry(Registry[Serializable[T]], Generic[T]):
     def open(self, hash_str: Name) -> Iterator[T]:
         """The unpacked value, which is closed when the block ends."""
         manifest = self.load(hash_str)  # which a subclass may have overridden
-        if isinstance(manifest, BaseModel) and title_of(type(manifest)) == OUTPUT_TITLE:
+        if isinstance(manifest, BaseModel) and title_of(type(manifest)) == OUTPUT:
             manifest = self._load(hash_str, through_outputs=True)
         if not isinstance(manifest, Serializable):
             raise ManifestError(

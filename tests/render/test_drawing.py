@@ -13,8 +13,8 @@ import pytest
 from cas_manifest import draw, impact, lineage, walk
 from cas_manifest.errors import InvalidInputError, RenderError
 from cas_manifest.render.drawing import SUFFIXES
-from cas_manifest.render.view import Lineage
-from cas_manifest.text import printable
+from cas_manifest.render.lineage import Lineage
+from cas_manifest.support.text import printable
 from tests.support.lineages import AWKWARD_TEXTS, awkward, chain, graph_of, pipeline, sweep
 
 

@@ -13,7 +13,9 @@ import pytest
 from cas_manifest import Tags, walk
 from cas_manifest.errors import MissingObjectError, StoreError
 from cas_manifest.operations import gc
-from cas_manifest.stores import local_guard, pins, s3_guard
+from cas_manifest.stores.guards import pins
+from cas_manifest.stores.local import guard as local_guard
+from cas_manifest.stores.s3 import guard as s3_guard
 from tests.safety import writers
 from tests.safety.scheduler import Play, Step, current_actor, explore
 from tests.safety.world import DataLostError, World, collect

@@ -8,8 +8,9 @@ import pytest
 
 from cas_manifest import Directory, Registry, diff, lineage
 from cas_manifest.errors import LimitError
-from cas_manifest.graph.folders import repeats
-from cas_manifest.serializers import get_path, tree_restoring
+from cas_manifest.files import repeats
+from cas_manifest.files import restoring as tree_restoring
+from cas_manifest.serializers import get_path
 from tests.support.artifacts import id_of
 from tests.support.command import CASM, casm
 from tests.support.lineages import blob_ref, manifest, ref

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from functools import partial, wraps
 
 from cas_manifest import Tags, collect_garbage, open_store
-from cas_manifest.stores import local_guard, waiting
-from cas_manifest.stores.file_lock import FileLock
-from cas_manifest.stores.local_backend import STAGING, LocalBackend
+from cas_manifest.stores.local import guard as local_guard
+from cas_manifest.stores.local.backend import STAGING, LocalBackend
+from cas_manifest.stores.local.file_lock import FileLock
+from cas_manifest.support import waiting
 from support import invariants
 from tests.safety.scheduler import Play, Step, current_actor
 from tests.support.artifacts import NO_GRACE, blob, item
@@ -22,7 +23,7 @@ _OBJECTS = tuple("0123456789abcdef")
 _STEPS = {
     "list": lambda prefix, descend=None: ((prefix,) if prefix else _OBJECTS, False),
     "find": lambda stems, every: (tuple(stems), False),
-    "read": lambda key, limit=None: ((key,), False),
+    "read": lambda key, limit=None, start=0: ((key,), False),
     "stream": lambda key, size: ((key,), False),
     "write": lambda key, chunks, size: ((key,), True),
     "swap": lambda key, data, version: ((key,), True),

@@ -8,7 +8,7 @@ import networkx as nx
 from hypothesis import strategies as st
 
 from cas_manifest import BlobRef, Ref, Registerable
-from cas_manifest.stores.local import as_store
+from cas_manifest.stores.opening import as_store
 
 NO_GRACE = timedelta(0)
 

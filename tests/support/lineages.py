@@ -3,7 +3,7 @@
 import networkx as nx
 
 from cas_manifest import Tags
-from cas_manifest.manifest import encode_manifest
+from cas_manifest.format.manifest import encode_manifest
 from tests.support.artifacts import blob, id_of
 
 TIMES = {"started": "2024-05-01T10:00:00+00:00", "finished": "2024-05-01T10:05:00+00:00"}

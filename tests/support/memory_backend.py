@@ -7,9 +7,9 @@ import uuid
 
 from cas_manifest import S3HashFS
 from cas_manifest.errors import MissingObjectError
+from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Backend, Content, Entry, Tidied
-from cas_manifest.stores.cache import user_cache_folder
-from cas_manifest.stores.layout import Layout
+from cas_manifest.support.local_paths import user_cache_folder
 
 
 class MemoryBackend(Backend):
@@ -30,9 +30,9 @@ class MemoryBackend(Backend):
     def find(self, stems, *, every):
         return [entry for entry in self.list("") if entry.key.partition(".")[0] in stems]
 
-    def read(self, key, limit=None):
+    def read(self, key, limit=None, start=0):
         data, _ = self.files.get(key, (None, None))
-        return None if data is None else Content(data[:limit], len(data), data)
+        return None if data is None else Content(data[start:][:limit], len(data), data)
 
     def stream(self, key, size):
         if key not in self.files:

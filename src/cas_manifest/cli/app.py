@@ -1,5 +1,6 @@
 """The list of commands, and what becomes of an error in one."""
 
+import io
 import sys
 from collections.abc import Callable
 from gc import freeze
@@ -7,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cas_manifest.cli import (
+from cas_manifest.cli.commands import (
     cache,
     copy,
     diff,
@@ -59,6 +60,8 @@ COMMANDS: list[Callable[..., None]] = [
 
 class _Commands(StrictGroup):
     def invoke(self, ctx: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             result = super().invoke(ctx)
             sys.stdout.flush()
@@ -121,4 +124,4 @@ def main() -> None:
         with stopping_cleanly():
             app(prog_name="casm")
     finally:
-        freeze()  # or the interpreter searches all its objects for cycles on its way out
+        freeze()  # spares the interpreter a last search for cycles, which is slow

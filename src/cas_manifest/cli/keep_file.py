@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError, UnsafeCollectionError
-from cas_manifest.parallel import map_parallel
+from cas_manifest.graph.names import resolve
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.local_paths import local_path
-from cas_manifest.stores.names import resolve
-from cas_manifest.stores.tag_files import read_tags
-from cas_manifest.text import counted
+from cas_manifest.stores.tags.files import read_tags
+from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.text import counted
 
 # Byte order marks, zero-width spaces, direction marks and the end-of-file mark of DOS.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u2060\u200e\u200f\x1a"))
@@ -43,7 +43,7 @@ def read_keep_file(store: Store, path: str) -> list[str]:
             problems[line[0]] = str(error)
             return None
 
-    named = dict(enumerate(map_parallel(understand, lines, store.backend.workers), 1))
+    named = dict(enumerate(map_parallel(understand, lines, store.objects.workers), 1))
     ids = dict.fromkeys(filter(None, named.values()))
     if absent := ids.keys() - store.objects.find(ids).keys():
         absent -= store.objects.absences.read().keys()

@@ -28,7 +28,7 @@ def _given_store(ctx: typer.Context, value: str | None) -> str | None:
 
 
 def _complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
-    from cas_manifest.stores.tag_files import read_tags
+    from cas_manifest.stores.tags.files import read_tags
 
     location = ctx.params.get("store") or ctx.find_root().params.get("store")
     try:
@@ -61,7 +61,7 @@ NamesArgument = Annotated[list[str], name_argument("NAME", "Tags, ids or id pref
 def open_location(location: str | None, *, create: bool = False) -> "Store":
     """Open a store that the user named."""
     from cas_manifest.stores.opening import open_store
-    from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
+    from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
     if location is None:
         raise typer.BadParameter("name a store with --store or CASM_STORE.", param_hint="--store")

@@ -12,20 +12,20 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.text import finite, format_bytes, printable
+from cas_manifest.support.text import finite, format_bytes, printable
 
 if TYPE_CHECKING:
     import rich.progress
 
-    from cas_manifest.progress import Progress, ProgressCallback
+    from cas_manifest.support.progress import Progress, ProgressCallback
+    from cas_manifest.support.reports import Report
 
 _SECONDS_BEFORE_A_BAR = 0.3
 
 
 def say(line: str = "") -> None:
     """Print one line of the result."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(printable(line).encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(line))
 
 
 def warn(line: str) -> None:
@@ -40,6 +40,15 @@ def discard(stream: TextIO | None) -> None:
     """Drop all further output to `stream`, which Python flushes once more as it exits."""
     if stream:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say_bytes(chunks: Iterable[bytes | memoryview]) -> None:
+    """Write to standard output. The last chunk waits until the whole has proved sound."""
+    held: bytes | memoryview = b""
+    for chunk in chunks:
+        sys.stdout.buffer.write(held)
+        held = chunk
+    sys.stdout.buffer.write(held)
 
 
 def say_json(result: object) -> None:
@@ -73,6 +82,13 @@ def say_table(
             for name, cell, width in zip(header, row, widths, strict=True)
         )
         say("  ".join(cells).rstrip())
+
+
+def say_report(report: "Report", right: Collection[str] = ()) -> None:
+    """Fixed headings are in capitals. Those in `right` are aligned to the right."""
+    header, rows = report.table()
+    headings = [each.upper() if each.isalpha() else each for each in header]
+    say_table(headings, (list(map(str, row)) for row in rows), right)
 
 
 def confirm(question: str) -> None:

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from cas_manifest.cli.output import say, say_table
-from cas_manifest.graph import titles
-from cas_manifest.ids import short
-from cas_manifest.manifest import Manifest
-from cas_manifest.text import counted, format_bytes
+from cas_manifest.format.ids import short
+from cas_manifest.format.manifest import Manifest
+from cas_manifest.format.shapes import Entry, shape_of
+from cas_manifest.support.text import counted, format_bytes
 
 _ROWS_TO_SHOW = 50
 
@@ -26,11 +26,13 @@ class Preview(NamedTuple):
             say(f"... and {hidden:,} more, which --all lists.")
 
 
-def preview(manifest: Manifest) -> Preview | None:
+def preview(manifest: Manifest, digest_length: int) -> Preview | None:
     """None for any other class, and for a manifest that only has the title of these."""
-    build = {titles.FRAME: _frame, titles.DIRECTORY: _folder}.get(manifest.title)
+    shape = shape_of(manifest)
     try:
-        return build(manifest.value) if build else None
+        if shape.is_folder and shape.field("entries", list) is not None:
+            return _folder(manifest.value, shape.entries(digest_length))
+        return _frame(manifest.value) if shape.is_frame else None
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
         return None
 
@@ -45,19 +47,17 @@ def _frame(fields: dict[str, Any]) -> Preview:
     )
 
 
-def _folder(fields: dict[str, Any]) -> Preview:
+def _folder(fields: dict[str, Any], entries: list[Entry]) -> Preview:
     return Preview(
         f"{counted(fields['files'], 'file')}, {format_bytes(fields['size'])} in all",
         ("KIND", "SIZE", "ID", "NAME"),
-        [_entry(entry) for entry in fields["entries"]],
+        [_row(*entry) for entry in entries],
     )
 
 
-def _entry(entry: dict[str, Any]) -> tuple[str, ...]:
-    if entry["kind"] == "symlink":
-        return "symlink", "", "", f"{entry['name']} -> {entry['target']}"
-    object_id = short(str(entry["ref"]["hash_str"]))
-    if entry["kind"] == "folder":
-        return "folder", "", object_id, f"{entry['name']}/"
-    kind = "executable" if entry["executable"] else "file"
-    return kind, format_bytes(entry["ref"]["blob_size"]), object_id, str(entry["name"])
+def _row(name: str, kind: str, target: str, size: Any, executable: bool) -> tuple[str, ...]:
+    if kind == "symlink":
+        return kind, "", "", f"{name} -> {target}"
+    if kind == "folder":
+        return kind, "", short(target), f"{name}/"
+    return "executable" if executable else "file", format_bytes(size), short(target), str(name)

@@ -4,9 +4,9 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from cas_manifest.format.ids import short
+from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.ids import short
-from cas_manifest.stores.names import Resolved
 
 _STEPS_TO_SHOW = 8
 

@@ -20,17 +20,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cas_manifest.errors import CasError
+from cas_manifest.format.ids import is_hex
+from cas_manifest.format.manifest import HEAD_BYTES, Manifest, parse_manifest
 from cas_manifest.graph import index_file
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.ids import is_hex
-from cas_manifest.manifest import HEAD_BYTES, Manifest, parse_manifest
-from cas_manifest.parallel import batched
-from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.cache import user_cache_folder
-from cas_manifest.stores.tag_files import survey_tags
-from cas_manifest.stores.waiting import log
-from cas_manifest.text import counted
+from cas_manifest.stores.tags.files import survey_tags
+from cas_manifest.support.local_paths import user_cache_folder
+from cas_manifest.support.parallel import batched
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.text import counted
+from cas_manifest.support.waiting import log
 
 _SCHEMA_VERSION = 3
 _SCHEMA = """
@@ -193,12 +193,8 @@ def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]
     now, shards = _stamps(store, before), dict[str, set[str]]()
     for each, stamp in before.items():
         if stamp is None or now.get(each) != stamp:
-            shards.setdefault(_shard(store, each), set()).add(each)
+            shards.setdefault(store.layout.shard_of(each), set()).add(each)
     return shards
-
-
-def _shard(store: Store, object_id: str) -> str:
-    return object_id[: store.layout.depth * store.layout.width]
 
 
 def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[str, str]:
@@ -270,7 +266,9 @@ def _apply(
                 database.execute("DELETE FROM unparsed WHERE id = ?", [_key(each)])
                 add(nodes)
                 if each in unread:
-                    database.execute("REPLACE INTO shards VALUES (?, NULL)", [_shard(store, each)])
+                    database.execute(
+                        "REPLACE INTO shards VALUES (?, NULL)", [store.layout.shard_of(each)]
+                    )
     with database:
         database.executemany(
             "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
@@ -278,12 +276,12 @@ def _apply(
         )
         rows = database.execute("SELECT id FROM watched WHERE stamp IS NULL").fetchall()
         # A file from the tick in which it was read could change again and keep its time.
-        settled = store.backend.now() - (time.monotonic() - started) if rows else 0.0
+        settled = store.objects.now() - (time.monotonic() - started) if rows else 0.0
         stamps = _stamps(store, (key.hex() for (key,) in rows), settled - _SECONDS_PER_TICK)
         database.executemany(
             "REPLACE INTO watched VALUES (?, ?)", ((_key(each), stamps[each]) for each in stamps)
         )
-        incomplete = {_shard(store, each) for each in unread}
+        incomplete = {store.layout.shard_of(each) for each in unread}
         for shard, fingerprint, _, _ in changes:
             if fingerprint is None:
                 database.execute("DELETE FROM shards WHERE shard = ?", [shard])

@@ -42,7 +42,7 @@ def with_mentions(reader: Reader, object_id: str) -> Node:
     stored = reader.listing[object_id][0]
     refs: set[str] = set()
     blobs: set[str] = set()
-    head = objects.backend.read(objects.key(stored), len(_WRITTEN_HERE))
+    head = objects.range(stored.id, stored.extension, 0, len(_WRITTEN_HERE))
     window = b""
     for chunk in objects.chunks(stored) if head and head.data == _WRITTEN_HERE else ():
         window = window[-_LONGEST_REF:] + chunk

@@ -13,9 +13,9 @@ from cas_manifest.errors import (
     StoreError,
     UnreachableError,
 )
-from cas_manifest.graph.bulk import cycle_collector_paused
-from cas_manifest.ids import is_hex
-from cas_manifest.manifest import (
+from cas_manifest.format.hashing import corrupt
+from cas_manifest.format.ids import is_hex
+from cas_manifest.format.manifest import (
     HEAD_BYTES,
     Manifest,
     check_size,
@@ -23,12 +23,12 @@ from cas_manifest.manifest import (
     parse_manifest,
     too_large_for_memory,
 )
-from cas_manifest.parallel import batched, map_parallel
-from cas_manifest.progress import SILENT, Meter
 from cas_manifest.stores.absences import Absence
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.hashing import corrupt
 from cas_manifest.stores.objects import Files, Stored
+from cas_manifest.support.bulk import cycle_collector_paused
+from cas_manifest.support.parallel import batched, map_parallel
+from cas_manifest.support.progress import SILENT, Meter
 
 _IDS_PER_BATCH = 5000
 
@@ -130,7 +130,7 @@ class Reader:
 
     def _read_batch(self, ids: list[str], cautious: bool) -> dict[str, Node]:
         # A manifest has no extension, so most reads need no lookup first.
-        workers = self._objects.backend.workers
+        workers = self._objects.workers
         guesses = map_parallel(partial(self._read_likely_file, cautious), ids, workers)
         nodes = {each: node for each, node in zip(ids, guesses, strict=True) if node is not None}
         if len(nodes) < len(ids):
@@ -153,7 +153,7 @@ class Reader:
 
     def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
         try:
-            head = self._objects.backend.read(self._layout.key(object_id, extension), HEAD_BYTES)
+            head = self._objects.range(object_id, extension, 0, HEAD_BYTES)
             if head is None:
                 return None
             data, size = head.data, head.size

@@ -6,15 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from cas_manifest.graph.bulk import cycle_collector_paused
 from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.names import Names, resolve_all
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, resolve_all
-from cas_manifest.stores.tag_files import readable_tags
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.files import readable_tags
+from cas_manifest.support.bulk import cycle_collector_paused
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import Meter, ProgressCallback
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -47,8 +47,12 @@ def trace(
 
 def tags_by_id(store: Store) -> dict[str, list[str]]:
     """The names of the tags on each tagged object, sorted."""
+    return names_by_id(readable_tags(store))
+
+
+def names_by_id(targets: Mapping[str, str]) -> dict[str, list[str]]:
     tags = defaultdict(list)
-    for name, target in readable_tags(store).items():
+    for name, target in targets.items():
         tags[target].append(name)
     return dict(tags)
 

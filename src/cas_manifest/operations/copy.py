@@ -9,21 +9,22 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import FormatError, InvalidInputError, TagConflictError
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.operations.cargo import Cargo
+from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.operations.cargo import Cargo, find_cargo
 from cas_manifest.operations.losses import find_losses
 from cas_manifest.operations.spool import Spool
-from cas_manifest.operations.transfer import transfer, transfer_on
-from cas_manifest.progress import Meter, ProgressCallback
-from cas_manifest.reports import Report, Table
+from cas_manifest.operations.transfer import transfer_on
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, Resolved, resolve_all
-from cas_manifest.stores.tag_files import TagEvent, TagFile, read_tag
-from cas_manifest.stores.tag_merging import events_to_add
-from cas_manifest.stores.tags import change_tag
-from cas_manifest.stores.waiting import log
-from cas_manifest.text import counted, format_bytes
+from cas_manifest.stores.batches import write_from
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.changing import change_tag
+from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag
+from cas_manifest.stores.tags.merging import events_to_add
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.text import counted, format_bytes
+from cas_manifest.support.waiting import log
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -77,12 +78,12 @@ def copy_closure(
     moves = {root.tag: _TagMove(origin, target, root, force) for root in resolved if root.tag}
     before = {name: move.check(name) for name, move in moves.items()}
     with closing(Spool(origin.layout)) as spool:
-        worth_keeping = origin.backend.remote and not dry_run and executor is None
-        cargo = Cargo(origin, resolved, without, spool if worth_keeping else None, progress)
+        worth_keeping = origin.objects.remote and not dry_run and executor is None
+        cargo = find_cargo(origin, resolved, without, spool if worth_keeping else None, progress)
         if dry_run:
             cargo.compare(partial(target.objects.find, every=True))
             return _with_tags(_plan(cargo, target, progress, dry_run=True), moves, before)
-        with target.writing() as writer:
+        with target.writing(sync=True) as writer:
             cargo.compare(partial(writer.claim, every=True))
             report = _plan(cargo, target, progress, dry_run=False)
             writer.wrote(report.present)
@@ -90,14 +91,12 @@ def copy_closure(
             for files in cargo.children_first():
                 writer.confirm()
                 if executor is None:
-                    transfer(origin, target, files, spool, meter)
+                    write_from(origin, target, files, meter, spool.take)
                 else:
                     nodes = cargo.closure.nodes
                     transfer_on(executor, origin, target, files, nodes, report.missing, meter)
                     writer.wrote(stored.id for stored in files)
-            spool.close()  # or the sync would write it out
-            if not moves:
-                target.backend.sync()  # setting a tag syncs too
+            spool.close()  # before the sync, which would write its temporary file to disk
             for name, move in moves.items():
                 before[name] = change_tag(target, name, move.root.id, move.decide)
     return _with_tags(report, moves, before)

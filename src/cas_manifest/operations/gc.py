@@ -19,20 +19,20 @@ from cas_manifest.errors import (
 )
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey, with_mentions
+from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.parallel import batched
-from cas_manifest.progress import Meter, ProgressCallback
-from cas_manifest.reports import Report, Table
+from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.grace import DEFAULT_GRACE, check_grace, cutoff_for
-from cas_manifest.stores.guard import Sweep
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, Resolved, resolve_all
-from cas_manifest.stores.pins import PinReader
-from cas_manifest.stores.tag_files import read_tags
-from cas_manifest.stores.writer import current_writer
-from cas_manifest.text import format_bytes
+from cas_manifest.stores.guards.guard import Sweep
+from cas_manifest.stores.guards.pins import PinReader
+from cas_manifest.stores.guards.writer import current_writer
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.files import read_tags
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.parallel import batched
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.text import format_bytes
 
 _IDS_PER_DELETE = 4000
 
@@ -89,7 +89,8 @@ def collect_garbage(
     if dry_run:
         collection.survey(grace, only)
         return collection.report(collection.mark(), dry_run=True)
-    collection.named_roots()  # refuse before any file is added to a folder that is no store
+    with _refusing():
+        collection.tags(store)  # refuse before any file is added to a folder that is no store
     with store.guard.sweep() as sweep:
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.mark()
@@ -98,7 +99,7 @@ def collect_garbage(
         garbage = collection.mark(among=candidates) if doomed else {}
         collection.delete(garbage, sweep)
         collection.fold_absences(sweep)
-        tidied = store.backend.tidy(collection.abandoned)
+        tidied = store.objects.tidy(lambda: PinReader(store.objects).read(only_open=True))
         return collection.report(garbage, leftovers=tidied.leftovers, notes=tidied.notes)
 
 
@@ -114,51 +115,39 @@ class _Collection:
         self._keep = keep
         self._allow_missing = allow_missing
         self._progress = progress
-        self._pins = PinReader(store.backend)
         self.spared: set[str] = set()
 
     def survey(
         self, grace: timedelta, only: Collection[str] | None, *, drop_pins: bool = False
     ) -> None:
-        """List the store. Pins expire first, so that the listing shows what they stood for."""
-        now = self._store.backend.now()
-        cutoff = cutoff_for(grace, now)
-        self._pins.expire(now, cutoff)
+        self._roots = Roots.of(self._store, grace)
         if drop_pins:
-            self._pins.drop_expired()
+            self._roots.pins.drop_expired()
         # Before the listing, so that a blob that is in both has been present since its record.
         self._records = self._store.objects.absences.records()
         self.listing = self._store.objects.listing()
         self._recorded = {each for record in self._records for each in record.ids}
         self.unneeded_absences = self._recorded - self.listing.keys()
         self._eligible = self.listing if only is None else frozenset(only)
-        self.spared = {
-            each
-            for each, files in self.listing.items()
-            for stored in files
-            if stored.modified > cutoff
-        }
+        self.spared = self._roots.recent(self.listing)
         meter = Meter(self._progress, "Reading", len(self.listing))
         self._reader = Reader(self._store, listing=dict(self.listing), remember=True, meter=meter)
 
-    def named_roots(self) -> list[Resolved]:
-        with _refusing():
-            tags = read_tags(self._store)
+    def tags(self, store: Store) -> dict[str, str]:
+        tags = read_tags(store)
         if not tags and not self._keep:
             raise UnsafeCollectionError(
                 f"gc deleted nothing: {self._store.location} has no tags, so all of it would "
                 "count as garbage. Tag what you need (`casm tag NAME ID`), or name it with keep."
             )
-        return [*(Resolved(target, name) for name, target in tags.items()), *self._keep]
+        return tags
 
     def mark(self, among: Collection[str] | None = None) -> dict[str, Node]:
         """The listed objects that no root reaches."""
-        # Pins before tags: a writer that moves a tag in between has pinned its old target.
         with _refusing():
-            pinned = self._pins.read()
-        named = self.named_roots()
-        self._reader.forget_absences()  # a thin copy records them before it sets its tag
-        with _refusing():
+            tags, _, pinned = self._roots.read(self.tags)
+            named = [*(Resolved(target, name) for name, target in tags.items()), *self._keep]
+            self._reader.forget_absences()  # a thin copy records them before it sets its tag
             listed = self.listing if among is None else among
             unmarked = self._unreached(listed, named, allow_missing=self._allow_missing)
             unapproved = (each for each in unmarked if each not in self._eligible)
@@ -200,14 +189,6 @@ class _Collection:
                 sweep.confirm()
                 self._store.objects.delete(file for each in batch for file in self.listing[each])
                 meter.add(len(batch))
-
-    def abandoned(self, keys: Collection[str]) -> set[str]:
-        """Of keys with unfinished writes, those that are this store's and have no live writer."""
-        # A writer pins before it starts an upload, so pins read after the uploads show them all.
-        pins = PinReader(self._store.backend)
-        pins.read(only_open=True)
-        parsed = {key: self._store.layout.parse(key) for key in keys}
-        return {key for key, found in parsed.items() if found and found[0] not in pins.ids}
 
     def report(
         self,

@@ -5,9 +5,9 @@ from collections.abc import Set
 from cas_manifest.graph.closure import reachable
 from cas_manifest.graph.index import open_index
 from cas_manifest.operations.cargo import Cargo
-from cas_manifest.progress import ProgressCallback
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.tag_files import survey_tags
+from cas_manifest.stores.tags.files import survey_tags
+from cas_manifest.support.progress import ProgressCallback
 
 
 def find_losses(

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from cas_manifest.errors import IntegrityError, MissingObjectError
 from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import require_same_ids
-from cas_manifest.parallel import map_by_size
-from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.names import Resolved
 from cas_manifest.stores.objects import Stored
+from cas_manifest.support.parallel import map_by_size
+from cas_manifest.support.progress import Meter, ProgressCallback
 
 
 class Damage(NamedTuple):
@@ -53,8 +53,8 @@ def restore(
         return False
 
     restored: set[str] = set()
-    workers = max(store.backend.workers, donor.backend.workers)
-    with store.writing() as writer:
+    workers = max(store.objects.workers, donor.objects.workers)
+    with store.writing(sync=True) as writer:
         donated = donor.objects.find(writer.absent(nodes).union(damage.ids), every=True)
         meter = Meter(progress, "Repairing", len(donated))
         for layer in reversed(parents_first(nodes)):
@@ -62,5 +62,4 @@ def restore(
             writer.confirm()
             done = map_by_size(restore_one, offers, lambda files: files[0].size, workers)
             restored.update(files[0].id for files, ok in zip(offers, done, strict=True) if ok)
-        store.backend.sync()
     return restored

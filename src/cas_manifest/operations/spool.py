@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from cas_manifest.stores.layout import Layout
+from cas_manifest.format.layout import Layout
 from cas_manifest.stores.objects import Stored
 
 BYTES_IN_MEMORY = 32 * 1024 * 1024

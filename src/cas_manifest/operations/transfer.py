@@ -1,53 +1,18 @@
-"""Moving files that do not depend on one another between two stores."""
+"""Having an executor's workers move files that do not depend on one another."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from concurrent.futures import Executor
 
 from cas_manifest.graph.reader import Node
-from cas_manifest.operations.spool import Spool
-from cas_manifest.parallel import SMALL_BYTES, map_by_size
-from cas_manifest.progress import SILENT, Meter
-from cas_manifest.stores.backend import Chunk
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.batches import write_from
 from cas_manifest.stores.objects import Stored
+from cas_manifest.support.progress import SILENT, Meter
 
 _FILES_PER_BATCH = 500
 _BYTES_PER_BATCH = 256 * 1024 * 1024
-
-
-def transfer(
-    origin: Store,
-    target: Store,
-    files: Sequence[Stored],
-    spool: Spool | None,
-    meter: Meter,
-) -> None:
-    """Move `files`, hashing each. Those in `spool` need not be read again."""
-    source, destination = origin.objects, target.objects
-    arrived: list[str] = []
-
-    def counted(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for chunk in chunks:
-            yield chunk
-            meter.add(len(chunk))
-
-    def move(stored: Stored) -> None:
-        data = spool.take(stored) if spool else None
-        if data is None and stored.size > SMALL_BYTES:
-            destination.write(stored, counted(source.chunks(stored)))
-        else:
-            destination.write(stored, (source.read(stored) if data is None else data,))
-            meter.add(stored.size)
-        arrived.append(stored.id)
-
-    workers = max(source.backend.workers, destination.backend.workers)
-    with target.writing() as writer:
-        try:
-            map_by_size(move, files, lambda stored: stored.size, workers)
-        finally:
-            writer.wrote(arrived)
 
 
 def transfer_on(
@@ -59,7 +24,7 @@ def transfer_on(
     lost: Set[str],
     meter: Meter,
 ) -> None:
-    """`transfer`, in batches on an executor's workers. Returns once all have arrived."""
+    """Move `files` in batches. Returns once all have arrived."""
     futures = []
     try:
         for batch in _batches(files):
@@ -82,11 +47,10 @@ class _Batch:
     def __call__(self) -> int:
         origin, target, files, children = self._job
         # A worker can outlive the caller and its protection, so it makes its own claim.
-        with target.writing() as writer:
+        with target.writing(sync=True) as writer:
             writer.announce({*children, *(stored.id for stored in files)})
             writer.require(children)
-            transfer(origin, target, files, None, SILENT)
-            target.backend.sync()
+            write_from(origin, target, files, SILENT)
         return sum(stored.size for stored in files)
 
 

@@ -1,22 +1,22 @@
 """Rehashing what is stored, and restoring what is damaged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError, UnreachableError
 from cas_manifest.graph.closure import Closure, find_closure
 from cas_manifest.graph.lookalikes import survey
+from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Reader
-from cas_manifest.hashfs_types import HashFS
 from cas_manifest.operations.repair import Damage, restore
-from cas_manifest.parallel import map_by_size
-from cas_manifest.progress import Meter, ProgressCallback
-from cas_manifest.reports import Report, Table
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names, Resolved, resolve_all
 from cas_manifest.stores.objects import Stored
-from cas_manifest.stores.tag_files import survey_tags
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.files import survey_tags
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.streams import Chunk
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,12 @@ def verify(
     check = _Check(store, resolve_all(store, roots) if roots else None, progress)
     report = check.run()
     repaired: set[str] = set()
+    donor = None if repair_from is None else as_store(repair_from)
     # A restored manifest or a replaced one can bring more damage to light.
-    while repair_from is not None and not report.ok:
+    while donor is not None and not report.ok:
         damaged = (report.missing | report.corrupt) - repaired
         damage = Damage(damaged, damaged - check.expanded, check.bad_files)
-        if not (restored := restore(store, as_store(repair_from), damage, progress)):
+        if not (restored := restore(store, donor, damage, progress)):
             break
         repaired |= restored
         report = check.run()
@@ -96,9 +97,10 @@ class _Check:
         meter = Meter(self._progress, "Hashing", sum(stored.size for stored in files), "bytes")
         self.bad_files = []
 
-        def rehash(stored: Stored) -> None:
+        def rehash(index: int, chunks: Iterator[Chunk]) -> None:
+            stored = files[index]
             try:
-                for chunk in self._store.objects.chunks(stored):
+                for chunk in chunks:
                     meter.add(len(chunk))
                 self._sound.add(stored[:2])
             except UnreachableError:
@@ -112,7 +114,7 @@ class _Check:
         gone = set(closure.of_kind("missing"))
         # A tag is set only on what is present, so no record can excuse the absence of its target.
         gone.update(root.id for root in closure.roots if root.tag and root.id not in listing)
-        map_by_size(rehash, files, lambda stored: stored.size, self._store.backend.workers)
+        self._store.objects.read_each(files, rehash)
         if gone and self._roots is None:
             gone = self._still_needed(closure, gone)
         omitted = frozenset(closure.of_kind("omitted")) - gone

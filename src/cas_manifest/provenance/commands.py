@@ -7,35 +7,28 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 from cas_manifest.errors import CasError, InvalidInputError, SourceError
-from cas_manifest.graph import titles
-from cas_manifest.graph.fields import value_of_output
+from cas_manifest.files.scratch import temporary_folder
+from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
 from cas_manifest.graph.reader import read_node
-from cas_manifest.progress import ProgressCallback
 from cas_manifest.provenance.processes import supervise
 from cas_manifest.provenance.recording import Recorder, record_run
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path, put_path
-from cas_manifest.serializers.scratch import temporary_folder
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.local_errors import explain
-from cas_manifest.stores.local_paths import local_path
-from cas_manifest.stores.tag_names import check_tag_name
-from cas_manifest.stores.waiting import log
+from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.stores.writable import check_taggable
+from cas_manifest.support.local_errors import explain
+from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.progress import ProgressCallback
+from cas_manifest.support.waiting import log
 
-_EXTENSIONS = {
-    titles.FRAME: ".parquet",
-    titles.ARRAY: ".npy",
-    titles.JSON: ".json",
-    titles.PICKLED: ".pkl",
-}
 _LIKE_A_COMMIT = re.compile(r"[0-9e]{7,}").fullmatch
 _CANNOT_EXECUTE, _NOT_FOUND, _BY_SIGNAL = 126, 127, 128
 
@@ -80,6 +73,7 @@ def record_command(
     params = {name: _parsed(text) for name, text in command.params.items()}
     step = command.step or os.path.basename(command.words[0])
     with (
+        ExitStack() as recording,
         temporary_folder("casm-run-") as scratch,
         record_run(store, step, {"command": list(command.words), **params}, external=True) as run,
     ):
@@ -106,7 +100,7 @@ def record_command(
                 run.save(name, put_path(store, path, progress))
         for tag, output in command.tags.items():
             run.tag(tag, output)
-    store.backend.sync()
+        recording.enter_context(store.writing(sync=True))  # which ends after the run is written
     return run
 
 
@@ -167,12 +161,9 @@ def _copy_linked_inputs(output: str, scratch: str) -> None:
 
 def _fetch(store: Store, ref: Ref, scratch: str, progress: ProgressCallback | None) -> str:
     """Write an input out under a fitting name, since programs go by the extension."""
-    manifest = read_node(store, ref.hash_str).manifest
-    while manifest and (value := value_of_output(manifest)):
-        manifest = read_node(store, value).manifest
-    title = manifest.title if manifest else ""
+    shape = shape_of(value_of(ref.hash_str, lambda each: read_node(store, each).manifest)[1])
     folder = Path(mkdtemp(dir=scratch))
-    path = folder if title == titles.FILE else folder / f"input{_EXTENSIONS.get(title, '')}"
+    path = folder if shape.is_file else folder / f"input{EXTENSIONS.get(shape.type, '')}"
     return str(get_path(store, ref, path, progress=progress))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from cas_manifest.manifest import OUTPUT_TITLE, RUN_TITLE
+from cas_manifest.format.shapes import OUTPUT, RUN
 from cas_manifest.ref import Ref
 from cas_manifest.registerable import Registerable
 
@@ -34,7 +34,7 @@ class Times(BaseModel):
 class Run(Registerable):
     """One execution of a step. Times and hosts live here, so that equal data keeps one id."""
 
-    model_config = ConfigDict(title=RUN_TITLE)
+    model_config = ConfigDict(title=RUN)
 
     step: str
     params: dict[str, Any] = {}
@@ -48,7 +48,7 @@ class Run(Registerable):
 class Output(Registerable):
     """An artifact together with the run that made it. A registry opens it as its value."""
 
-    model_config = ConfigDict(title=OUTPUT_TITLE)
+    model_config = ConfigDict(title=OUTPUT)
 
     value: Ref
     run: Ref

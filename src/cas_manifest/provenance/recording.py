@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from cas_manifest.errors import AccessDeniedError, InvalidInputError, UnknownNameError
-from cas_manifest.hashfs_types import HashAddress, HashFS
+from cas_manifest.graph.names import Name, resolve
+from cas_manifest.operations.tag import Tags
 from cas_manifest.provenance.context import code_folders, find_code, find_environment
 from cas_manifest.provenance.manifests import Output, Run, Times
 from cas_manifest.provenance.values import check_name, snapshot
@@ -19,11 +20,10 @@ from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Registerable, Serializable
 from cas_manifest.registry import Registry
 from cas_manifest.stores.hold import Hold, holding
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Name, resolve
-from cas_manifest.stores.tag_names import check_tag_name
-from cas_manifest.stores.tags import Tags
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.stores.writable import check_taggable, check_writable
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
 
 Classes = Iterable[type[Registerable]]
 Serializer = type[Serializable[Any]]
@@ -42,7 +42,7 @@ class Recorder:
     ) -> None:
         self.step = step
         self._fs = fs
-        self._store = as_store(fs)
+        self._store = hold.store
         self._hold = hold
         self._opened = opened
         self._lock = threading.RLock()
@@ -210,8 +210,7 @@ class Recorder:
             }
             self._recorded = run, outputs
             for tag, name in self._tags.items():
-                Tags(fs)[tag] = run if name is None else outputs[name]
-        self._store.settle()
+                Tags(self._store)[tag] = run if name is None else outputs[name]
 
 
 @contextmanager

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.hashfs_types import HashAddress, HashFS
-from cas_manifest.manifest import field_path
+from cas_manifest.format.manifest import field_path
 from cas_manifest.provenance.recording import Classes, Serializer, check_serializer, record_run
 from cas_manifest.provenance.values import check_name
 from cas_manifest.ref import Ref
-from cas_manifest.stores.local import as_store
+from cas_manifest.stores.opening import as_store
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
 
 _RETURNS_LATER = (
     inspect.iscoroutinefunction,

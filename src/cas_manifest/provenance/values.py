@@ -7,11 +7,12 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from cas_manifest.encoding import check_refs_kept, encode_fields
 from cas_manifest.errors import InvalidInputError, UnstorableError
-from cas_manifest.hashfs_types import HashAddress
-from cas_manifest.manifest import RUN_TITLE, encode_manifest, field_path, find_links, too_deep
+from cas_manifest.format.manifest import encode_manifest, field_path, find_links, too_deep
+from cas_manifest.format.shapes import RUN
+from cas_manifest.models.encoding import check_refs_kept, encode_fields
 from cas_manifest.ref import Ref
+from cas_manifest.support.hashfs_types import HashAddress
 
 _MOST_ARRAY_ITEMS = 1000
 
@@ -44,7 +45,7 @@ def snapshot(
         encoded = encode_fields(holder, ())
         check_refs_kept(holder, (), find_links(encoded, digest_length), digest_length)
         plain |= encoded[field]
-    encode_manifest(RUN_TITLE, plain)
+    encode_manifest(RUN, plain)
     return plain, {link.id for link in find_links({field: plain}, digest_length)}
 
 

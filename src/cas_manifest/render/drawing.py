@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, RenderError
-from cas_manifest.graph.folders.staging import staging_file_name
-from cas_manifest.render.dot import to_dot
-from cas_manifest.render.layout import DEFAULT_TIMEOUT, LayoutError, lay_out
-from cas_manifest.render.mermaid import to_mermaid
-from cas_manifest.render.node_link import to_node_link
-from cas_manifest.render.page import to_page
-from cas_manifest.render.prov_json import to_prov_json
-from cas_manifest.render.view import Lineage
-from cas_manifest.stores.local_paths import local_path
-from cas_manifest.stores.permissions import inherit_permissions
+from cas_manifest.files.staging import staging_file_name
+from cas_manifest.render.formats.dot import to_dot
+from cas_manifest.render.formats.layout import DEFAULT_TIMEOUT, LayoutError, lay_out
+from cas_manifest.render.formats.mermaid import to_mermaid
+from cas_manifest.render.formats.node_link import to_node_link
+from cas_manifest.render.formats.page import to_page
+from cas_manifest.render.formats.prov_json import to_prov_json
+from cas_manifest.render.lineage import Lineage
+from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.permissions import inherit_permissions
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -1,13 +1,44 @@
 """Reading a lineage from a store."""
 
-from cas_manifest.errors import InvalidInputError
+from itertools import islice
+
+from cas_manifest.errors import InvalidInputError, RenderError
+from cas_manifest.graph.names import Names
 from cas_manifest.graph.walker import tags_by_id, trace
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.progress import ProgressCallback
-from cas_manifest.render.objects import from_nodes
-from cas_manifest.render.view import Lineage
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.names import Names
+from cas_manifest.render.formats.dot import to_dot
+from cas_manifest.render.formats.layout import lay_out
+from cas_manifest.render.formats.tree import tree_lines
+from cas_manifest.render.model.objects import from_nodes
+from cas_manifest.render.model.view import View
+from cas_manifest.stores.opening import as_store
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import ProgressCallback
+
+_LINES_IN_A_REPR = 60
+
+
+class Lineage(View):
+    """What some artifacts were made from, or what was made from them.
+
+    A notebook shows it as a picture, `print` as a tree, and `draw` writes it in any format.
+    `objects` holds every object in scope by its id, however the cards fold.
+    """
+
+    def __str__(self) -> str:
+        return "\n".join(tree_lines(self))
+
+    def __repr__(self) -> str:
+        lines = list(islice(tree_lines(self), _LINES_IN_A_REPR + 1))
+        if len(lines) > _LINES_IN_A_REPR:
+            lines[-1] = "… print() shows the rest."
+        return "\n".join(lines)
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        try:
+            picture = lay_out(to_dot(self), "svg").decode()
+        except RenderError as error:
+            return {"text/plain": f"{self!r}\n\n{error}"}
+        return {"image/svg+xml": picture[picture.index("<svg") :], "text/plain": repr(self)}
 
 
 def lineage(
@@ -29,7 +60,7 @@ def lineage(
     store = as_store(fs)
     reaching = None
     if downstream:
-        from cas_manifest.graph.impact import find_affected
+        from cas_manifest.questions.impact import find_affected
 
         affected = find_affected(store, names, progress)
         roots, reaching = affected.subjects, affected.nodes.keys()

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict
 
-from cas_manifest.graph import titles
-from cas_manifest.hashfs_types import HashFS
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs, ChunkStream
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.streams import ChunkStream
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class Array(Serializable["NDArray[Any]"]):
     """An array as a `.npy` file in C order, never with pickle."""
 
-    model_config = ConfigDict(title=titles.ARRAY)
+    model_config = ConfigDict(title=shapes.ARRAY)
 
     data: BlobRef
     shape: list[int]
@@ -29,7 +30,7 @@ class Array(Serializable["NDArray[Any]"]):
     def pack(cls, inst: NDArray[Any], fs: HashFS) -> Self:
         from cas_manifest.serializers import npy
 
-        data = Blobs(fs).add(ChunkStream(npy.encode(inst)), ".npy")
+        data = Blobs(fs).add(ChunkStream(npy.encode(inst)), shapes.EXTENSIONS[shapes.ARRAY])
         return cls(data=data, shape=list(inst.shape), dtype=str(inst.dtype))
 
     def unpack(self, fs: HashFS, *, mmap: bool = False, verify: bool = True) -> NDArray[Any]:

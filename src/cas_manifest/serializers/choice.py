@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from cas_manifest.errors import UnstorableError
-from cas_manifest.graph.folders.scan import is_folder
+from cas_manifest.files.scan import is_folder
 from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
 from cas_manifest.serializers.directory import Directory

@@ -1,21 +1,22 @@
 """A folder tree."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from cas_manifest.encoding import encode_fields
-from cas_manifest.graph import titles
-from cas_manifest.graph.folders.scan import path_text
-from cas_manifest.hashfs_types import HashAddress, HashFS
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.restoring import write_tree
+from cas_manifest.files.scan import path_text
+from cas_manifest.files.scratch import close_temporary, open_temporary
+from cas_manifest.files.storing import store_contents, store_tree
+from cas_manifest.format import shapes
+from cas_manifest.models.encoding import encode_fields
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.scratch import close_temporary, open_temporary
-from cas_manifest.serializers.tree_restoring import write_tree
-from cas_manifest.serializers.tree_storing import store_contents, store_tree
-from cas_manifest.stores.ingest import FilePath
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.streams import FilePath
 
 
 class FileEntry(BaseModel):
@@ -44,7 +45,7 @@ class Directory(Serializable[Path]):
     opens as a temporary copy, which `close` removes.
     """
 
-    model_config = ConfigDict(title=titles.DIRECTORY)
+    model_config = ConfigDict(title=shapes.DIRECTORY)
 
     entries: list[Annotated[FileEntry | FolderEntry | SymlinkEntry, Field(discriminator="kind")]]
     files: int
@@ -54,12 +55,14 @@ class Directory(Serializable[Path]):
 
     @classmethod
     def pack(cls, inst: FilePath, fs: HashFS) -> Self:
-        return cls.model_validate(store_contents(Blobs(fs), inst))
+        return cls.model_validate(json.loads(store_contents(Blobs(fs), inst))["value"])
 
     @classmethod
     def dump(cls, inst: FilePath, fs: HashFS) -> HashAddress:
         # The same manifest as `pack` gives, without a model for each entry.
-        return store_tree(fs, inst) if cls is Directory else super().dump(Path(path_text(inst)), fs)
+        if cls is Directory:
+            return store_tree(Blobs(fs), inst)
+        return super().dump(Path(path_text(inst)), fs)
 
     def unpack(self, fs: HashFS) -> Path:
         fields = encode_fields(self, ())

@@ -7,23 +7,23 @@ from typing import Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import InvalidInputError, SourceError
-from cas_manifest.graph import titles
-from cas_manifest.graph.folders.file_names import is_plain_name, stored_name
-from cas_manifest.graph.folders.scan import is_folder, path_text
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.progress import SILENT, Meter, ProgressCallback
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.file_names import is_plain_name, stored_name
+from cas_manifest.files.restoring import file_item, write_file
+from cas_manifest.files.scan import is_folder, path_text
+from cas_manifest.files.scratch import close_temporary, open_temporary
+from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.scratch import close_temporary, open_temporary
-from cas_manifest.serializers.tree_restoring import file_item, write_file
-from cas_manifest.stores.ingest import FilePath, Source
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import SILENT, Meter, ProgressCallback
+from cas_manifest.support.streams import FilePath, Source
 
 
 class File(Serializable[Path]):
     """A file's bytes and name. It opens as a temporary copy, which `close` removes."""
 
-    model_config = ConfigDict(title=titles.FILE)
+    model_config = ConfigDict(title=shapes.FILE)
 
     name: str
     data: BlobRef
@@ -52,7 +52,8 @@ class File(Serializable[Path]):
     def unpack(self, fs: HashFS) -> Path:
         blobs = Blobs(fs)
         item = file_item(blobs, self.name, self.data)
-        return open_temporary(item.name, lambda path: write_file(blobs, item, path, SILENT))
+        chunks = blobs.chunks(item.target, self.data.blob_size)
+        return open_temporary(item.name, lambda path: write_file(item, chunks, path, SILENT))
 
     @classmethod
     def close(cls, inst: Path) -> None:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import ManifestError
-from cas_manifest.graph import titles
-from cas_manifest.hashfs_types import HashFS
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.scratch import spool
+from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.scratch import spool
+from cas_manifest.support.hashfs_types import HashFS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +24,7 @@ class Frame(Serializable["pd.DataFrame"]):
     Each write is read back, and refused unless it gives the same frame.
     """
 
-    model_config = ConfigDict(title=titles.FRAME)
+    model_config = ConfigDict(title=shapes.FRAME)
 
     data: BlobRef
     rows: int
@@ -42,7 +42,9 @@ class Frame(Serializable["pd.DataFrame"]):
 
         with spool() as file:
             description = write_frame(inst, file)
-            return cls(data=Blobs(fs).add(file, ".parquet"), **description._asdict())
+            return cls(
+                data=Blobs(fs).add(file, shapes.EXTENSIONS[shapes.FRAME]), **description._asdict()
+            )
 
     def unpack(self, fs: HashFS) -> pd.DataFrame:
         from cas_manifest.serializers.parquet.frames import CODEC_ERRORS, Description, read_frame

@@ -9,12 +9,12 @@ from typing import Any, Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import ManifestError, UnstorableError
-from cas_manifest.graph import titles
-from cas_manifest.hashfs_types import HashFS
-from cas_manifest.manifest import MAX_NESTING, field_path
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.format import shapes
+from cas_manifest.format.manifest import MAX_NESTING, field_path
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs
+from cas_manifest.support.hashfs_types import HashFS
 
 _SCALARS = frozenset({int, float, bool, type(None)})
 has_surrogate_pair = re.compile("[\ud800-\udbff][\udc00-\udfff]").search
@@ -24,7 +24,7 @@ has_surrogate_pair = re.compile("[\ud800-\udbff][\udc00-\udfff]").search
 class Json(Serializable[Any]):
     """Dicts with text keys, lists, text, numbers, booleans and None. Dicts keep their order."""
 
-    model_config = ConfigDict(title=titles.JSON)
+    model_config = ConfigDict(title=shapes.JSON)
 
     data: BlobRef
 
@@ -35,7 +35,9 @@ class Json(Serializable[Any]):
             text = json.dumps(plain)
         except ValueError as error:  # an integer of thousands of digits
             raise UnstorableError(f"Json cannot store the value: {error}") from error
-        return cls(data=Blobs(fs).add(io.BytesIO(f"{text}\n".encode()), ".json"))
+        return cls(
+            data=Blobs(fs).add(io.BytesIO(f"{text}\n".encode()), shapes.EXTENSIONS[shapes.JSON])
+        )
 
     def unpack(self, fs: HashFS) -> Any:
         data = Blobs(fs).read(self.data)

@@ -5,30 +5,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError, ManifestError, MissingObjectError
-from cas_manifest.graph import titles
-from cas_manifest.graph.folders.scan import is_folder
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.destination import deliver
+from cas_manifest.files.restoring import file_item, read_elsewhere, write_file, write_tree
+from cas_manifest.files.scan import is_folder
+from cas_manifest.files.storing import store_tree
+from cas_manifest.format.ids import short
+from cas_manifest.format.manifest import Manifest
+from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
+from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
-from cas_manifest.hashfs_types import HashAddress, HashFS
-from cas_manifest.ids import short
-from cas_manifest.manifest import OUTPUT_TITLE, Link, Manifest
-from cas_manifest.progress import Meter, ProgressCallback
 from cas_manifest.ref import BlobRef
-from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.destination import deliver
 from cas_manifest.serializers.file import File
-from cas_manifest.serializers.tree_restoring import (
-    Item,
-    file_item,
-    read_elsewhere,
-    write_file,
-    write_tree,
-)
-from cas_manifest.serializers.tree_storing import store_tree
-from cas_manifest.stores.backend import Chunk
-from cas_manifest.stores.ingest import FilePath
-from cas_manifest.stores.local import as_store
-from cas_manifest.stores.local_paths import local_path, names_a_folder
-from cas_manifest.stores.names import Name, resolve
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.local_paths import local_path, names_a_folder
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.streams import Chunk, FilePath
 
 
 def put_path(
@@ -42,13 +34,11 @@ def put_path(
 
     With `follow_symlinks`, each symlink inside a folder is stored as what it leads to.
     """
+    blobs = Blobs(fs)
     if is_folder(path):
-        return store_tree(fs, path, progress, follow_symlinks=follow_symlinks)
-    store = as_store(fs)
-    with store.writing():
-        address = File.pack(path, fs, progress).self_dump(fs)
-    store.settle()
-    return address
+        return store_tree(blobs, path, progress, follow_symlinks)
+    with blobs.store.writing():
+        return File.pack(path, fs, progress).self_dump(fs)
 
 
 def get_path(
@@ -73,9 +63,10 @@ def get_path(
         if isinstance(content, Manifest):
             write_tree(blobs, content.value, staged, progress)
         else:
-            write_file(blobs, content, staged, Meter(progress, "Writing", content.size, "bytes"))
+            chunks = blobs.chunks(content.target, content.size or 0)
+            write_file(content, chunks, staged, Meter(progress, "Writing", content.size, "bytes"))
 
-    if isinstance(content, Item) and (os.path.isdir(text) or names_a_folder(text)):
+    if isinstance(content, Entry) and (os.path.isdir(text) or names_a_folder(text)):
         if not content.name:
             raise InvalidInputError(
                 f"{text} is a folder, and the artifact has no file name of its own. Name a file."
@@ -91,37 +82,34 @@ def file_chunks(fs: HashFS, name: Name) -> Iterator[Chunk]:
     content = _content(blobs, object_id := resolve(blobs.store, name).id)
     if isinstance(content, Manifest):
         raise InvalidInputError(f"{short(object_id)} is a folder. Name a path to write it to.")
-    return blobs.chunks(content.target, content.size)
+    return blobs.chunks(content.target, content.size or 0)
 
 
-def _content(blobs: Blobs, object_id: str) -> Manifest | Item:
+def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
     """The manifest of a folder, or the one blob that an artifact comes down to."""
-    while True:
+    sizes: dict[str, int | None] = {}
+
+    def read(each: str) -> Manifest | None:
         try:
-            node = read_node(blobs.store, object_id)
-            manifest, size = node.manifest, node.size or 0
+            node = read_node(blobs.store, each)
         except MissingObjectError:
-            manifest, size = read_elsewhere(blobs, object_id), 0
-        if manifest is None:
-            return Item("", "file", object_id, size)
-        if manifest.title == titles.DIRECTORY:
-            return manifest
-        if manifest.title not in (OUTPUT_TITLE, *titles.ONE_BLOB):
-            raise ManifestError(
-                f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
-                "Open it with its class, or get one of the objects that `casm show` lists in it."
-            )
-        link = _link(manifest, "value" if manifest.title == OUTPUT_TITLE else "data", object_id)
-        if manifest.title == titles.FILE and blobs.store.layout.digest_of(link.id):
-            data = BlobRef(link.id, max(link.blob_size or 0, 0))
-            return file_item(blobs, manifest.value.get("name"), data)
-        if manifest.title != OUTPUT_TITLE or link.blob_size is not None:
-            return Item("", "file", link.id, link.blob_size or 0)
-        object_id = link.id
+            return read_elsewhere(blobs, each)
+        sizes[each] = node.size
+        return node.manifest
 
-
-def _link(manifest: Manifest, field: str, object_id: str) -> Link:
-    for link in manifest.links:
-        if link.path == field:
-            return link
-    raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
+    object_id, manifest = value_of(object_id, read)
+    shape, link = shape_of(manifest), content_of(manifest)
+    if manifest is None or shape.is_folder:
+        return manifest or Entry("", "file", object_id, sizes.get(object_id))
+    if not (shape.is_output or shape.is_data):
+        raise ManifestError(
+            f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
+            "Open it with its class, or get one of the objects that `casm show` lists in it."
+        )
+    if link is None:
+        field = "value" if shape.is_output else "data"
+        raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
+    size = max(link.blob_size or 0, 0)
+    if shape.is_file and blobs.store.layout.digest_of(link.id):
+        return file_item(blobs, manifest.value.get("name"), BlobRef(link.id, size))
+    return Entry("", "file", link.id, size)

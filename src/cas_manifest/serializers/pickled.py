@@ -9,12 +9,12 @@ from typing import IO, Any, Self
 from pydantic import ConfigDict
 
 from cas_manifest.errors import ManifestError, UnstorableError
-from cas_manifest.graph import titles
-from cas_manifest.hashfs_types import HashFS
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.scratch import spool
+from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.serializers.blobs import Blobs
-from cas_manifest.serializers.scratch import spool
+from cas_manifest.support.hashfs_types import HashFS
 
 _PROTOCOL = 5  # fixed, so that a new default changes no id
 _SETS = (set, frozenset)
@@ -28,7 +28,7 @@ class Pickled(Serializable[Any]):
     it in a registry only for stores whose writers you trust.
     """
 
-    model_config = ConfigDict(title=titles.PICKLED)
+    model_config = ConfigDict(title=shapes.PICKLED)
 
     data: BlobRef
     type: str
@@ -50,7 +50,7 @@ class Pickled(Serializable[Any]):
                     f"The {name} cannot be pickled: {error}. Remove that part, or write a "
                     "Serializable for it."
                 ) from error
-            data = Blobs(fs).add(file, ".pkl")
+            data = Blobs(fs).add(file, shapes.EXTENSIONS[shapes.PICKLED])
         library, version = _library_of(kind.__module__)
         return cls(data=data, type=name, library=library, version=version)
 

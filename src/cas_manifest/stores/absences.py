@@ -13,9 +13,9 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cas_manifest.errors import FormatError, MissingObjectError, OmittedError, StoreError
-from cas_manifest.parallel import map_parallel
 from cas_manifest.stores.backend import Backend
-from cas_manifest.stores.waiting import whoami
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.waiting import whoami
 
 RECORDS = ".cas/omitted/"
 _OMITTED = "omitted"
@@ -82,11 +82,11 @@ class Absences:
         # Whoever stored one of them just now may have looked for its record too early.
         self.end(set(self._present(absences)))
 
-    def end(self, ids: Set[str]) -> None:
+    def end(self, ids: Set[str], sync: Callable[[], None] = lambda: None) -> None:
         """Take `ids` off the record, so that from now on the absence of one is a loss."""
         refused: set[tuple[str, object]] = set()
         while ids and (stale := [each for each in self.records() if not each.ids.isdisjoint(ids)]):
-            self._backend.sync()  # or a power cut could leave neither the bytes nor the record
+            sync()  # or a power cut could leave neither the bytes nor the record
             for record in stale:
                 if (record.key, record.version) in refused:
                     raise StoreError(

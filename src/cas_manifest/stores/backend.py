@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-Chunk = bytes | memoryview
+from cas_manifest.support.streams import Chunk
+
 Abandoned = Callable[[Collection[str]], Collection[str]]
 
 
@@ -75,8 +76,8 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def read(self, key: str, limit: int | None = None) -> Content | None:
-        """The bytes under `key`, or the first `limit` of them. None if it is absent."""
+    def read(self, key: str, limit: int | None = None, start: int = 0) -> Content | None:
+        """The bytes under `key`, or at most `limit` of them from `start`. None if it is absent."""
 
     @abstractmethod
     def stream(self, key: str, size: int) -> Iterator[Chunk]:

@@ -8,18 +8,20 @@ from contextlib import AbstractContextManager
 from typing import IO, Any
 
 from cas_manifest.errors import InvalidInputError, MissingObjectError
-from cas_manifest.hashfs_types import HashAddress, HashFS
-from cas_manifest.progress import SILENT, Meter
+from cas_manifest.format.hashing import Hashed
+from cas_manifest.format.layout import Layout, dotted
 from cas_manifest.ref import Ref
 from cas_manifest.stores.backend import Backend
 from cas_manifest.stores.config import check_config, write_config
-from cas_manifest.stores.guard import Guard
-from cas_manifest.stores.hashing import Hashed
-from cas_manifest.stores.ingest import FilePath, Source
-from cas_manifest.stores.layout import Layout, dotted
-from cas_manifest.stores.local_errors import explain
+from cas_manifest.stores.guards.guard import Guard
+from cas_manifest.stores.guards.writer import Writer, writing
 from cas_manifest.stores.objects import Objects, Stored
-from cas_manifest.stores.writer import Writer, writing
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.local_errors import explain
+from cas_manifest.support.pickles import can_be_pickled
+from cas_manifest.support.progress import SILENT, Meter
+from cas_manifest.support.streams import FilePath, Source
+from cas_manifest.support.waiting import log
 
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
 
@@ -32,6 +34,7 @@ class Store(HashFS, ABC):
     """
 
     guard: Guard
+    durable = False
     _MADE_BY_OPENING = frozenset({"_objects", "_marked", "guard", "layout", "root"})
 
     def __init__(self, root: FilePath, backend: Backend, layout: Layout) -> None:
@@ -69,9 +72,12 @@ class Store(HashFS, ABC):
                 write_config(backend, self.layout)
             self._marked = True
 
-    def writing(self) -> AbstractContextManager[Writer]:
-        """Make the block one operation: gc removes nothing that it writes or reuses."""
-        return writing(self.guard, self.objects)
+    def writing(self, *, sync: bool = False) -> AbstractContextManager[Writer]:
+        """Make the block one operation: gc removes nothing that it writes or reuses.
+
+        With `sync`, all of it is on disk when the outermost such block ends.
+        """
+        return writing(self.guard, self.objects, sync, self.durable)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.location}>"
@@ -93,9 +99,6 @@ class Store(HashFS, ABC):
         A remote backend's file is a copy. It is hashed as it is downloaded, and with `verify` when
         it is reused. Any other is the object itself, which is not read here.
         """
-
-    def settle(self) -> None:
-        """After an operation: sync, if the store was opened to be durable and needs it."""
 
     def put(self, file: Source, extension: str | None = None) -> HashAddress:
         """Store a path or a stream. Text is stored as UTF-8."""
@@ -189,7 +192,11 @@ class Store(HashFS, ABC):
         """What a pickle needs besides the way to open the store, such as a subclass's fields."""
         plain = object.__getstate__(self)
         held = vars(self) | (plain[1] if isinstance(plain, tuple) else {})
-        return {name: value for name, value in held.items() if name not in self._MADE_BY_OPENING}
+        carried = {name: held[name] for name in held if name not in self._MADE_BY_OPENING}
+        for name in [name for name in carried if not can_be_pickled(carried[name], Store)]:
+            log.warning("A copy of %r lacks its attribute %s, which cannot be pickled.", self, name)
+            del carried[name]
+        return carried
 
     def _receive(self, carried: dict[str, Any]) -> None:
         for name, value in carried.items():

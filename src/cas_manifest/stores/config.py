@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from cas_manifest.errors import FormatError, MissingObjectError, StoreError
-from cas_manifest.ids import is_hex
+from cas_manifest.format.ids import is_hex
+from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Backend, Entry
-from cas_manifest.stores.layout import Layout
 
 FORMAT_VERSION = 1
 CONFIG = ".cas/config.json"

@@ -1,16 +1,17 @@
-"""A backend's keys, seen as objects with ids."""
+"""Objects by id. Code above `stores/` knows no more than this of where their bytes lie."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cas_manifest.errors import MissingObjectError
-from cas_manifest.ids import is_hex
-from cas_manifest.parallel import batched
+from cas_manifest.format.hashing import corrupt, verified
+from cas_manifest.format.ids import is_hex
+from cas_manifest.format.layout import Layout
 from cas_manifest.stores.absences import Absences
-from cas_manifest.stores.backend import Backend, Chunk, Entry
-from cas_manifest.stores.hashing import corrupt, verified
-from cas_manifest.stores.layout import Layout
+from cas_manifest.stores.backend import Backend, Content, Entry, Tidied
+from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
+from cas_manifest.support.streams import Chunk
 
 _IDS_PER_SEARCH = 50_000
 
@@ -27,6 +28,9 @@ class Stored(NamedTuple):
 Files = dict[str, tuple[Stored, ...]]
 """The files of each id, in order of extension."""
 
+Use = Callable[[int, Iterator[Chunk]], None]
+"""Is given the position of a file among those asked for, and its bytes."""
+
 
 class Objects:
     """Reads, writes and deletes objects. It takes no precautions against gc: `Writer` does."""
@@ -35,6 +39,20 @@ class Objects:
         self.backend = backend
         self.layout = layout
         self.absences = Absences(backend, self.find)
+
+    @property
+    def workers(self) -> int:
+        """How many small reads or writes are worth making at once."""
+        return self.backend.workers
+
+    @property
+    def remote(self) -> bool:
+        """Whether a read costs more than keeping its bytes does."""
+        return self.backend.remote
+
+    def now(self) -> float:
+        """The time by the clock that stamps `Stored.modified`."""
+        return self.backend.now()
 
     def key(self, stored: Stored) -> str:
         return self.layout.key(stored.id, stored.extension)
@@ -66,15 +84,31 @@ class Objects:
             _grouped(_named(self.backend.find(stems, every=every), stems), found)
         return found
 
-    def read(self, stored: Stored) -> bytes:
-        """The verified bytes of a small file, at less cost than `chunks`."""
+    def range(self, object_id: str, extension: str, start: int, length: int) -> Content | None:
+        """Part of a file, unverified, with the size of the whole. None if it is absent."""
+        return self.backend.read(self.layout.key(object_id, extension), length, start)
+
+    def read_each(self, files: Sequence[Stored], use: Use, workers: int = 1) -> None:
+        """Call `use` with what `chunks` gives for each file, in any order and on any thread."""
+
+        def read(index: int) -> None:
+            stored = files[index]
+            use(index, self.chunks(stored) if stored.size > SMALL_BYTES else self._small(stored))
+
+        workers = max(workers, self.workers)
+        map_by_size(read, range(len(files)), lambda index: files[index].size, workers)
+
+    def _small(self, stored: Stored) -> Iterator[Chunk]:
         key, where = self.key(stored), self.backend.location
-        content = self.backend.read(key, stored.size + 1)  # so that one that has grown fails
+        content = self.backend.read(key, stored.size + 1)
         if content is None:
             raise MissingObjectError(f"{where}/{key} has gone.")
-        if self.layout.new_hash(content.data).hexdigest() != stored.id:
+        if content.size > len(content.data):  # larger than a manifest or a listing said
+            yield from self.chunks(stored._replace(size=content.size))
+        elif self.layout.new_hash(content.data).hexdigest() == stored.id:
+            yield content.data
+        else:
             raise corrupt(stored.id, where)
-        return content.data
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         """The bytes of a file, followed by an `IntegrityError` if they are not its id's."""
@@ -87,6 +121,16 @@ class Objects:
 
     def delete(self, files: Iterable[Stored]) -> None:
         self.backend.delete([self.key(stored) for stored in files])
+
+    def tidy(self, pinned: Callable[[], Collection[str]]) -> Tidied:
+        """For gc: clear what killed writes left. `pinned` gives the ids that live writers have."""
+
+        def abandoned(keys: Collection[str]) -> set[str]:
+            # A writer pins before it starts an upload, so pins read after the uploads show all.
+            live, parsed = pinned(), {key: self.layout.parse(key) for key in keys}
+            return {key for key, found in parsed.items() if found and found[0] not in live}
+
+        return self.backend.tidy(abandoned)
 
     def _parsed(self, entries: Iterable[Entry]) -> Iterator[Stored]:
         parse = self.layout.parse

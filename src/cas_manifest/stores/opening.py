@@ -4,15 +4,16 @@ import os
 import re
 
 from cas_manifest.errors import InvalidInputError, StoreNotFoundError
+from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.cache import is_cache
 from cas_manifest.stores.config import detect_layout, read_config
-from cas_manifest.stores.ingest import FilePath
-from cas_manifest.stores.layout import Layout
-from cas_manifest.stores.local import LocalStore
-from cas_manifest.stores.local_backend import LocalBackend
-from cas_manifest.stores.s3_options import S3Options
-from cas_manifest.stores.waiting import DEFAULT_TIMEOUT
+from cas_manifest.stores.local.backend import LocalBackend
+from cas_manifest.stores.local.cache import Cache, is_cache
+from cas_manifest.stores.local.store import LocalStore, _Guest
+from cas_manifest.stores.s3.options import S3Options
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.streams import FilePath
+from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://|(s3):/", re.IGNORECASE)
 _MISTYPED_URL = re.compile(r"(s3a?|gs|az|file|https?)(:|//)", re.IGNORECASE)
@@ -44,7 +45,7 @@ def open_store(
     options = S3Options(anonymous, encryption, kms_key, requester_pays)
     store: Store | None = None
     if text.lower().startswith("s3://"):
-        from cas_manifest.stores.s3_opening import open_s3
+        from cas_manifest.stores.s3.opening import open_s3
 
         store = open_s3(text[len("s3://") :], create, cache, timeout, options)
     elif scheme := _SCHEME.match(text):
@@ -82,6 +83,28 @@ def open_store(
     if create:
         store.mark()
     return store
+
+
+def as_store(fs: HashFS) -> Store:
+    """`fs` as a `Store`. A plain `HashFS` is taken as a folder with its layout."""
+    if isinstance(fs, Store):
+        return fs
+    if not isinstance(fs, HashFS):
+        raise InvalidInputError(
+            f"Expected a store, not {type(fs).__name__}. open_store(location) gives one."
+        )
+    return _Guest(fs.root, fs.depth, fs.width, fs.algorithm, fs.fmode, fs.dmode)
+
+
+def is_foreign(fs: HashFS) -> bool:
+    """Whether `fs` is someone else's subclass, whose objects may lie outside its folder."""
+    return isinstance(fs, HashFS) and not isinstance(fs, Store) and type(fs) is not HashFS
+
+
+def cache_of(store: Store) -> Cache:
+    if isinstance(cache := getattr(store, "cache", None), Cache):
+        return cache
+    raise InvalidInputError(f"{store.location} is a folder, and only an S3 store has a cache.")
 
 
 def _doubt(path: str) -> str | None:

@@ -4,14 +4,13 @@ import errno
 import os
 
 from cas_manifest.errors import AccessDeniedError, CasError
+from cas_manifest.format.layout import TAGS, Layout
 from cas_manifest.stores.backend import Backend
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.cache import Cache
-from cas_manifest.stores.layout import Layout
-from cas_manifest.stores.local_backend import SWAP_LOCK, LocalBackend
-from cas_manifest.stores.local_errors import explain
-from cas_manifest.stores.pins import PINS, Pin
-from cas_manifest.stores.tag_names import TAGS
+from cas_manifest.stores.guards.pins import PINS, Pin
+from cas_manifest.stores.local.backend import SWAP_LOCK, LocalBackend
+from cas_manifest.stores.local.cache import Cache
+from cas_manifest.support.local_errors import explain
 
 _NO_SUCH_VERSION = f'"{"0" * 32}"'
 

@@ -11,7 +11,6 @@ import math
 import uuid
 from collections.abc import Callable
 from decimal import Decimal
-from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from cas_manifest.serializers.json_data import has_surrogate_pair
 from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
 
 
-class _Codec(NamedTuple):
+class Codec(NamedTuple):
     tag: str
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
@@ -109,74 +108,66 @@ def _decode_datetime(payload: list[Any]) -> dt.datetime:
     return value
 
 
-def _dtypes() -> Any:
-    """The module for dtypes and indexes, which imports this one for their labels."""
-    return import_module("cas_manifest.serializers.parquet.dtypes")
-
-
 def _decode_timestamp(payload: list[Any]) -> pd.Timestamp:
     naive = pd.Timestamp(np.datetime64(payload[0], payload[1]))
     zone = decode_zone(payload[2])
     return naive if zone is None else naive.tz_localize("UTC").tz_convert(zone)
 
 
-_DTYPE = _Codec(
-    "dtype", lambda it: _dtypes().encode_dtype(it), lambda it: _dtypes().decode_dtype(it)
-)
-_CODECS: dict[type, _Codec] = {
+_CODECS: dict[type, Codec] = {
     # Lists and tuples that hold NaN are equal only if it is the same object, as pandas' own is.
-    float: _Codec("float", repr, lambda it: np.nan if it == "nan" else float(it)),
-    complex: _Codec(
+    float: Codec("float", repr, lambda it: np.nan if it == "nan" else float(it)),
+    complex: Codec(
         "complex", lambda it: _each([it.real, it.imag]), lambda it: complex(*decode_cell(it))
     ),
-    bytes: _Codec("bytes", lambda it: base64.b64encode(it).decode(), base64.b64decode),
-    tuple: _Codec("tuple", _each, lambda it: tuple(decode_cell(it))),
-    set: _Codec("set", _sorted, lambda it: set(decode_cell(it))),
-    frozenset: _Codec("frozenset", _sorted, lambda it: frozenset(decode_cell(it))),
-    dict: _Codec("dict", lambda it: _each(map(list, it.items())), lambda it: dict(decode_cell(it))),
-    Decimal: _Codec("decimal", str, Decimal),
-    uuid.UUID: _Codec("uuid", str, uuid.UUID),
-    type(Path()): _Codec("path", str, Path),
-    PurePosixPath: _Codec("pure_path", str, PurePosixPath),
-    dt.date: _Codec("date", dt.date.isoformat, dt.date.fromisoformat),
-    dt.time: _Codec("time", _encode_clock, _decode_time),
-    dt.datetime: _Codec("datetime", _encode_clock, _decode_datetime),
-    dt.timedelta: _Codec(
+    bytes: Codec("bytes", lambda it: base64.b64encode(it).decode(), base64.b64decode),
+    tuple: Codec("tuple", _each, lambda it: tuple(decode_cell(it))),
+    set: Codec("set", _sorted, lambda it: set(decode_cell(it))),
+    frozenset: Codec("frozenset", _sorted, lambda it: frozenset(decode_cell(it))),
+    dict: Codec("dict", lambda it: _each(map(list, it.items())), lambda it: dict(decode_cell(it))),
+    Decimal: Codec("decimal", str, Decimal),
+    uuid.UUID: Codec("uuid", str, uuid.UUID),
+    type(Path()): Codec("path", str, Path),
+    PurePosixPath: Codec("pure_path", str, PurePosixPath),
+    dt.date: Codec("date", dt.date.isoformat, dt.date.fromisoformat),
+    dt.time: Codec("time", _encode_clock, _decode_time),
+    dt.datetime: Codec("datetime", _encode_clock, _decode_datetime),
+    dt.timedelta: Codec(
         "timedelta", lambda it: [it.days, it.seconds, it.microseconds], lambda it: dt.timedelta(*it)
     ),
-    np.ndarray: _Codec("ndarray", _encode_array, _decode_array),
-    np.generic: _Codec(
+    np.ndarray: Codec("ndarray", _encode_array, _decode_array),
+    np.generic: Codec(
         "numpy", lambda it: _encode_array(np.asarray(it)), lambda it: _decode_array(it)[()]
     ),
-    ExtensionArray: _Codec(
-        "array",
-        lambda it: _dtypes().encode_index(pd.Index(it, dtype=it.dtype)),
-        lambda it: _dtypes().decode_index(it).array,
-    ),
-    np.dtype: _DTYPE,
-    ExtensionDtype: _DTYPE,
-    type(pd.NA): _Codec("NA", lambda it: None, lambda it: pd.NA),
-    type(pd.NaT): _Codec("NaT", lambda it: None, lambda it: pd.NaT),
-    pd.Timestamp: _Codec(
+    type(pd.NA): Codec("NA", lambda it: None, lambda it: pd.NA),
+    type(pd.NaT): Codec("NaT", lambda it: None, lambda it: pd.NaT),
+    pd.Timestamp: Codec(
         "Timestamp",
         lambda it: [str(it.asm8), it.unit, encode_zone(it.tzinfo)],
         _decode_timestamp,
     ),
-    pd.Timedelta: _Codec(
+    pd.Timedelta: Codec(
         "Timedelta",
         lambda it: [int(it.asm8.astype("int64")), it.unit],
         lambda it: pd.Timedelta(np.timedelta64(*it)),
     ),
-    pd.Period: _Codec(
+    pd.Period: Codec(
         "Period",
         lambda it: [it.ordinal, it.freqstr],
         lambda it: pd.Period(ordinal=it[0], freq=it[1]),
     ),
-    pd.Interval: _Codec(
+    pd.Interval: Codec(
         "Interval",
         lambda it: _each([it.left, it.right, it.closed]),
         lambda it: pd.Interval(*decode_cell(it)),
     ),
 }
+
+
+def add_codec(kind: type, codec: Codec) -> None:
+    """For `dtypes`, whose values can be cells and can also hold cells."""
+    _CODECS[kind], _DECODERS[codec.tag] = codec, codec.decode
+
+
 _FAMILIES = (np.generic, np.dtype, ExtensionArray, ExtensionDtype)
 _DECODERS = {codec.tag: codec.decode for codec in _CODECS.values()}

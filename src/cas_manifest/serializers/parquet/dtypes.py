@@ -6,9 +6,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.extensions import ExtensionArray, ExtensionDtype
 from pandas.tseries.frequencies import to_offset
 
-from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell, object_array
+from cas_manifest.serializers.parquet.cells import (
+    Codec,
+    add_codec,
+    decode_cell,
+    encode_cell,
+    object_array,
+)
 from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone, zone_name
 
 Spec = dict[str, Any]
@@ -141,3 +148,12 @@ def _decode_frequency(encoded: Any) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, pd.offsets.BaseOffset)):
         raise TypeError(f"its frequency is a {encoded['offset']}, which is not one of pandas")
     return kind(**decode_cell(encoded["options"]))
+
+
+def _encode_array(array: Any) -> Spec:
+    return encode_index(pd.Index(array, dtype=array.dtype))
+
+
+add_codec(ExtensionArray, Codec("array", _encode_array, lambda it: decode_index(it).array))
+add_codec(ExtensionDtype, Codec("dtype", encode_dtype, decode_dtype))
+add_codec(np.dtype, Codec("dtype", encode_dtype, decode_dtype))

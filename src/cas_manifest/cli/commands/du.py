@@ -1,0 +1,40 @@
+"""`casm du`."""
+
+from typing import Annotated
+
+from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
+from cas_manifest.cli.output import progress_bar, say, say_json, say_report, warn
+from cas_manifest.support.text import counted, format_bytes
+
+
+def du(
+    tags: Annotated[list[str] | None, name_argument("TAG", "Only these tags.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each tag's size, and what dropping it would free.
+
+    SIZE counts all that the tag reaches. FREES counts what nothing else keeps, which gc deletes
+    once the tag is gone and the grace period has passed.
+
+    \b
+    Example:
+      casm du
+      casm du models/v1 models/v2
+    """
+    from cas_manifest.questions.du import du as measure
+
+    fs = open_location(store)
+    with progress_bar() as progress:
+        report = measure(fs, tags or (), progress=progress)
+    if as_json:
+        say_json(report)
+        return
+    if report.tags:
+        say_report(report, right=["OBJECTS", "SIZE", "FREES"])
+    say(
+        f"The store holds {format_bytes(report.bytes)}, of which "
+        f"{format_bytes(report.garbage)} is under no tag and not in use."
+    )
+    if report.missing:
+        warn(f"Not counted: {counted(len(report.missing), 'missing object')}. See `casm verify`.")

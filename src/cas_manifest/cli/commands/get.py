@@ -1,0 +1,48 @@
+"""`casm get`."""
+
+from typing import Annotated
+
+import typer
+
+from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
+from cas_manifest.cli.output import progress_bar, say, say_bytes, say_json
+
+
+def get(
+    name: NameArgument,
+    destination: Annotated[
+        str,
+        typer.Argument(
+            metavar="DEST", help="The file or folder to create, or - for standard output."
+        ),
+    ],
+    force: Annotated[
+        bool, typer.Option("--force", "-f", help="Replace DEST, with all that is in it.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a stored file or folder to DEST.
+
+    DEST appears only once all of it is written and verified. A file goes under its own name if
+    DEST is a folder. A frame is written as Parquet, an array as .npy, and a pickle unopened.
+
+    \b
+    Example:
+      casm get data/raw ./raw
+      casm get prod/scores scores.parquet --force
+      casm get dumps/shop - | psql shop
+    """
+    from cas_manifest.graph.names import resolve
+    from cas_manifest.serializers.paths import file_chunks, get_path
+
+    if destination == "-" and as_json:
+        raise typer.BadParameter("- and --json would both use standard output.", param_hint="DEST")
+    fs = open_location(store)
+    object_id = resolve(fs, name).id
+    if destination == "-":
+        say_bytes(file_chunks(fs, object_id))
+        return
+    with progress_bar() as progress:
+        path = get_path(fs, object_id, destination, force=force, progress=progress)
+    say_json({"id": object_id, "path": str(path)}) if as_json else say(f"Wrote {path}")

@@ -1,0 +1,55 @@
+"""`casm impact`."""
+
+import os
+from typing import Annotated
+
+from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
+from cas_manifest.cli.output import progress_bar, say, say_json, say_table, warn
+from cas_manifest.support.text import counted
+
+
+def impact(
+    names: Annotated[list[str], name_argument("NAME", "Tags, ids, id prefixes or local paths.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List the artifacts and tags that derive from an artifact.
+
+    A NAME that is no tag or id is a local file or folder, and is matched by content.
+
+    \b
+    Example:
+      casm impact data/raw
+      casm impact ./export.csv
+    """
+    from cas_manifest.format.ids import short
+    from cas_manifest.format.shapes import Shape
+    from cas_manifest.graph.walker import node_facts
+    from cas_manifest.questions.impact import find_affected
+
+    fs = open_location(store)
+    with progress_bar() as progress:
+        found = find_affected(fs, names, progress)
+    tags = sorted(name for each in found.tags.values() for name in each)
+    for name in filter(os.path.exists, sorted(set(names).intersection(tags))):
+        warn(f"{name} was taken as the tag. For the path of that name, write ./{name}.")
+    facts = {each: node_facts(node, found.tags.get(each)) for each, node in found.nodes.items()}
+    derived = [each for each in facts if each not in found.subjects]
+    if as_json:
+        nodes = [{"id": each, **fact} for each, fact in facts.items()]
+        say_json(found._asdict() | {"nodes": nodes, "tags": tags})
+        return
+    rows = [
+        (
+            short(each),
+            facts[each]["type"],
+            Shape(facts[each]["type"], facts[each]["value"]).name,
+            ", ".join(facts[each]["tags"]),
+        )
+        for each in derived
+    ]
+    if rows:
+        say_table(("ID", "TYPE", "NAME", "TAGS"), rows)
+    say(
+        f"Derived: {counted(len(derived), 'artifact')}. Tags affected: {', '.join(tags) or 'none'}."
+    )

@@ -1,0 +1,84 @@
+"""`casm show` and `casm cat`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
+from cas_manifest.cli.output import say, say_bytes, say_json
+from cas_manifest.support.text import format_bytes
+
+if TYPE_CHECKING:
+    from cas_manifest.format.manifest import Manifest
+
+
+def show(
+    name: NameArgument,
+    everything: Annotated[
+        bool, typer.Option("--all", "-a", help="List every column of a frame or entry of a folder.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show an artifact's type, size, tags and fields.
+
+    For a frame it shows the schema, and for a folder the entries. --json has all their fields.
+
+    \b
+    Example:
+      casm show prod/model
+    """
+    from cas_manifest.format.shapes import shape_of, value_of
+    from cas_manifest.graph.names import resolve
+    from cas_manifest.graph.reader import Reader, read_node
+    from cas_manifest.graph.walker import node_facts, tags_by_id
+
+    fs = open_location(store)
+    object_id = resolve(fs, name).id
+    node = read_node(fs, object_id)
+    tags = tags_by_id(fs).get(object_id, [])
+    if as_json:
+        say_json({"id": object_id, **node_facts(node, tags)})
+        return
+    say(f"id    {object_id}")
+    say(f"type  {node.type or node.kind}")
+    say(f"size  {format_bytes(node.size or 0)}")
+    if tags:
+        say(f"tags  {', '.join(tags)}")
+    if node.manifest is None:
+        return
+    _say_fields(node.manifest, everything, len(object_id))
+    if shape_of(node.manifest).is_output:
+        reader = Reader(fs, keep_manifests=True)
+        value_id, value = value_of(object_id, lambda each: reader.read([each])[each].manifest)
+        if value and value_id != object_id:
+            say()
+            say(f"Its value is a {value.title}.")
+            _say_fields(value, everything, len(object_id))
+
+
+def _say_fields(manifest: "Manifest", everything: bool, digest_length: int) -> None:
+    from cas_manifest.cli.previews import preview
+
+    if shown := preview(manifest, digest_length):
+        shown.say(everything=everything)
+        return
+    for line in json.dumps(manifest.value, indent=2, ensure_ascii=False).split("\n"):
+        say(line)
+
+
+def cat(name: NameArgument, store: StoreOption = None) -> None:
+    """Write an object's stored bytes to standard output.
+
+    The last of them are written only if the whole hashes to its id. For the content of a
+    stored file, use `casm get NAME -`.
+
+    \b
+    Example:
+      casm cat 3b8b1f > manifest.json
+    """
+    from cas_manifest.graph.names import resolve
+
+    fs = open_location(store)
+    say_bytes(fs.objects.chunks(fs.locate(resolve(fs, name).id)))

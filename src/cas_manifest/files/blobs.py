@@ -1,0 +1,99 @@
+"""Writing and reading the blobs of the built-in serializers. Every read is verified."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from cas_manifest.errors import MissingObjectError
+from cas_manifest.format.hashing import verified
+from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.stores.objects import Stored, Use
+from cas_manifest.stores.opening import as_store, is_foreign
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.parallel import map_by_size
+from cas_manifest.support.progress import SILENT, Meter
+from cas_manifest.support.streams import Chunk, Source, read_source
+
+
+class Blobs:
+    """The blobs of any `HashFS`.
+
+    With `cached`, reads go through the store's local files, so that a second one downloads nothing.
+    """
+
+    def __init__(self, fs: HashFS, *, cached: bool = True) -> None:
+        self.store = as_store(fs)
+        self.foreign = fs if is_foreign(fs) else None
+        self._cached = cached
+
+    def add(self, source: Source, extension: str = "", meter: Meter = SILENT) -> BlobRef:
+        stored = self._add(source, extension, meter)
+        return BlobRef(stored.id, stored.size)
+
+    def add_files(self, paths: Sequence[str], sizes: Sequence[int], meter: Meter) -> list[Stored]:
+        if self.foreign is None:
+            return self.store.add_files(paths, sizes, meter)
+        return [self._add(path, "", meter) for path in paths]
+
+    def _add(self, source: Source, extension: str, meter: Meter) -> Stored:
+        stored, _ = self.store.add(source, extension, meter)
+        if self.foreign is not None:  # its `put` may send objects on to somewhere else
+            self.foreign.put(self.store.local_file(stored), extension or None)
+        return stored
+
+    def read_each(self, wanted: Sequence[Stored], use: Use) -> None:
+        """`Objects.read_each` for blobs of which only a manifest's word is known."""
+        objects = self.store.objects
+        if self.foreign is None and not (self._cached and objects.remote):
+            objects.read_each(wanted, lambda at, guess: use(at, self._or_found(wanted[at], guess)))
+            return
+        found = objects.find({each.id for each in wanted})
+
+        def read(at: int) -> None:
+            use(at, self._from_file(wanted[at].id, found.get(wanted[at].id, ())))
+
+        map_by_size(read, range(len(wanted)), lambda at: wanted[at].size, objects.workers)
+
+    def chunks(self, object_id: str, size: int) -> Iterator[Chunk]:
+        """The bytes of a blob, followed by an `IntegrityError` if they are not its id's."""
+        if self._cached or self.foreign is not None:
+            return self._from_file(object_id, ())
+        if self.store.layout.digest_of(object_id) != object_id:
+            self.store.locate(object_id)  # raises, and so keeps a malformed id out of any key
+        guess = Stored(object_id, "", size)
+        return self._or_found(guess, self.store.objects.chunks(guess))
+
+    def _or_found(self, guess: Stored, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        # The files of a folder have no extension, so most reads need no lookup first.
+        try:
+            first = next(chunks, b"")
+        except MissingObjectError:
+            first, chunks = b"", self.store.objects.chunks(self.store.locate(guess.id))
+        yield first
+        yield from chunks
+
+    def _from_file(self, object_id: str, files: Sequence[Stored]) -> Iterator[Chunk]:
+        path, checked = self._file(object_id, files, verify=True)
+        yield from read_source(path) if checked else self._verified(path, object_id)
+
+    def read(self, ref: BlobRef) -> bytes:
+        return b"".join(self.chunks(self.id_of(ref), ref.blob_size))
+
+    def path(self, ref: BlobRef, *, verify: bool = True) -> str:
+        """A local file with the blob's bytes, which must not be written to."""
+        path, checked = self._file(object_id := self.id_of(ref), (), verify=verify)
+        for _ in self._verified(path, object_id) if verify and not checked else ():
+            pass
+        return path
+
+    def id_of(self, ref: Ref) -> str:
+        return self.store.layout.digest_of(ref.hash_str) or ref.hash_str
+
+    def _file(self, object_id: str, files: Sequence[Stored], *, verify: bool) -> tuple[str, bool]:
+        """A local file, and whether the store has hashed it already."""
+        if self.foreign is not None and (address := self.foreign.get(object_id)):
+            return os.fspath(address.abspath), False
+        stored = files[0] if files else self.store.locate(object_id)
+        return self.store.local_file(stored, verify=verify), verify and self.store.objects.remote
+
+    def _verified(self, path: str, object_id: str) -> Iterator[Chunk]:
+        return verified(read_source(path), object_id, self.store.layout, self.store.location)

@@ -1,0 +1,141 @@
+"""Putting a finished file or folder in the user's chosen place, all at once or not at all."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.files.scratch import remove_tree
+from cas_manifest.files.staging import NEW, OLD, PREFIX
+from cas_manifest.stores.base import Store
+from cas_manifest.support.local_errors import explain
+from cas_manifest.support.permissions import inherit_permissions
+from cas_manifest.support.syncing import sync_file_system, sync_path
+
+
+class DestinationExistsError(CasError, FileExistsError):
+    """Something is where an artifact was to be written."""
+
+
+def deliver(
+    store: Store, path: Path, write: Callable[[str], None], *, is_folder: bool, force: bool
+) -> None:
+    """Have `write` create a file or folder out of sight, and then move it to `path`."""
+    try:
+        # Links among the parents are resolved, but one at the end is itself what gets replaced.
+        place = Path(os.path.realpath(path.parent), path.name)
+        if path.name == "..":
+            place = Path(os.path.realpath(path))
+        vacant = is_folder and place.is_dir() and not os.listdir(place)
+        _check_clear_of_store(store, place)
+        if os.path.lexists(place) and not vacant:
+            _check_replaceable(place, is_folder, force)
+
+        filling = vacant and _must_stay(place)
+        near = place if filling else next(each for each in place.parents if each.exists())
+        staging = Path(tempfile.mkdtemp(prefix=PREFIX, dir=near))
+        try:
+            write(str(new := staging / NEW))
+            # Synced first: this may become the only copy, if the store is deleted next.
+            sync_file_system(str(staging)) if is_folder else sync_path(str(new))
+            if filling:
+                _fill(place, new)
+            else:
+                place.parent.mkdir(parents=True, exist_ok=True)
+                inherit_permissions(str(place), str(new))
+                _move(new, place, force)
+        finally:
+            # Should putting it back have failed, this is the only copy of what was there.
+            if os.path.lexists(place) or not os.path.lexists(staging / OLD):
+                remove_tree(str(staging))
+        sync_path(str(near))
+    except OSError as error:
+        raise explain(error, "write", str(path)) from None
+
+
+def _check_clear_of_store(store: Store, place: Path) -> None:
+    root = Path(os.path.realpath(store.root))
+    key = place.relative_to(root).as_posix() if place.is_relative_to(root) else ""
+    if root.is_relative_to(place) or store.layout.is_reserved(key):
+        raise InvalidInputError(
+            f"Writing to {place} would overwrite files of the store in {root}. Name another path."
+        )
+
+
+def _check_replaceable(place: Path, is_folder: bool, force: bool) -> None:
+    if place.is_dir() and not is_folder:
+        raise DestinationExistsError(f"{place} is a folder, and no file replaces one. Name a file.")
+    if not (place.is_file() or place.is_dir() or place.is_symlink()):
+        raise DestinationExistsError(
+            f"{place} is a device, FIFO or socket. Name a file; `casm cat` writes to a pipe."
+        )
+    if _holds_working_folder(place):
+        raise DestinationExistsError(
+            f"{place} is or holds the working folder, which is never replaced. Name a new folder."
+        )
+    if not force:
+        raise _exists(place)
+
+
+def _holds_working_folder(place: Path) -> bool:
+    try:
+        return Path.cwd().is_relative_to(place)
+    except FileNotFoundError:
+        return False
+
+
+def _must_stay(folder: Path) -> bool:
+    """Whether an empty folder has to be filled, because another cannot take its place."""
+    return (
+        folder.is_symlink()
+        or folder.is_mount()
+        or _holds_working_folder(folder)
+        or not os.access(folder.parent, os.W_OK)
+    )
+
+
+def _fill(folder: Path, new: Path) -> None:
+    moved: list[str] = []
+    try:
+        for name in os.listdir(new):
+            if os.path.lexists(folder / name):
+                raise _exists(folder / name)
+            os.rename(new / name, folder / name)
+            moved.append(name)
+    except BaseException:
+        for name in moved:
+            os.rename(folder / name, new / name)
+        raise
+
+
+def _move(new: Path, place: Path, force: bool) -> None:
+    if not new.is_dir():
+        os.replace(new, place) if force else _link(new, place)
+    elif not (force and os.path.lexists(place)):
+        os.rename(new, place)  # which fails on anything but an empty folder
+    else:
+        old = new.with_name(OLD)
+        try:
+            os.rename(place, old)
+            os.rename(new, place)
+        except BaseException:
+            if not os.path.lexists(place):
+                os.rename(old, place)
+            raise
+
+
+def _link(new: Path, place: Path) -> None:
+    """Unlike a rename, this spares a file that has appeared at `place` meanwhile."""
+    try:
+        os.link(new, place)
+    except OSError:
+        if os.path.lexists(place):
+            raise _exists(place) from None
+        os.rename(new, place)  # a file system without hard links
+
+
+def _exists(place: Path) -> DestinationExistsError:
+    return DestinationExistsError(
+        f"{place} exists, and was left as it is. Name another path, or replace it with --force."
+    )

@@ -1,0 +1,83 @@
+"""The manifests of a folder tree, built a round of files at a time to bound the memory.
+
+They are built as text: a model for each entry would cost more than its file does.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from os.path import join
+
+from cas_manifest.files.file_names import local_name
+from cas_manifest.files.scan import Folder
+from cas_manifest.format.layout import Layout
+from cas_manifest.format.manifest import check_size, encode_manifest
+from cas_manifest.format.shapes import DIRECTORY, Entry
+from cas_manifest.stores.objects import Stored
+
+ENTRIES_PER_ROUND = 50_000
+
+Levels = list[dict[Stored, bytes]]
+"""Manifests, in levels that each refer only to those before."""
+
+
+def build_tree(
+    folders: list[Folder],
+    layout: Layout,
+    identify: Callable[[list[str], list[int]], Sequence[Stored]],
+    keep: Callable[[Levels], None] = lambda levels: None,
+) -> bytes:
+    """The manifest of the top folder. It uses up the folders' entries.
+
+    `identify` is given the paths and sizes of files, and `keep` the subfolders' manifests.
+    """
+    ids: dict[int, str] = {}
+    texts: list[bytes] = []
+    for parts in _rounds(folders):
+        files = [(at, each) for at, entries, _ in parts for each in entries if each.kind == "file"]
+        paths = [join(folders[at].path, local_name(each.name)) for at, each in files]
+        found = iter(identify(paths, [each.size or 0 for _, each in files]))
+        levels: defaultdict[int, dict[Stored, bytes]] = defaultdict(dict)
+        for at, entries, is_last in parts:
+            folder, encoded = folders[at], []
+            for each in entries:
+                if each.kind == "file":
+                    stored = next(found)
+                    each = Entry(each.name, "file", stored.id, stored.size, each.executable)
+                    folder.files, folder.size = folder.files + 1, folder.size + stored.size
+                elif each.kind == "folder":
+                    inner, each = folders[each.target], each._replace(target=ids.pop(each.target))
+                    folder.files, folder.size = folder.files + inner.files, folder.size + inner.size
+                    folder.height = max(folder.height, inner.height + 1)
+                encoded.append(each.encoded())
+            texts.append(b", " * bool(texts) + json.dumps(encoded)[1:-1].encode())
+            if is_last:
+                data, texts = _manifest(folder, texts), []
+                if at:
+                    ids[at] = layout.new_hash(data).hexdigest()
+                    levels[folder.height][Stored(ids[at], "", len(data))] = data
+        if levels:
+            keep([levels[height] for height in sorted(levels)])
+    return data
+
+
+def _manifest(folder: Folder, texts: list[bytes]) -> bytes:
+    fields = {"entries": [], "files": folder.files, "size": folder.size}
+    head, _, tail = encode_manifest(DIRECTORY, fields).partition(b"[]")
+    check_size(len(data := b"".join([head, b"[", *texts, b"]", tail])))
+    return data
+
+
+def _rounds(folders: list[Folder]) -> Iterator[list[tuple[int, list[Entry], bool]]]:
+    """Parts of folders, subfolders first: the folder, some entries, and whether they end it."""
+    parts, room = [], ENTRIES_PER_ROUND
+    for at in reversed(range(len(folders))):
+        entries, is_last = folders[at].entries, False
+        while not is_last:
+            taken, entries[:room] = entries[:room], []
+            parts.append((at, taken, is_last := not entries))
+            if not (room := room - len(taken)):
+                yield parts
+                parts, room = [], ENTRIES_PER_ROUND
+    if parts:
+        yield parts

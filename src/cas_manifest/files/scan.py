@@ -1,0 +1,138 @@
+"""Looking at a file or folder that is to be stored or matched."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+
+from cas_manifest.errors import SourceError
+from cas_manifest.files.file_names import local_name, stored_name
+from cas_manifest.files.staging import PREFIX, is_staging
+from cas_manifest.format.shapes import Entry
+from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.progress import Meter
+from cas_manifest.support.waiting import log
+
+_SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
+
+
+@dataclass(slots=True)
+class Folder:
+    """A file's entry lacks its id, and a subfolder's has its place in the scan instead."""
+
+    path: str
+    parent: int
+    entries: list[Entry] = field(default_factory=list)
+    files: int = 0
+    size: int = 0
+    height: int = 0
+
+
+@dataclass
+class Scan:
+    """A tree. A folder comes after its parent."""
+
+    folders: list[Folder]
+    size: int = 0
+    outward_links: list[str] = field(default_factory=list)
+    """The symlinks that lead to something outside the tree."""
+
+
+def path_text(path: object) -> str:
+    return local_path(path, error=SourceError)
+
+
+def is_folder(path: object) -> bool:
+    """True for a folder and False for a regular file, through any symlink. Raises for the rest."""
+    text = path_text(path)
+    try:
+        mode = os.stat(text).st_mode
+    except (OSError, ValueError) as error:
+        raise _unreadable(text, error) from error
+    if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+        raise _special(text, mode, "To store what it gives, pipe that to `casm put -`.")
+    return stat.S_ISDIR(mode)
+
+
+def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks: bool) -> Scan:
+    """List all that is under `path`, but for the store's own folder and unfinished writes."""
+    root = path_text(path)
+    if not is_folder(root):
+        raise SourceError(f"{root!r} is a file, not a folder. Store it as a File.")
+    scanner = _Scanner(root, store_folder, follow_symlinks)
+    for index, folder in enumerate(scanner.scan.folders):  # which grows meanwhile
+        scanner.read_folder(index)
+        meter.add(len(folder.entries))
+    return scanner.scan
+
+
+class _Scanner:
+    def __init__(self, root: str, store_folder: str, follow_symlinks: bool) -> None:
+        self.scan = Scan([Folder(root, -1)])
+        self._inside = os.path.join(os.path.realpath(root), "")
+        self._follow = follow_symlinks
+        self._statuses = [os.stat(root)]
+        self._store = os.stat(store_folder) if os.path.isdir(store_folder) else None
+        if self._is_store(self._statuses[0]):
+            raise SourceError(
+                f"{root!r} is the store's own folder. `casm copy` moves artifacts between stores."
+            )
+
+    def read_folder(self, index: int) -> None:
+        scan, follow = self.scan, self._follow
+        path, entries = scan.folders[index].path, scan.folders[index].entries
+        try:
+            inside = os.path.join(path, "")
+            for name in sorted(map(stored_name, os.listdir(path))):
+                path = inside + local_name(name)
+                if name.startswith(PREFIX) and is_staging(path):
+                    log.warning("Left out %r, which an unfinished casm command wrote.", path)
+                    continue
+                status = os.stat(path, follow_symlinks=follow)
+                mode = status.st_mode
+                if stat.S_ISREG(mode):
+                    entry = Entry(name, "file", None, status.st_size, bool(mode & stat.S_IXUSR))
+                    scan.size += status.st_size
+                elif stat.S_ISLNK(mode):
+                    entry = Entry(name, "symlink", self._target(path))
+                elif not stat.S_ISDIR(mode):
+                    raise _special(path, mode, "Remove it, or move it out of the folder.")
+                elif self._is_store(status):
+                    log.warning("Left out %r, which is the store's own folder.", path)
+                    continue
+                else:
+                    entry = Entry(name, "folder", len(scan.folders))
+                    self._add_folder(Folder(path, index), status)
+                entries.append(entry)
+        except SourceError:
+            raise
+        except OSError as error:
+            raise _unreadable(path, error) from error
+
+    def _add_folder(self, folder: Folder, status: os.stat_result) -> None:
+        above = folder.parent if self._follow else -1
+        while above >= 0:
+            if os.path.samestat(status, self._statuses[above]):
+                raise SourceError(
+                    f"{folder.path!r} leads back to a folder that holds it, so it cannot be "
+                    "followed. Remove it, or store symlinks as links."
+                )
+            above = self.scan.folders[above].parent
+        self.scan.folders.append(folder)
+        self._statuses.append(status)
+
+    def _target(self, link: str) -> str:
+        if os.path.exists(link) and not f"{os.path.realpath(link)}/".startswith(self._inside):
+            self.scan.outward_links.append(link)
+        return stored_name(os.readlink(link))
+
+    def _is_store(self, status: os.stat_result) -> bool:
+        return self._store is not None and os.path.samestat(status, self._store)
+
+
+def _unreadable(path: str, error: Exception) -> SourceError:
+    return SourceError(f"Cannot read {path!r}: {getattr(error, 'strerror', None) or error}.")
+
+
+def _special(path: str, mode: int, way_out: str) -> SourceError:
+    kind = _SPECIAL.get(stat.S_IFMT(mode), "device")
+    return SourceError(f"{path!r} is a {kind}, which cannot be stored. {way_out}")

@@ -1,0 +1,86 @@
+"""Temporary files and folders."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from cas_manifest.support.local_errors import explain
+
+_BYTES_IN_MEMORY = 64 * 1024 * 1024
+_WHERE = "the temporary folder (TMPDIR)"
+_opened: dict[Path, str] = {}
+
+
+@contextmanager
+def spool() -> Iterator[IO[bytes]]:
+    """A file in which to build a blob. It stays in memory while it is small."""
+    try:
+        with tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY) as file:
+            yield file
+    except OSError as error:
+        raise explain(error, "write to", _WHERE) from None
+
+
+@contextmanager
+def temporary_folder(prefix: str) -> Iterator[str]:
+    """A private folder, which goes with all that is in it."""
+    folder = tempfile.mkdtemp(prefix=prefix)
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
+def open_temporary(name: str, write: Callable[[str], None]) -> Path:
+    """A new path that ends in `name`, at which `write` has created something."""
+    folder = None
+    try:
+        folder = tempfile.mkdtemp(prefix="casm-")
+        path = Path(folder, name)
+        write(str(path))
+    except BaseException as error:
+        if folder:
+            remove_tree(folder)
+        if isinstance(error, OSError):
+            raise explain(error, "write to", _WHERE) from None
+        raise
+    _opened[path] = folder
+    return path
+
+
+def close_temporary(path: Path) -> None:
+    """Remove what `open_temporary` gave. Any other path is the user's, and is left alone."""
+    if folder := _opened.pop(Path(path), None):
+        remove_tree(folder)
+
+
+def remove_tree(root: str) -> None:
+    """Remove what can be removed of a folder, read-only subfolders included.
+
+    `shutil.rmtree` recurses before Python 3.13, and so fails on a deep tree.
+    """
+    try:
+        _remove_tree(root)
+    except KeyboardInterrupt:  # The first one must leave nothing behind; a second is obeyed.
+        _remove_tree(root)
+        raise
+
+
+def _remove_tree(root: str) -> None:
+    folders = [root]
+    for folder in folders:  # which grows meanwhile
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+        with suppress(OSError), os.scandir(folder) as listing:
+            for child in list(listing):
+                if child.is_dir(follow_symlinks=False):
+                    folders.append(child.path)
+                else:
+                    with suppress(OSError):
+                        os.unlink(child.path)
+    for folder in reversed(folders):
+        with suppress(OSError):
+            os.rmdir(folder)

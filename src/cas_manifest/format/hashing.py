@@ -1,0 +1,71 @@
+"""Hashing bytes as they pass."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from cas_manifest.errors import IntegrityError
+from cas_manifest.format.layout import Layout
+from cas_manifest.support.parallel import checkpoint
+from cas_manifest.support.streams import Chunk
+
+_BYTES_BEFORE_A_THREAD = 2 * 1024 * 1024
+_BYTES_AHEAD = 4 * 1024 * 1024
+
+
+class Hashed:
+    """Passes chunks on. `id` and `size` hold once it is exhausted.
+
+    A large object is hashed on a second thread while the consumer writes it.
+    """
+
+    def __init__(self, chunks: Iterable[Chunk], layout: Layout) -> None:
+        self._chunks = chunks
+        self._hash = layout.new_hash(b"")
+        self.size = 0
+
+    @property
+    def id(self) -> str:
+        return self._hash.hexdigest()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        chunks = iter(self._chunks)
+        for chunk in chunks:
+            self.size += len(chunk)
+            self._hash.update(chunk)
+            yield chunk
+            if self.size >= _BYTES_BEFORE_A_THREAD:
+                yield from self._overlapped(chunks)
+
+    def _overlapped(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+        pending: list[tuple[int, Future[None]]] = []
+        with ThreadPoolExecutor(1) as thread:
+            for chunk in chunks:
+                checkpoint()
+                self.size += len(chunk)
+                pending.append((self.size, thread.submit(self._hash.update, chunk)))
+                yield chunk
+                while self.size - pending[0][0] >= _BYTES_AHEAD:
+                    pending.pop(0)[1].result()
+
+    def drain(self) -> str:
+        """Read to the end, and give the id."""
+        for _ in self:
+            pass
+        return self.id
+
+
+def verified(
+    chunks: Iterable[Chunk], object_id: str, layout: Layout, where: str
+) -> Iterator[Chunk]:
+    """`chunks`, followed by an `IntegrityError` unless they hash to `object_id`."""
+    hashed = Hashed(chunks, layout)
+    yield from hashed
+    if hashed.id != object_id:
+        raise corrupt(object_id, where)
+
+
+def corrupt(object_id: str, where: str) -> IntegrityError:
+    return IntegrityError(
+        f"Object {object_id} in {where} is corrupt: its bytes do not hash to its id. "
+        "`casm verify --repair-from LOCATION` restores it from another store."
+    )

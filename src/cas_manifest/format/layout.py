@@ -1,0 +1,131 @@
+"""Where in a store each object lies."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Protocol
+
+from cas_manifest.errors import FormatError, InvalidInputError
+from cas_manifest.format.ids import digest_of
+
+TAGS = ".cas/tags/"
+_MAX_EXTENSION_BYTES = 120
+
+
+class Hasher(Protocol):
+    def update(self, data: bytes | memoryview, /) -> None: ...
+    def hexdigest(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    """hashfs's rule: `depth` folders of `width` digits, the other digits, and any extension."""
+
+    depth: int = 1
+    width: int = 2
+    algorithm: str = "sha256"
+
+    def __post_init__(self) -> None:
+        try:
+            usable = min(self.depth, self.width) >= 0 and self._sharded < self.digest_length
+        except (ValueError, TypeError):
+            usable = False
+        if not usable:
+            raise FormatError(f"No store can have {self}.")
+
+    def __str__(self) -> str:
+        return f"depth {self.depth}, width {self.width} and algorithm {self.algorithm}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Layout, (self.depth, self.width, self.algorithm)
+
+    def agrees_with(self, other: "Layout") -> bool:
+        """Whether both put every object in the same place."""
+        return self._cuts == other._cuts and self.same_ids_as(other)
+
+    def same_ids_as(self, other: "Layout") -> bool:
+        return self.new_hash(b"").hexdigest() == other.new_hash(b"").hexdigest()
+
+    @cached_property
+    def new_hash(self) -> Callable[[bytes | memoryview], Hasher]:
+        if self.algorithm in hashlib.algorithms_guaranteed:
+            return getattr(hashlib, self.algorithm)  # type: ignore[no-any-return]
+        return partial(hashlib.new, self.algorithm)  # type: ignore[return-value]
+
+    @cached_property
+    def digest_length(self) -> int:
+        return len(self.new_hash(b"").hexdigest())
+
+    def digest_of(self, text: str) -> str | None:
+        """The id that `text` spells in this store, if any."""
+        return digest_of(text, self.digest_length)
+
+    def key(self, object_id: str, extension: str = "") -> str:
+        """The key of an id. For a prefix of an id, the prefix of its key."""
+        for cut in self._cuts:
+            if cut < len(object_id):
+                object_id = f"{object_id[:cut]}/{object_id[cut:]}"
+        return object_id + extension
+
+    def parse(self, key: str) -> tuple[str, str] | None:
+        """The id and extension under `key`, or None if no object would lie there."""
+        match = self._key_pattern.fullmatch(key)
+        return (match[1].replace("/", ""), match[2] or "") if match else None
+
+    def is_shard(self, folder: str) -> bool:
+        """Whether objects can lie under `folder`, which ends in `/`."""
+        return bool(self._shard_pattern.fullmatch(folder))
+
+    def shard_of(self, object_id: str) -> str:
+        """The digits of an id that name its folders."""
+        return object_id[: self._sharded]
+
+    def is_reserved(self, path: str) -> bool:
+        """Whether a path inside a store's folder is, or could become, the store's own."""
+        top = path.partition("/")[0]
+        return top == ".cas" or self.is_shard(f"{top}/") or bool(self.parse(path))
+
+    def object_names(self, folder: str, names: Iterable[str]) -> list[str]:
+        """Those of the files in `folder` that are objects."""
+        if not self.is_shard(folder) or folder.count("/") != len(self._cuts):
+            return []
+        return list(filter(self._name_pattern.fullmatch, names))
+
+    @cached_property
+    def _name_pattern(self) -> re.Pattern[str]:
+        return re.compile(rf"[0-9a-f]{{{self.digest_length - self._sharded}}}(?:\.[^/]*)?")
+
+    @property
+    def _sharded(self) -> int:
+        return self.depth * self.width
+
+    @cached_property
+    def _cuts(self) -> tuple[int, ...]:
+        return tuple(range(self._sharded, 0, -self.width)) if self._sharded else ()
+
+    @cached_property
+    def _key_pattern(self) -> re.Pattern[str]:
+        folders = f"[0-9a-f]{{{self.width}}}/" * len(self._cuts)
+        return re.compile(rf"({folders}[0-9a-f]{{{self.digest_length - self._sharded}}})(\.[^/]*)?")
+
+    @cached_property
+    def _shard_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"(?:[0-9a-f]{{{self.width}}}/){{0,{len(self._cuts)}}}")
+
+
+def dotted(extension: str | None) -> str:
+    """An extension as it stands in a key: empty, or with its dot."""
+    if not extension:
+        return ""
+    if (
+        not extension.isprintable()
+        or {"/", "\\"} & set(extension)
+        or len(extension.encode()) > _MAX_EXTENSION_BYTES
+    ):
+        raise InvalidInputError(
+            f"{extension!r} cannot be an extension: it must be printable, hold no slash, "
+            f"and have at most {_MAX_EXTENSION_BYTES} bytes."
+        )
+    return extension if extension.startswith(".") else f".{extension}"

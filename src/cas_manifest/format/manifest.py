@@ -1,0 +1,184 @@
+"""The wire format of a manifest, and how to find the Refs in one without its class."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from cas_manifest.errors import LimitError
+from cas_manifest.format.ids import digest_of
+
+MAX_MANIFEST_BYTES = 256 * 1024 * 1024
+MAX_NESTING = 256
+HEAD_BYTES = 64 * 1024
+"""An object up to this size is read whole to learn what it is; of a larger one, this much."""
+
+_DECODER = json.JSONDecoder()
+_OPENS_AN_OBJECT = re.compile(rb"\s*\{").match
+_TOKEN = re.compile(rb'\s*("(?:[^"\\]|\\.)*+"|[{:,])')
+_OPENINGS = (("{", "class", ":", None, ",", "value", ":", "{"), ("{", "value", ":", "{"))
+
+
+class Link(NamedTuple):
+    """One Ref in a manifest."""
+
+    id: str
+    path: str
+    """Where the Ref stands, such as `folds[0].train`."""
+    blob_size: int | None
+    """Set for a BlobRef, whose target is opaque."""
+
+
+class Manifest(NamedTuple):
+    """A parsed manifest: its class's title, its fields as plain JSON, and the Refs among them."""
+
+    title: str
+    value: dict[str, Any]
+    links: list[Link]
+
+
+def encode_manifest(title: str, value: dict[str, Any]) -> bytes:
+    """The stored bytes. Ids depend on every default of `json.dumps`."""
+    try:
+        data = json.dumps({"class": title, "value": value}).encode("ascii")
+    except ValueError as error:
+        raise _number_too_long() from error
+    check_size(len(data))
+    return data
+
+
+def parse_manifest(data: bytes, digest_length: int = 64) -> Manifest | None:
+    """The manifest that `data` holds, or None for a blob. Raises `LimitError` past a limit."""
+    try:
+        return _parse(data, digest_length) if _OPENS_AN_OBJECT(data) else None
+    except MemoryError:
+        pass  # raised outside this block, whose traceback holds all that was parsed
+    raise too_large_for_memory(len(data))
+
+
+def _parse(data: bytes, digest_length: int) -> Manifest | None:
+    try:
+        document = _DECODER.decode(data.decode())
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return None
+    except (RecursionError, ValueError) as error:
+        if not opens_like_manifest(data[:HEAD_BYTES]):
+            return None
+        raise (too_deep() if isinstance(error, RecursionError) else _number_too_long()) from None
+    title, value = document.get("class"), document.get("value")
+    if type(title) is not str or type(value) is not dict:
+        return None
+    return Manifest(title, value, find_links(value, digest_length))
+
+
+def opens_like_manifest(head: bytes) -> bool:
+    """Whether an object that starts with these bytes could be a manifest."""
+    if not any(_starts_with(head, opening) for opening in _OPENINGS):
+        return False
+    text = head.decode(errors="replace").lstrip()
+    try:
+        _, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        return True
+    return not text[end:].strip()  # JSON Lines whose first record resembles a manifest
+
+
+def _starts_with(head: bytes, opening: tuple[str | None, ...]) -> bool:
+    position = 0
+    for expected in opening:
+        token = _TOKEN.match(head, position)
+        if token is None:
+            # The head may end inside white space or a string, which rules nothing out.
+            start = head[position:].lstrip()[:1]
+            return not start or (start == b'"' and expected not in ("{", ":", ","))
+        text = token[1]
+        if expected in ("{", ":", ","):
+            matches = text.decode(errors="replace") == expected
+        else:
+            matches = text.startswith(b'"') and expected in (None, _string_or_none(text))
+        if not matches:
+            return False
+        position = token.end()
+    return True
+
+
+def _string_or_none(token: bytes) -> str | None:
+    try:
+        return str(json.loads(token))
+    except ValueError:
+        return None
+
+
+def find_links(value: dict[str, Any], digest_length: int) -> list[Link]:
+    """Every Ref in a manifest's fields, in the order in which they stand."""
+    links: list[Link] = []
+    _search_object(value, "", 1, digest_length, links)
+    return links
+
+
+def _search_object(
+    fields: dict[str, Any], path: str, depth: int, digest_length: int, links: list[Link]
+) -> None:
+    if depth > MAX_NESTING:
+        raise too_deep()
+    target = fields.get("hash_str")
+    if type(target) is str:
+        digest = digest_of(target, digest_length)
+        if len(fields) == 1:
+            links.append(Link(digest or target, path or "hash_str", None))
+            return
+        if digest:
+            size = fields.get("blob_size")
+            links.append(Link(digest, path or "hash_str", size if type(size) is int else None))
+    for key, item in fields.items():
+        if type(item) is dict:
+            _search_object(item, field_path(path, key), depth + 1, digest_length, links)
+        elif type(item) is list:
+            _search_array(item, field_path(path, key), depth + 1, digest_length, links)
+
+
+def _search_array(
+    items: list[Any], path: str, depth: int, digest_length: int, links: list[Link]
+) -> None:
+    if depth > MAX_NESTING:
+        raise too_deep()
+    for index, item in enumerate(items):
+        if type(item) is dict:
+            _search_object(item, f"{path}[{index}]", depth + 1, digest_length, links)
+        elif type(item) is list:
+            _search_array(item, f"{path}[{index}]", depth + 1, digest_length, links)
+
+
+def field_path(parent: str, key: str) -> str:
+    """The path of `key` inside `parent`: `a.b`, or `a["b c"]` where a dot would mislead."""
+    if not key.isidentifier():
+        return f"{parent}[{json.dumps(key, ensure_ascii=False)}]"
+    return f"{parent}.{key}" if parent else key
+
+
+def check_size(size: int) -> None:
+    """Refuse a manifest of this many bytes if it is past the limit."""
+    if size > MAX_MANIFEST_BYTES:
+        raise LimitError(
+            f"The manifest has {size:,} bytes, and the limit is {MAX_MANIFEST_BYTES:,}. "
+            "Keep bulk data in a blob, or split the manifest."
+        )
+
+
+def too_large_for_memory(size: int) -> LimitError:
+    """The error for a manifest within the limits that this process has no room for."""
+    return LimitError(
+        f"There is not enough memory for a manifest of {size:,} bytes, which can take ten times "
+        "that to read. Give this process more memory, or split the manifest."
+    )
+
+
+def too_deep() -> LimitError:
+    """The error for a manifest that is nested past the limit."""
+    return LimitError(
+        f"The manifest is nested more than {MAX_NESTING} levels deep, or contains itself. "
+        "Store the inner parts as manifests of their own and link them with Refs."
+    )
+
+
+def _number_too_long() -> LimitError:
+    return LimitError("The manifest holds an integer with more digits than Python will convert.")

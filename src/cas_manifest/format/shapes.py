@@ -1,0 +1,150 @@
+"""The titles of the built-in classes, and what their fields mean. All other code asks here.
+
+A built-in title is no promise of the built-in shape, so nothing here raises at a strange field.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cas_manifest.format.fields import as_dict, ref_target
+from cas_manifest.format.ids import digest_of
+from cas_manifest.format.manifest import Link, Manifest
+
+FILE = "cas.File"
+DIRECTORY = "cas.Directory"
+FRAME = "cas.Frame"
+ARRAY = "cas.Array"
+JSON = "cas.Json"
+PICKLED = "cas.Pickled"
+RUN = "cas.Run"
+OUTPUT = "cas.Output"
+
+EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
+EXTENSIONS[PICKLED] = ".pkl"
+"""The classes that hold data, with the extension of their blobs."""
+
+_GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
+_INPUT = re.compile(r'inputs(?:\.(\w+)|\[("(?:[^"\\]|\\.)*")\])').fullmatch
+_ENTRY = re.compile(r"entries\[(\d+)\]\.ref").fullmatch
+
+
+class Entry(NamedTuple):
+    """One entry of a folder. `target` is an id, or for a symlink its text."""
+
+    name: Any
+    kind: Any
+    target: Any = None
+    size: int | None = None
+    executable: bool = False
+
+    def encoded(self) -> dict[str, Any]:
+        name, kind, target, size, executable = self
+        if kind == "file":
+            ref = {"hash_str": target, "blob_size": size}
+            return {"name": name, "kind": kind, "ref": ref, "executable": executable}
+        rest = {"ref": {"hash_str": target}} if kind == "folder" else {"target": target}
+        return {"name": name, "kind": kind, **rest}
+
+
+class Shaped:
+    """For whatever has a manifest's title as `type` and its fields as `value`."""
+
+    __slots__ = ()
+    if TYPE_CHECKING:
+        type: Any
+        value: Any
+
+    is_run = property(lambda self: self.type == RUN)
+    is_output = property(lambda self: self.type == OUTPUT)
+    is_folder = property(lambda self: self.type == DIRECTORY)
+    is_file = property(lambda self: self.type == FILE)
+    is_frame = property(lambda self: self.type == FRAME)
+    is_data = property(lambda self: self.type in EXTENSIONS)
+
+    def field(self, name: str, expected: object) -> Any:
+        """A top-level field, or None if it is not of the `expected` type."""
+        found = self.value.get(name) if self.value else None
+        return found if type(found) is expected else None
+
+    @property
+    def name(self) -> str:
+        """What people call it: a Run's step, or else its `name` field."""
+        return self.field("step" if self.is_run else "name", str) or ""
+
+    @property
+    def stated_size(self) -> Any:
+        """The bytes of data that it says it stands for."""
+        if self.is_folder:
+            return self.field("size", int)
+        return as_dict(self.field("data", dict)).get("blob_size") if self.is_data else None
+
+    def run(self, digest_length: int) -> str | None:
+        """The Run that made an Output."""
+        return ref_target(self.field("run", dict), digest_length) if self.is_output else None
+
+    def inputs(self, digest_length: int) -> list[str]:
+        """The inputs of a Run that can have a history, which BlobRefs cannot."""
+        refs = as_dict(self.field("inputs", dict)).values() if self.is_run else ()
+        targets = ((ref_target(ref, digest_length), ref) for ref in refs)
+        return [target for target, ref in targets if target and "blob_size" not in ref]
+
+    def entries(self, digest_length: int) -> list[Entry]:
+        """What a folder lists."""
+        return [_entry(as_dict(each), digest_length) for each in self.field("entries", list) or ()]
+
+    def name_of_link(self, path: str) -> str:
+        """The name of an input, an output or a folder's entry; of any other Ref, its path."""
+        if self.is_run and (match := _INPUT(path)):
+            return match[1] or str(json.loads(match[2]))
+        if self.is_output and path == "run":
+            return self.name
+        if self.is_folder and (match := _ENTRY(path)) and self.field("entries", list):
+            return str(self.field("entries", list)[int(match[1])].get("name", path))
+        return path
+
+    def works_from(self, path: str) -> bool:
+        """Whether this is a Run, and its step worked from the Ref at `path`."""
+        return bool(self.is_run and _GIVEN_TO_A_RUN(path))
+
+
+class Shape(Shaped):
+    __slots__ = ("type", "value")
+
+    def __init__(self, title: str | None, fields: dict[str, Any] | None = None) -> None:
+        self.type, self.value = title, fields
+
+
+def shape_of(manifest: Manifest | None) -> Shape:
+    return Shape(manifest.title, manifest.value) if manifest else Shape(None)
+
+
+def content_of(manifest: Manifest | None) -> Link | None:
+    """The Ref to an Output's value, or to the one blob of a class that has one."""
+    shape = shape_of(manifest)
+    field = "value" if shape.is_output else "data" if shape.is_data else None
+    return next((link for link in manifest.links if link.path == field), None) if manifest else None
+
+
+def value_of(object_id: str, read: Callable[[str], Manifest | None]) -> tuple[str, Manifest | None]:
+    """What an artifact stands for: an Output its value, and any other itself.
+
+    It ends at an Output whose value is a BlobRef, since that must not be read as a manifest.
+    """
+    manifest = read(object_id)
+    while shape_of(manifest).is_output and (link := content_of(manifest)):
+        if link.blob_size is not None:
+            break
+        manifest = read(object_id := link.id)
+    return object_id, manifest
+
+
+def _entry(entry: dict[str, Any], digest_length: int) -> Entry:
+    name, kind, ref = entry.get("name"), entry.get("kind"), as_dict(entry.get("ref"))
+    if kind == "symlink":
+        return Entry(name, kind, entry.get("target"))
+    text, size = ref.get("hash_str"), ref.get("blob_size")
+    target = (digest_of(text, digest_length) or text) if isinstance(text, str) else None
+    size = size if type(size) is int and size >= 0 else None
+    return Entry(name, kind, target, size, entry.get("executable") is True)

@@ -1,0 +1,262 @@
+"""A pydantic model's fields as plain JSON, spelled as pydantic 1 spelled them.
+
+Pydantic 2 writes times and floats differently and drops a subclass's fields, so it is asked only
+about fields that have a serializer of their own, and about types that are unknown here.
+"""
+
+import dataclasses
+import datetime as dt
+import decimal
+import enum
+import json
+import re
+import sys
+import uuid
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any, get_args
+
+from pydantic import (
+    BaseModel,
+    PlainSerializer,
+    PydanticUserError,
+    RootModel,
+    TypeAdapter,
+    WrapSerializer,
+)
+from pydantic_core import PydanticSerializationError
+
+from cas_manifest.errors import UnstorableError
+from cas_manifest.format.ids import digest_of
+from cas_manifest.format.manifest import MAX_NESTING, Link, field_path, too_deep
+from cas_manifest.models.stored_fields import Exclusion, stored_fields
+from cas_manifest.ref import BlobRef, Ref
+
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_SEQUENCES = (list, tuple, deque)
+_SETS = (set, frozenset)
+
+
+class _UnknownTypeError(UnstorableError):
+    """A value for which pydantic may still know a spelling."""
+
+
+def encode_fields(model: BaseModel, exclude: Exclusion) -> dict[str, Any]:
+    """What a manifest's `value` holds for `model`."""
+    try:
+        value = _Encoder(model.model_config.get("json_encoders") or {}).model(model, "", 1, exclude)
+    except RecursionError:
+        raise too_deep() from None
+    if not isinstance(value, dict):
+        raise UnstorableError(f"{type(model).__name__} must serialize to a dict to be stored.")
+    return value
+
+
+def encode_value(value: Any) -> Any:
+    """One value as plain JSON."""
+    return _Encoder({}).value(value, "value", 1)
+
+
+@lru_cache(maxsize=1024)
+def adapter_for(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def check_refs_kept(
+    model: BaseModel, exclude: Exclusion, links: list[Link], digest_length: int
+) -> None:
+    """Raise if `model` holds a Ref that its stored form does not show."""
+    stored = {link.id for link in links}
+    for name, value in stored_fields(model, exclude):
+        for ref in _refs_in(value):
+            if (digest_of(ref.hash_str, digest_length) or ref.hash_str) not in stored:
+                raise UnstorableError(
+                    f"The field {name} of {type(model).__name__} holds {ref}, which its stored "
+                    "form would hide, so gc would delete the target. "
+                    'A serializer must leave a Ref as {"hash_str": id}.'
+                )
+
+
+class _Encoder:
+    def __init__(self, json_encoders: Mapping[Any, Any]) -> None:
+        self._json_encoders = json_encoders
+
+    def model(self, model: BaseModel, path: str, depth: int, exclude: Exclusion = ()) -> Any:
+        whole, custom = _custom_serializers(type(model))
+        if whole:
+            return self.value(_dump_whole(model, path, exclude), path, depth)
+        if isinstance(model, RootModel):
+            return self.value(_dump(model, path) if custom else model.root, path, depth)
+        encoded = {}
+        for name, value in stored_fields(model, exclude):
+            here = field_path(path, name)
+            if name in custom:
+                value = _dump(model, here, exclude, include={name}).get(name)
+            try:
+                encoded[name] = self.value(value, here, depth + 1)
+            except _UnknownTypeError as unknown:
+                try:
+                    value = _dump(model, here, exclude, include={name}, mode="json").get(name)
+                except UnstorableError:
+                    raise UnstorableError(str(unknown)) from None
+                encoded[name] = value
+        return encoded
+
+    def value(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if kind in _PLAIN:
+            return value
+        if depth > MAX_NESTING + 1:
+            raise too_deep()
+        if kind is BlobRef:
+            return {"hash_str": value.hash_str, "blob_size": value.blob_size}
+        if isinstance(value, BaseModel):
+            return self.model(value, path, depth)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return self._mapping(_dataclass_fields(value), path, depth)
+        if isinstance(value, Mapping):
+            return self._mapping(value.items(), path, depth)
+        if isinstance(value, _SEQUENCES + _SETS):
+            items = []
+            for index, item in enumerate(value):
+                items.append(self.value(item, f"{path}[{index}]", depth + 1))
+            return sorted(items, key=_set_order) if isinstance(value, _SETS) else items
+        return self.value(self._scalar(value, path), path, depth + 1)
+
+    def _mapping(self, items: Iterable[tuple[Any, Any]], path: str, depth: int) -> dict[str, Any]:
+        encoded: dict[str, Any] = {}
+        for key, item in items:
+            text = key if type(key) is str else self._key(key, path, depth)
+            if text in encoded:
+                raise UnstorableError(f"Two keys of {path} would both be stored as {text!r}.")
+            encoded[text] = self.value(item, field_path(path, text), depth + 1)
+        return encoded
+
+    def _key(self, key: Any, path: str, depth: int) -> str:
+        if next(_refs_in(key), None):
+            raise UnstorableError(
+                f"{path} has a Ref as a dict key, which JSON would hide from gc. "
+                "Use a list of pairs, or make the Ref the value."
+            )
+        plain = self.value(key, path, depth)
+        if type(plain) not in _PLAIN:
+            raise UnstorableError(
+                f"{path} has the key {key!r}, and JSON keys are text. Use a list of pairs."
+            )
+        return plain if isinstance(plain, str) else json.dumps(plain)
+
+    def _scalar(self, value: Any, path: str) -> Any:
+        if isinstance(value, enum.Enum):
+            return value.value
+        for plain in (str, int, float):
+            if isinstance(value, plain):
+                return json.loads(json.dumps(value))  # a subclass, as json itself would see it
+        if isinstance(value, dt.date | dt.time):
+            return value.isoformat()
+        if isinstance(value, dt.timedelta):
+            return value.total_seconds()
+        if isinstance(value, decimal.Decimal | uuid.UUID | PurePath):
+            return str(value)
+        if isinstance(value, bytes | bytearray):
+            with suppress(UnicodeDecodeError):
+                return value.decode()
+        numpy = sys.modules.get("numpy")
+        if numpy and isinstance(value, numpy.generic) and value.dtype.kind in "biuf":
+            return float(value) if value.dtype.kind == "f" else value.item()
+        return self._other(value, path)
+
+    def _other(self, value: Any, path: str) -> Any:
+        # Last, because 0.4.1 ignored `json_encoders`, and ids must stay the same.
+        for base in type(value).__mro__[:-1]:
+            if encoder := self._json_encoders.get(base):
+                return encoder(value)
+        if isinstance(value, bytes | bytearray):
+            raise _UnknownTypeError(
+                f"{path} holds bytes that are not UTF-8. Put them as a blob, and keep a Ref."
+            )
+        if isinstance(value, Iterator):
+            raise UnstorableError(f"{path} is an iterator, which storing would use up. Use a list.")
+        if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
+            return value.pattern
+        # Alone, so that pydantic does not respell the rest of the field, or make null of its NaN.
+        kind: type = type(value)
+        with suppress(PydanticUserError, PydanticSerializationError, TypeError, UnicodeError):
+            if isinstance(text := adapter_for(kind).dump_python(value, mode="json"), str):
+                return text
+        raise _UnknownTypeError(
+            f"{path} holds a {type(value).__name__}, which has no JSON form. "
+            "Store it as an artifact of its own, and keep a Ref."
+        )
+
+
+def _dump_whole(model: BaseModel, path: str, exclude: Exclusion) -> Any:
+    if type(model).dict is BaseModel.dict:
+        return _dump(model, path, exclude)
+    return model.dict(exclude=_for_pydantic(exclude))  # 0.4.1 stored what an override gave
+
+
+def _for_pydantic(exclude: Exclusion) -> Any:
+    return exclude if isinstance(exclude, Mapping) else set(exclude or ())
+
+
+def _dump(model: BaseModel, path: str, exclude: Exclusion = (), **options: Any) -> Any:
+    options["exclude"] = _for_pydantic(exclude)
+    try:
+        return model.model_dump(by_alias=False, round_trip=True, warnings=False, **options)
+    except (PydanticSerializationError, TypeError, UnicodeError) as error:
+        raise UnstorableError(
+            f"{path or type(model).__name__} cannot be stored: {error}"
+        ) from error
+
+
+def _set_order(item: Any) -> tuple[int, Any, str]:
+    if isinstance(item, int | float) and item == item:
+        return 0, item, ""
+    return (1, item, "") if isinstance(item, str) else (2, 0, json.dumps(item))
+
+
+def _dataclass_fields(value: Any) -> list[tuple[str, Any]]:
+    return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+
+
+@lru_cache(maxsize=1024)
+def _custom_serializers(cls: type[BaseModel]) -> tuple[bool, frozenset[str]]:
+    """Whether the whole model has a serializer, and which fields have one."""
+    decorators = cls.__pydantic_decorators__
+    named = {name for each in decorators.field_serializers.values() for name in each.info.fields}
+    return bool(decorators.model_serializers) or cls.dict is not BaseModel.dict, frozenset(
+        name
+        for name, field in cls.model_fields.items()
+        if {name, "*"} & named or _mentions_serializer([field.annotation, *field.metadata])
+    )
+
+
+def _mentions_serializer(annotations: Iterable[Any]) -> bool:
+    return any(
+        isinstance(each, PlainSerializer | WrapSerializer) or _mentions_serializer(get_args(each))
+        for each in annotations
+    )
+
+
+def _refs_in(value: Any) -> Iterator[Ref]:
+    pending, seen = [value], set()
+    while pending:
+        value = pending.pop()
+        if type(value) in _PLAIN or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Ref):
+            yield value
+        elif isinstance(value, BaseModel):
+            pending += [item for _, item in stored_fields(value)]
+        elif isinstance(value, Mapping):
+            pending += [*value.keys(), *value.values()]
+        elif isinstance(value, _SEQUENCES + _SETS):
+            pending += value
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            pending += [item for _, item in _dataclass_fields(value)]
+        elif not isinstance(value, type | enum.Enum) and not callable(value):
+            pending += getattr(value, "__dict__", {}).values()

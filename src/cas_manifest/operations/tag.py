@@ -1,0 +1,88 @@
+"""Reading, setting and deleting tags."""
+
+from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+
+from cas_manifest.errors import TagConflictError, UnknownTagError
+from cas_manifest.graph.names import Name, resolve
+from cas_manifest.ref import Ref
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.changing import change_tag
+from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag, readable_tags
+from cas_manifest.support.hashfs_types import HashFS
+
+
+class Tags(MutableMapping[str, Ref]):
+    """A store's tags, read afresh at every access.
+
+    A tag keeps the closure of its target from gc. When it is moved or deleted, its old target
+    stays for the grace period.
+    """
+
+    def __init__(self, fs: HashFS) -> None:
+        self._store = as_store(fs)
+
+    def __getitem__(self, name: str) -> Ref:
+        if target := read_tag(self._store, name).id:
+            return Ref(target)
+        raise self._unknown(name)
+
+    def __setitem__(self, name: str, target: Name) -> None:
+        self._change(name, resolve(self._store, target).id, lambda current: None)
+
+    def __delitem__(self, name: str) -> None:
+        def must_exist(current: str | None) -> None:
+            if current is None:
+                raise self._unknown(name)
+
+        must_exist(read_tag(self._store, name).id)
+        self._change(name, None, must_exist)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(readable_tags(self._store))
+
+    def __len__(self) -> int:
+        return len(readable_tags(self._store))
+
+    def __repr__(self) -> str:
+        return f"Tags({self._store!r})"
+
+    def items(self) -> ItemsView[str, Ref]:
+        return self._snapshot().items()
+
+    def values(self) -> ValuesView[Ref]:
+        return self._snapshot().values()
+
+    def history(self, name: str) -> list[TagEvent]:
+        """Every change of a tag, oldest first. It outlives the tag."""
+        if events := read_tag(self._store, name).events:
+            return list(events)
+        raise self._unknown(name)
+
+    def compare_and_set(self, name: str, expected: Name | None, target: Name | None) -> None:
+        """Set a tag only if it now points at `expected`, or raise `TagConflictError`.
+
+        None means no tag: as `expected` it creates one, and as `target` it deletes one.
+        """
+        expected_id = None if expected is None else resolve(self._store, expected).id
+
+        def must_match(current: str | None) -> None:
+            if current != expected_id:
+                raise TagConflictError(
+                    f"The tag {name!r} in {self._store.location} is {current or 'not set'}, but "
+                    f"was expected to be {expected_id or 'not set'}. It was left as it is."
+                )
+
+        self._change(name, None if target is None else resolve(self._store, target).id, must_match)
+
+    def _change(self, name: str, target: str | None, check: Callable[[str | None], None]) -> None:
+        def decide(file: TagFile) -> list[TagEvent]:
+            check(file.id)
+            return [] if file.id == target else [TagEvent.new(target)]
+
+        change_tag(self._store, name, target, decide)
+
+    def _snapshot(self) -> dict[str, Ref]:
+        return {name: Ref(target) for name, target in readable_tags(self._store).items()}
+
+    def _unknown(self, name: str) -> UnknownTagError:
+        return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")

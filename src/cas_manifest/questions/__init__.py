@@ -1,0 +1,1 @@
+"""What can be asked of a store, one question a file."""

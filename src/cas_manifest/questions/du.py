@@ -1,0 +1,127 @@
+"""How much room each tag takes, and how much dropping it would free."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import NamedTuple
+
+from cas_manifest.errors import UnknownTagError
+from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.names import Resolved, flattened
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.roots import Roots
+from cas_manifest.stores.opening import as_store
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.text import format_bytes
+
+
+class Usage(NamedTuple):
+    """The present objects of a closure. `frees` is the bytes of those that nothing else keeps."""
+
+    objects: int
+    bytes: int
+    frees: int
+
+
+@dataclass(frozen=True)
+class UsageReport(Report):
+    """What `du` found. gc frees `garbage`, plus the `frees` of what was dropped."""
+
+    tags: Mapping[str, Usage]
+    together: Usage
+    """The listed tags as one."""
+    garbage: int
+    """The bytes that no tag and no work in progress reaches."""
+    bytes: int
+    """The whole store."""
+    missing: frozenset[str] = frozenset()
+
+    def table(self) -> Table:
+        rows = [*self.tags.items(), *([("(together)", self.together)] * (len(self.tags) > 1))]
+        return ("tag", "objects", "size", "frees"), [
+            (name, f"{objects:,}", format_bytes(size), format_bytes(frees))
+            for name, (objects, size, frees) in rows
+        ]
+
+
+def du(
+    fs: HashFS, *tags: str | Iterable[str], progress: ProgressCallback | None = None
+) -> UsageReport:
+    """For each tag, or each of `tags`: its closure's size, and what dropping it alone would free.
+
+    That is what gc deletes once the grace period has passed. Work in progress keeps what it uses.
+    """
+    store = as_store(fs)
+    targets, _, pinned = Roots.of(store, timedelta(0)).read()
+    asked: list[str] = flattened(tags)
+    for name in asked:
+        if not isinstance(name, str) or name not in targets:
+            raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")
+    listing = store.objects.listing()
+    reader = Reader(store, listing=dict(listing), meter=Meter(progress, "Reading"))
+    roots = [Resolved(target, name) for name, target in targets.items()]
+    closure = find_closure(reader, [*roots, *map(Resolved, pinned)])
+    closure.require_readable(allow_missing=True)
+
+    # Each tag has a bit, and one more stands for all pins.
+    bits = {name: 1 << number for number, name in enumerate(targets)}
+    pin_bit = 1 << len(bits)
+    starts = [(targets[name], bit) for name, bit in bits.items()]
+    keepers = _keepers(closure.nodes, [*starts, *((each, pin_bit) for each in pinned)])
+    counts: Counter[int] = Counter()
+    sizes: Counter[int] = Counter()
+    for each, files in listing.items():
+        counts[keepers.get(each, 0)] += 1
+        sizes[keepers.get(each, 0)] += sum(stored.size for stored in files)
+
+    chosen = {name: bits[name] for name in map(str, asked or bits)}
+    everyone = sum(chosen.values())
+    objects, size = [0] * len(bits), [0] * len(bits)
+    for group in counts:
+        for number in _numbers(group & everyone):
+            objects[number] += counts[group]
+            size[number] += sizes[group]
+    groups = [group for group in counts if group & everyone]
+    return UsageReport(
+        tags={
+            name: Usage(objects[bit.bit_length() - 1], size[bit.bit_length() - 1], sizes[bit])
+            for name, bit in chosen.items()
+        },
+        together=Usage(
+            sum(counts[group] for group in groups),
+            sum(sizes[group] for group in groups),
+            sum(sizes[group] for group in groups if not group & ~everyone),
+        ),
+        garbage=sizes[0],
+        bytes=sizes.total(),
+        missing=frozenset(each for each in closure.of_kind("missing") if keepers[each] & everyone),
+    )
+
+
+def _keepers(nodes: Mapping[str, Node], starts: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """For each node, the bits of the roots that reach it: one pass, however many tags there are."""
+    expanding: defaultdict[str, int] = defaultdict(int)
+    reaching: defaultdict[str, int] = defaultdict(int)
+    for each, bit in starts:
+        expanding[each] |= bit
+    for layer in parents_first(nodes):
+        for each in layer:
+            group = expanding.pop(each, 0)
+            reaching[each] |= group
+            for child in nodes[each].refs:
+                expanding[child] |= group
+            for child in nodes[each].blobs:
+                reaching[child] |= group
+    return reaching
+
+
+def _numbers(group: int) -> Iterator[int]:
+    """The positions of the bits that are set."""
+    digits = f"{group:b}"[::-1]
+    number = digits.find("1")
+    while number >= 0:
+        yield number
+        number = digits.find("1", number + 1)

@@ -1,0 +1,1 @@
+"""Each format, as a function of the view."""

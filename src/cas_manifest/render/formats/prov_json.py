@@ -1,0 +1,116 @@
+"""A lineage as W3C PROV-JSON. A Run is an activity, and every other object an entity."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote
+
+from cas_manifest.render.formats.node_link import strict_json
+from cas_manifest.render.model.objects import Object
+from cas_manifest.render.model.view import View
+from cas_manifest.support.bulk import cycle_collector_paused
+
+_PREFIXES = {
+    "id": "urn:cas-manifest:id:",
+    "cas": "urn:cas-manifest:term:",
+    "param": "urn:cas-manifest:param:",
+    "metric": "urn:cas-manifest:metric:",
+}
+_COLLECTION = {"$": "prov:Collection", "type": "prov:QUALIFIED_NAME"}
+
+Record = dict[str, Any]
+
+
+@cycle_collector_paused()
+def to_prov_json(view: View) -> str:
+    """One record for each object in scope, and one relation for each Ref."""
+    document: dict[str, dict[str, Any]] = defaultdict(dict, prefix=_PREFIXES)
+    count = 0
+    for each, found in view.objects.items():
+        name = _qualified("id", each)
+        section = "activity" if found.is_run else "entity"
+        document[section][name] = _activity(found) if found.is_run else _entity(found)
+        for target, paths in found.links.items():
+            for path in paths:
+                relation, record = _relation(
+                    name, found, path, _qualified("id", target), view.objects[target]
+                )
+                count += 1
+                document[relation][f"_:r{count}"] = record
+    return strict_json(document) + "\n"
+
+
+def _relation(
+    holder_name: str, holder: Object, path: str, name: str, target: Object
+) -> tuple[str, Record]:
+    role = holder.name_of_link(path)
+    if holder.is_output and path == "run" and target.is_run:
+        ends = {"prov:entity": holder_name, "prov:activity": name}
+        return "wasGeneratedBy", ends | {"prov:role": role}
+    if holder.works_from(path) and not target.is_run:
+        return "used", {"prov:activity": holder_name, "prov:entity": name, "prov:role": role}
+    if holder.is_run or target.is_run:
+        ends = {"prov:influencee": holder_name, "prov:influencer": name}
+        return "wasInfluencedBy", ends | {"cas:field": path}
+    if holder.is_output and path == "value":
+        return "specializationOf", {"prov:specificEntity": holder_name, "prov:generalEntity": name}
+    if holder.is_folder:
+        return "hadMember", {"prov:collection": holder_name, "prov:entity": name}
+    ends = {"prov:generatedEntity": holder_name, "prov:usedEntity": name}
+    return "wasDerivedFrom", ends | {"cas:field": path}
+
+
+def _entity(found: Object) -> Record:
+    return _stated(
+        {
+            "prov:label": found.tags[0] if found.tags else found.field("name", str),
+            "prov:type": _COLLECTION if found.is_folder else None,
+            "cas:kind": found.kind,
+            "cas:class": found.type,
+            "cas:size": found.size,
+            "cas:tag": found.tags or None,
+        }
+    )
+
+
+def _activity(run: Object) -> Record:
+    times, code = run.field("times", dict) or {}, run.field("code", dict) or {}
+    record = {
+        "prov:label": run.field("step", str),
+        "prov:startTime": _time(times.get("started")),
+        "prov:endTime": _time(times.get("finished")),
+        "cas:commit": code.get("commit") and _literal(code["commit"]),
+        "cas:tag": run.tags or None,
+    }
+    return _stated(record) | dict(_settings(run))
+
+
+def _settings(run: Object) -> Iterator[tuple[str, object]]:
+    for prefix in ("param", "metric"):
+        for name, value in (run.field(f"{prefix}s", dict) or {}).items():
+            yield _qualified(prefix, name), _literal(value)
+
+
+def _literal(value: object) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"$": json.dumps(value).replace("Infinity", "INF"), "type": "xsd:double"}
+    return value if isinstance(value, str | int | float) else json.dumps(value)
+
+
+def _time(text: object) -> str | None:
+    try:
+        return datetime.fromisoformat(text).isoformat() if isinstance(text, str) else None
+    except ValueError:
+        return None
+
+
+def _stated(record: Record) -> Record:
+    return {name: value for name, value in record.items() if value is not None}
+
+
+def _qualified(prefix: str, text: str) -> str:
+    plain = text.isascii() and text.isalnum()
+    return f"{prefix}:{text if plain else quote(text, safe='', errors='surrogatepass')}"

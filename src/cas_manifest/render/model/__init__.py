@@ -1,0 +1,1 @@
+"""One view of a lineage: objects become cards and arrows, and crowds of cards become groups."""

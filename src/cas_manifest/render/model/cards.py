@@ -1,0 +1,147 @@
+"""Which objects get a card, and which fold into the card of what holds them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from cas_manifest.format.ids import short
+from cas_manifest.render.model.facts import TOO_MANY_BYTES, describe, stated_size
+from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow, sources_first
+from cas_manifest.render.model.objects import Object, Objects
+from cas_manifest.render.model.wording import in_natural_order
+from cas_manifest.support.bulk import cycle_collector_paused
+from cas_manifest.support.text import counted, printable
+
+
+@dataclass(slots=True)
+class _Contents:
+    """What an object and all that folds into it amount to."""
+
+    sources: dict[str, list[str]] = field(default_factory=dict)
+    blob_bytes: int | None = None
+    has_absent: bool = False
+
+    def add(self, inner: "_Contents") -> None:
+        for source, names in inner.sources.items():
+            self.sources.setdefault(source, names)
+        if inner.blob_bytes is not None:
+            self.blob_bytes = min((self.blob_bytes or 0) + inner.blob_bytes, TOO_MANY_BYTES)
+        self.has_absent |= inner.has_absent
+
+
+@cycle_collector_paused()
+def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
+    """The cards of `objects`. With `raw`, each object has one."""
+    shown = set(objects) if raw else _with_a_card(objects, roots)
+    flow = Flow({}, {})
+    folded: dict[str, _Contents] = {}
+    for each in sources_first({each: found.links for each, found in objects.items()}):
+        found = objects[each]
+        contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
+        contents.has_absent = found.kind in ABSENT_STATES
+        for child, paths in found.links.items():
+            if child in shown:
+                names = paths if raw else [found.name_of_link(path) for path in paths]
+                contents.sources[child] = list(dict.fromkeys(map(printable, names)))
+            else:
+                contents.add(folded[child])
+        if each not in shown:
+            folded[each] = contents
+            continue
+        card = describe(each, found) if raw else _whole_card(each, objects, contents, shown)
+        card.tags = [*map(printable, found.tags), *card.tags]
+        card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
+        card.root = each in roots
+        if contents.has_absent:
+            _note_absences(card, objects, _held_by({each}, objects, shown))
+        flow.cards[each], flow.sources[each] = card, _in_order_of_names(contents.sources)
+    if not raw:
+        _move_metrics_to_outputs(flow, objects)
+    return flow
+
+
+def held_by(cards: Iterable[Card], objects: Objects, every_card: Collection[str]) -> set[str]:
+    """The ids of these cards and of all that folds into them."""
+    tops = {each for card in cards for each in (card.id, card.value_id) if each}
+    return _held_by(tops, objects, every_card)
+
+
+def _held_by(tops: set[str], objects: Objects, every_card: Collection[str]) -> set[str]:
+    held = set(tops)
+    pending = list(held)
+    while pending:
+        for child in objects[pending.pop()].links:
+            if child not in held and child not in every_card:
+                held.add(child)
+                pending.append(child)
+    return held
+
+
+def _with_a_card(objects: Objects, roots: Collection[str]) -> set[str]:
+    shown = set(roots)
+    referred: set[str] = set()
+    for holder in objects.values():
+        referred.update(holder.links)
+        shown.update(
+            child
+            for child, paths in holder.links.items()
+            if not _folds(objects[child], holder, paths)
+        )
+    return shown | (objects.keys() - referred)
+
+
+def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
+    if holder.is_output and paths == ["value"]:
+        return not (child.is_output or child.is_run)
+    if child.tags or any(map(holder.works_from, paths)):
+        return False
+    if child.kind == "missing":  # Under a plain Ref, it may have been a manifest.
+        return bool(holder.is_data)
+    return child.kind != "manifest" or (holder.is_folder and child.is_folder)
+
+
+def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str]) -> Card:
+    """The card of an object with all that folds into it. An Output takes its value's looks."""
+    found = objects[each]
+    value_id = found.target_of("value") if found.is_output else None
+    if value_id is None or objects[value_id].is_run:
+        card = describe(each, found)
+    else:
+        output_name = printable(found.name)
+        found = objects[value_id]
+        card = describe(each, found)
+        if card.name and output_name and card.name != output_name:
+            card.notes.insert(0, card.name)
+        card.name, card.value_id = output_name or card.name, value_id
+        card.tags = [] if value_id in shown else list(map(printable, found.tags))
+    if not found.is_run:
+        sizes = (stated_size(found), contents.blob_bytes, None if found.is_output else found.size)
+        card.size = next((size for size in sizes if size is not None), None)
+        if card.size == TOO_MANY_BYTES:
+            card.size = None
+    return card
+
+
+def _note_absences(card: Card, objects: Objects, held: set[str]) -> None:
+    """An object counts once, however many of a folder's subfolders list it."""
+    for state in ABSENT_STATES:
+        if absent := [each for each in held if objects[each].kind == state]:
+            count, example = len(absent), card.id if card.id in absent else absent[0]
+            what = counted(count, "object") if count > 1 else printable(short(example))
+            card.state = state
+            card.alerts.insert(0, state.upper() + ("" if example == card.id else f": {what}"))
+
+
+def _in_order_of_names(sources: dict[str, list[str]]) -> dict[str, list[str]]:
+    if len(sources) < 2:
+        return sources
+    return dict(sorted(sources.items(), key=lambda item: in_natural_order(" ".join(item[1]))))
+
+
+def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
+    """A run's metrics go with its output if only one is shown, and else stay on the step."""
+    runs = {each: objects[each].target_of("run") for each in flow.cards if objects[each].is_output}
+    outputs = Counter(runs.values())
+    for each, run in runs.items():
+        if run in flow.cards and outputs[run] == 1 and objects[run].is_run:
+            flow.cards[each].metrics, flow.cards[run].metrics = flow.cards[run].metrics, {}

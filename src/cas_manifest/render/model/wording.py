@@ -1,0 +1,111 @@
+"""The words on a card and on an arrow, which all formats share."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from cas_manifest.format.ids import short
+from cas_manifest.render.model.flow import Card
+from cas_manifest.support.text import format_bytes, printable
+
+_CHARACTERS_IN_A_PICTURE = 32
+_VALUES_IN_A_PICTURE = 6
+_DIGITS = re.compile(r"([0-9]{1,18})")
+
+
+class Line(NamedTuple):
+    """One line of a card in a picture."""
+
+    style: Literal["title", "plain", "quiet", "metric", "alert"]
+    text: str
+
+
+def clip(text: str, length: int = _CHARACTERS_IN_A_PICTURE) -> str:
+    """`text` without its middle if it is too long: like names differ at either end."""
+    if len(text) <= length:
+        return text
+    tail = (length - 1) // 2
+    return f"{text[: length - 1 - tail]}…{text[-tail:]}"
+
+
+def spell(value: object, *, exact: bool = False) -> str:
+    """A parameter or a metric. Unless `exact`, a float has four significant digits."""
+    if exact or not isinstance(value, float) or not math.isfinite(value):
+        return str(value)
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:.0f}"
+    rounded = float(f"{value:.4g}")
+    # A score of 0.99996 is not a perfect one.
+    return f"{value:.8g}" if abs(rounded) == 1 and rounded != value else str(rounded)
+
+
+def in_natural_order(text: str) -> list[str | int]:
+    """A sort key that puts `fold2` before `fold10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(text))]
+
+
+def reading_order(card: Card) -> tuple[list[str | int], list[float]]:
+    """A sort key for like cards: by title, then by their numbers."""
+    values = (*card.params.values(), *card.metrics.values())
+    return in_natural_order(card.title), [each for each in values if isinstance(each, int | float)]
+
+
+def arrow_label(names: Sequence[str]) -> str:
+    """The names that one arrow carries, or the first and last of many."""
+    if len(names) <= 2:
+        return ", ".join(names)
+    ordered = sorted(names, key=in_natural_order)
+    return f"{ordered[0]} … {ordered[-1]}"
+
+
+def picture_label(names: Sequence[str], target: Card) -> str:
+    """An arrow's label in a picture, unless the card that it points at says the same."""
+    label = arrow_label(names)
+    return "" if names_itself(target, label) else clip(label)
+
+
+def names_itself(card: Card, label: str) -> bool:
+    """Whether a card's title already says what the arrow from its step would."""
+    return card.name == label and not card.tags and card.is_output
+
+
+def short_id(card: Card) -> str:
+    """A group has no id of its own."""
+    return "" if card.members else printable(short(card.id))
+
+
+def size_of(card: Card) -> str:
+    if card.size is None:
+        return ""
+    return format_bytes(card.size) + (" in all" if card.members else "")
+
+
+def beyond_of(card: Card) -> str:
+    return f"{card.beyond:,} more beyond" if card.beyond else ""
+
+
+def picture_lines(card: Card) -> list[Line]:
+    """What a picture says of a card."""
+    kind = [card.type if card.type != card.title else "", size_of(card)]
+    more_tags = card.tags[1:] if len(card.tags) <= 3 else [f"+ {len(card.tags) - 1:,} more tags"]
+    lines = [
+        Line("title", card.title),
+        *(Line("title", tag) for tag in more_tags),
+        Line("quiet", " · ".join(clip(part, 20) for part in kind if part)),
+        *(Line("alert", alert) for alert in card.alerts),
+        *(Line("plain", note) for note in card.notes),
+        *(Line("plain", text) for text in _settings(card.params)),
+        *(Line("metric", text) for text in _settings(card.metrics)),
+        Line("quiet", short_id(card)),
+        Line("quiet", beyond_of(card)),
+    ]
+    return [Line(style, clip(text, 40)) for style, text in lines if text.strip()]
+
+
+def _settings(values: Mapping[str, object]) -> list[str]:
+    shown = list(values.items())
+    if len(shown) > _VALUES_IN_A_PICTURE + 1:
+        shown = shown[:_VALUES_IN_A_PICTURE]
+    texts = [f"{clip(name, 18)} = {clip(spell(value), 24)}" for name, value in shown]
+    return texts + [f"+ {len(values) - len(shown):,} more"] * (len(values) > len(shown))

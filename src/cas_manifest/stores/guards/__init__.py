@@ -1,0 +1,1 @@
+"""What keeps gc from deleting what a writer relies on."""

@@ -1,0 +1,5 @@
+"""A store in a folder."""
+
+from cas_manifest.support.pickles import names_once_in
+
+__getattr__ = names_once_in(__name__)

@@ -1,0 +1,117 @@
+"""Moving large objects in parts: several at once, in order, and in bounded memory.
+
+boto3's transfer manager keeps whole parts in memory, and parts grow with the object.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from cas_manifest.stores.backend import Abandoned
+from cas_manifest.stores.s3.connection import Connection
+from cas_manifest.stores.s3.errors import BOTO_ERRORS, code_of
+from cas_manifest.stores.s3.parts import Parts
+from cas_manifest.stores.s3.requests import adds_checksums
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.streams import Chunk
+
+PART_BYTES = 8 * 1024 * 1024
+MAX_PARTS = 10_000
+_PARTS_AT_ONCE = 3
+
+
+def download(read: Callable[[int, int], Iterable[Chunk]], size: int) -> Iterator[Chunk]:
+    """The `size` bytes that `read(start, length)` gives, fetched a few parts ahead."""
+    if size <= PART_BYTES:
+        yield from read(0, size + 1)  # one more, so that an object that has grown fails its hash
+        return
+    ahead: deque[Future[Iterable[Chunk]]] = deque()
+    threads = ThreadPoolExecutor(_PARTS_AT_ONCE)
+    try:
+        for start in range(0, size, PART_BYTES):
+            ahead.append(threads.submit(read, start, PART_BYTES))
+            if len(ahead) == _PARTS_AT_ONCE:
+                yield from ahead.popleft().result()
+        while ahead:
+            yield from ahead.popleft().result()
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def upload(
+    connection: Connection, target: dict[str, Any], chunks: Iterable[Chunk], size: int
+) -> None:
+    """Upload `chunks` in parts. The object appears only if they end without raising."""
+    summed = adds_checksums(connection.client)
+    checksum: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if summed else {}
+    started = connection.request("create_multipart_upload", **target, **checksum)
+    target = target | {"UploadId": started["UploadId"]}
+
+    part_size = max(PART_BYTES, -(-size // MAX_PARTS))
+    cutter = Parts(part_size, in_memory=part_size == PART_BYTES)
+
+    def send(part: tuple[int, Any]) -> Any:
+        number, body = part
+        answer = connection.request(
+            "upload_part", **target, **checksum, PartNumber=number, Body=body
+        )
+        cutter.sent(body)
+        receipt = {name: answer[name] for name in ("ETag", "ChecksumCRC32") if name in answer}
+        return {"PartNumber": number, **receipt}
+
+    try:
+        with cutter:
+            parts = map_parallel(send, enumerate(cutter.cut(chunks), start=1), _PARTS_AT_ONCE)
+        try:
+            connection.request(
+                "complete_multipart_upload", **target, MultipartUpload={"Parts": parts}
+            )
+        except BOTO_ERRORS as error:
+            # A repeated request finds no upload if the first one worked and its answer was lost.
+            if code_of(error) != "NoSuchUpload" or not _is_there(connection, target, size):
+                raise
+    except BaseException:
+        with suppress(*BOTO_ERRORS):
+            connection.request("abort_multipart_upload", **target)
+        raise
+
+
+def _is_there(connection: Connection, target: dict[str, Any], size: int) -> bool:
+    head = connection.request("head_object", Bucket=target["Bucket"], Key=target["Key"])
+    return bool(head["ContentLength"] == size)
+
+
+def _unfinished(connection: Connection, bucket: str) -> Iterator[dict[str, Any]]:
+    after: dict[str, str] = {}
+    while True:
+        page = connection.request("list_multipart_uploads", Bucket=bucket, **after)
+        yield from page.get("Uploads", ())
+        markers = ("KeyMarker", "UploadIdMarker")
+        earlier, after = after, {each: page.get(f"Next{each}", "") for each in markers}
+        if not page.get("IsTruncated") or after == earlier:
+            return
+
+
+def abort_abandoned(connection: Connection, bucket: str, prefix: str, abandoned: Abandoned) -> int:
+    """Abort the unfinished uploads under `prefix` that are `abandoned`, and count them."""
+    # MinIO takes a prefix here for a whole key, so the filtering is done on this side.
+    uploads = [
+        (each["Key"].removeprefix(prefix), each["UploadId"])
+        for each in _unfinished(connection, bucket)
+        if each["Key"].startswith(prefix)
+    ]
+    dead = abandoned([key for key, _ in uploads]) if uploads else ()
+    for key, upload_id in uploads:
+        try:
+            if key in dead:
+                connection.request(
+                    "abort_multipart_upload", Bucket=bucket, Key=prefix + key, UploadId=upload_id
+                )
+        except BOTO_ERRORS as error:
+            if code_of(error) != "NoSuchUpload":
+                raise
+    return sum(key in dead for key, _ in uploads)

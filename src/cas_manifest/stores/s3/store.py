@@ -1,0 +1,192 @@
+"""A store in a bucket."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from cas_manifest.errors import MissingObjectError, StoreError
+from cas_manifest.format.layout import Layout
+from cas_manifest.stores.base import ObjectId, Store
+from cas_manifest.stores.config import check_config
+from cas_manifest.stores.guards.writer import current_writer, is_packing
+from cas_manifest.stores.local.cache import Cache
+from cas_manifest.stores.local.ingest import ingest, ingest_file
+from cas_manifest.stores.objects import Stored, holds
+from cas_manifest.stores.s3.backend import S3Backend
+from cas_manifest.stores.s3.connection import Connection
+from cas_manifest.stores.s3.guard import S3Guard
+from cas_manifest.stores.s3.multipart import PART_BYTES
+from cas_manifest.stores.s3.options import S3Options
+from cas_manifest.support.local_paths import local_path, user_cache_folder
+from cas_manifest.support.parallel import batched, map_by_size
+from cas_manifest.support.progress import SILENT, Meter
+from cas_manifest.support.streams import FilePath, Source
+from cas_manifest.support.waiting import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+_FILES_PER_BATCH = 20_000
+
+
+@dataclass
+class S3CasInfo:
+    """Where a store lies. Its keys start with `prefix`, exactly as given, and a `/`."""
+
+    bucket: str
+    prefix: str
+
+
+class S3HashFS(Store):
+    """A store in a bucket, reached through the boto3 client `s3_conn`.
+
+    `local_path` is a folder, created if need be, for the files that `put` and `get` point to.
+    `timeout` is how many seconds a writer waits for gc. The other options are `open_store`'s.
+    """
+
+    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"_s3", "cache", "local_path"}
+
+    def __init__(
+        self,
+        local_path: FilePath,
+        s3_conn: S3Client,
+        s3_cas_info: S3CasInfo,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        encryption: str | None = None,
+        kms_key: str | None = None,
+        requester_pays: bool = False,
+    ) -> None:
+        options = S3Options(encryption=encryption, kms_key=kms_key, requester_pays=requester_pays)
+        connection = Connection(s3_conn, options)
+        backend = S3Backend(connection, s3_cas_info.bucket, f"{s3_cas_info.prefix}/")
+        self._attach(backend, Layout(), local_path, timeout)
+        self._info = s3_cas_info
+
+    @classmethod
+    def over(
+        cls, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
+    ) -> Self:
+        """A store over a ready backend. Without `cache`, it uses the user's cache folder."""
+        store = cls.__new__(cls)
+        store._attach(backend, layout, cache, timeout)
+        return store
+
+    def _attach(
+        self, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
+    ) -> None:
+        cache = cache if cache is None else local_path(cache)
+        self._s3 = backend
+        self._chosen_cache = cache if cache is None else os.path.realpath(cache)
+        self._timeout = timeout
+        folder = self._chosen_cache or user_cache_folder("objects", self.identity)
+        super().__init__(folder, backend, layout)
+        self.local_path = Path(folder if cache is None else cache)
+        self._info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
+        self.cache = Cache(self.root, layout)
+        self.guard = S3Guard(backend, timeout)
+
+    @property
+    def s3_conn(self) -> S3Client:
+        return self._s3.connection.client
+
+    @s3_conn.setter
+    def s3_conn(self, client: S3Client) -> None:
+        if hasattr(self, "_s3"):  # a subclass may set it before it calls `__init__`
+            connection = Connection(client, self._s3.connection.options)
+            self._move(S3Backend(connection, self._s3.bucket, self._s3.prefix))
+
+    @property
+    def s3_cas_info(self) -> S3CasInfo:
+        return self._info
+
+    @s3_cas_info.setter
+    def s3_cas_info(self, info: S3CasInfo) -> None:
+        if hasattr(self, "_s3"):
+            self._move(S3Backend(self._s3.connection, info.bucket, f"{info.prefix}/"))
+        self._info = info
+
+    def _move(self, backend: S3Backend) -> None:
+        self._attach(backend, self.layout, self._chosen_cache, self._timeout)
+
+    @property
+    def identity(self) -> str:
+        return f"{self._s3.connection.endpoint} {self._s3.location}"
+
+    def mark(self) -> None:
+        # Before the marker, which later writers take as proof that the server was probed.
+        if not self._marked and not check_config(self._s3, self.layout):
+            self._s3.require_conditional_writes()
+        super().mark()
+
+    def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
+        self.cache.ensure()
+        stored, _ = ingest(self.cache.folder, self.layout, source, extension, meter, replace=True)
+        # A new blob is young enough to need no pin, unless it goes up in parts: then it is dated
+        # from the start of the upload.
+        alone = current_writer(self.guard) is None and not is_packing(self.guard)
+        if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id]):
+            self._upload(stored)
+            self.objects.absences.end({stored.id})
+            return stored, False
+        return stored, not self._publish([stored])
+
+    def add_files(
+        self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
+    ) -> list[Stored]:
+        def stage(index: int) -> Stored:
+            return ingest_file(folder, self.layout, paths[index], sizes[index], replace=True)
+
+        self.cache.ensure()
+        folder = self.cache.folder
+        files: list[Stored] = []
+        with self.writing():
+            for batch in batched(range(len(paths)), _FILES_PER_BATCH):
+                staged = map_by_size(stage, batch, sizes.__getitem__, folder.workers)
+                uploaded = self._publish(staged, meter)
+                meter.add(sum(each.size for each in staged) - sum(each.size for each in uploaded))
+                files += staged
+        return files
+
+    def _publish(self, files: list[Stored], meter: Meter = SILENT) -> list[Stored]:
+        """Upload the cached files that the bucket lacks, and give those."""
+
+        def upload(stored: Stored) -> None:
+            self._upload(stored, meter)
+            writer.wrote([stored.id])  # at once, for the next may fail
+
+        with self.writing() as writer:
+            present = writer.claim({stored.id for stored in files}, every=True)
+            absent = [stored for stored in dict.fromkeys(files) if not holds(present, stored)]
+            writer.confirm()
+            map_by_size(upload, absent, lambda stored: stored.size, self._s3.workers)
+            writer.wrote(stored.id for stored in files)
+        return absent
+
+    def _upload(self, stored: Stored, meter: Meter = SILENT) -> None:
+        try:
+            self.objects.write(stored, self.cache.objects.chunks(stored))
+        except MissingObjectError:
+            raise StoreError(
+                f"The cache {self.root} was emptied during this put. Run it again."
+            ) from None
+        meter.add(stored.size)
+
+    def local_file(self, stored: Stored, *, verify: bool = True) -> str:
+        return self.cache.fetch(stored, self.objects.chunks(stored), verify=verify)
+
+    def delete(self, file: ObjectId) -> None:
+        files = self._files_of(file, every=True)
+        self.objects.delete(files)
+        self.cache.evict(files)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._carried(), self._s3, self.layout, self._chosen_cache, self._timeout
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._attach(*state[1:])
+        self._receive(state[0])

@@ -1,0 +1,134 @@
+"""The stored form of a tag: one file with its name and its whole history.
+
+Deleting a tag adds an event and keeps the file. Every change is thus one conditional write, which
+S3 servers honour more reliably than a conditional delete.
+"""
+
+import json
+import uuid
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from cas_manifest.errors import (
+    CasError,
+    FormatError,
+    InvalidInputError,
+    StoreError,
+    UnreachableError,
+)
+from cas_manifest.format.ids import is_hex
+from cas_manifest.format.layout import TAGS
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.tags.names import check_tag_name, tag_key
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.waiting import log, whoami
+
+
+class TagEvent(NamedTuple):
+    """One change of a tag. `id` is None where it was deleted."""
+
+    id: str | None
+    time: datetime
+    by: str
+    token: str
+    """Names the event in every store. After a `/` follows that of an event which it adopts."""
+
+    @classmethod
+    def new(cls, target: str | None, adopting: "TagEvent | None" = None) -> "TagEvent":
+        token = str(uuid.uuid4()) + (f"/{adopting.token}" if adopting else "")
+        return cls(target, datetime.now(UTC), whoami(), token)
+
+    @property
+    def marks(self) -> list[str]:
+        """What this event is known by, and then the events that it adopts."""
+        return self.token.split("/")
+
+    @property
+    def may_be_a_copy(self) -> bool:
+        """cas-manifest 1.0.0 gave a copied value a new event. Its tokens have no hyphens."""
+        return "-" not in self.token
+
+
+class TagFile(NamedTuple):
+    name: str
+    events: tuple[TagEvent, ...] = ()
+    version: object | None = None
+
+    @property
+    def id(self) -> str | None:
+        return self.events[-1].id if self.events else None
+
+    def encode(self) -> bytes:
+        history = [event._asdict() | {"time": event.time.isoformat()} for event in self.events]
+        return json.dumps({"name": self.name, "history": history}).encode()
+
+
+def read_tag(store: Store, name: str) -> TagFile:
+    """A tag's file, which is empty if there never was such a tag."""
+    try:
+        check_tag_name(name, store.layout)
+    except InvalidInputError:
+        return TagFile(name)
+    return _read(store, tag_key(name)) or TagFile(name)
+
+
+def survey_tags(store: Store) -> tuple[dict[str, str], dict[str, CasError]]:
+    """The id of every readable tag by its name, and the error of each other one by its key."""
+    errors: dict[str, CasError] = {}
+
+    def read(key: str) -> TagFile | None:
+        try:
+            return _read(store, key)
+        except UnreachableError:
+            raise
+        except (FormatError, StoreError) as error:
+            errors[key] = error
+            return None
+
+    backend = store.backend
+    keys = [entry.key for entry in backend.list(TAGS)]
+    keys = [key for key in keys if not key.endswith("/") and not key.startswith(f"{TAGS}.")]
+    files = map_parallel(read, keys, backend.workers)
+    return dict(sorted((file.name, file.id) for file in files if file and file.id)), errors
+
+
+def read_tags(store: Store) -> dict[str, str]:
+    """The id of every tag, by name. One unreadable tag raises: it could point at anything."""
+    tags, errors = survey_tags(store)
+    if errors:
+        raise errors[min(errors)]
+    return tags
+
+
+def readable_tags(store: Store) -> dict[str, str]:
+    """`read_tags` for work that deletes nothing: an unreadable tag is left out, with a warning."""
+    tags, errors = survey_tags(store)
+    for key in sorted(errors):
+        log.warning("One tag is left out. %s", errors[key])
+    return tags
+
+
+def _is_sound(event: TagEvent) -> bool:
+    texts = isinstance(event.by, str) and isinstance(event.token, str)
+    return texts and (event.id is None or bool(is_hex(event.id)))
+
+
+def _read(store: Store, key: str) -> TagFile | None:
+    content = store.backend.read(key)
+    if content is None:
+        return None
+    try:
+        document = json.loads(content.data)
+        events = tuple(
+            TagEvent(each["id"], datetime.fromisoformat(each["time"]), each["by"], each["token"])
+            for each in document["history"]
+        )
+        file = TagFile(document["name"], events, content.version)
+        if not events or tag_key(file.name) != key or not all(map(_is_sound, events)):
+            raise ValueError("it does not hold this tag")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise FormatError(
+            f"The tag file {key} in {store.location} is unreadable. Restore it from a backup, "
+            "or remove it and set the tag again."
+        ) from error
+    return file

@@ -1,0 +1,1 @@
+"""Threads, progress, text and local files: what knows nothing of stores."""

@@ -1,0 +1,93 @@
+"""Users' files and streams, as chunks of bytes."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import IO, Any, Protocol
+
+from cas_manifest.errors import SourceError
+from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.progress import SILENT, Meter
+
+CHUNK_BYTES = 1024 * 1024
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_FIRST_READ_BYTES = 64 * 1024  # a larger buffer costs a small file more than the read does
+
+
+class Readable(Protocol):
+    def read(self, size: int, /) -> bytes | str: ...
+
+
+Chunk = bytes | memoryview
+FilePath = str | os.PathLike[str]
+Source = FilePath | Readable | IO[Any]
+
+
+class ChunkStream:
+    """Chunks as a stream that a store can read. A read gives one chunk, whatever its size."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks: Iterator[Any] = filter(None, chunks)
+
+    def read(self, size: int, /) -> bytes:
+        return next(self._chunks, b"")
+
+
+def read_small(path: FilePath, size: int) -> bytes | None:
+    """All of a file, or None if it has grown or cannot be read, which `read_source` explains."""
+    try:
+        descriptor = os.open(path, READ_FLAGS)
+        try:
+            data = os.read(descriptor, size)
+            return None if os.read(descriptor, 1) else data
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None
+
+
+def read_source(source: Source, meter: Meter = SILENT) -> Iterator[bytes]:
+    """The bytes of a path or stream. A seekable stream is read from its start and put back."""
+    if not isinstance(source, str | bytes | os.PathLike) and not hasattr(source, "read"):
+        raise SourceError(f"Expected a path or a readable stream, not {type(source).__name__}.")
+    if isinstance(source, str | os.PathLike) and not hasattr(source, "read"):
+        source = local_path(source, error=SourceError)
+    try:
+        if hasattr(source, "read"):
+            yield from _read_stream(source, meter)
+        else:
+            with open(source, "rb", buffering=0) as file:
+                yield from _read_to_end(file, meter)
+    except (OSError, ValueError) as error:
+        name = "the stream" if hasattr(source, "read") else repr(os.fspath(source)[:4096])
+        cause = getattr(error, "strerror", None) or error
+        raise SourceError(f"Cannot read {name}: {cause}.") from error
+
+
+def _read_stream(stream: Any, meter: Meter) -> Iterator[bytes]:
+    position = None
+    with suppress(OSError, AttributeError):
+        position = stream.tell()
+    try:
+        if position != 0:
+            stream.seek(0)
+    except (OSError, AttributeError):
+        position = None
+    try:
+        yield from _read_to_end(stream, meter)
+    finally:
+        if position is not None:
+            with suppress(OSError, AttributeError):
+                stream.seek(position)
+
+
+def _read_to_end(stream: Readable, meter: Meter) -> Iterator[bytes]:
+    size = _FIRST_READ_BYTES
+    while chunk := stream.read(size):
+        data = chunk.encode() if isinstance(chunk, str) else bytes(chunk)
+        meter.add(len(data))
+        yield data
+        if len(chunk) == size:
+            size = CHUNK_BYTES
+    if chunk is None:
+        raise OSError("it is non-blocking and has not ended")

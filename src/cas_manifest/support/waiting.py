@@ -1,0 +1,48 @@
+"""Waiting for another process: say why, and give up in the end."""
+
+import getpass
+import logging
+import os
+import time
+from collections.abc import Callable
+
+from cas_manifest.errors import BusyError
+from cas_manifest.support.parallel import checkpoint
+
+DEFAULT_TIMEOUT = 600.0
+_SECONDS_BEFORE_SAYING = 1.0
+
+log = logging.getLogger("cas_manifest")
+log.addHandler(logging.NullHandler())
+
+
+def wait_until(
+    ready: Callable[[], bool], reason: Callable[[], str], timeout: float, longest_pause: float
+) -> None:
+    """Poll `ready`. `reason` completes "Waiting for ..." and ends in a full stop."""
+    if ready():
+        return
+    start, pause, said = time.monotonic(), longest_pause / 32, False
+    while True:
+        waited = time.monotonic() - start
+        if waited >= timeout:
+            raise BusyError(f"Gave up after {timeout:g} s of waiting for {reason()}")
+        if waited >= _SECONDS_BEFORE_SAYING and not said:
+            log.warning("Waiting for %s", reason())
+            said = True
+        time.sleep(min(pause, timeout - waited))
+        pause = min(pause * 2, longest_pause)
+        checkpoint()
+        if ready():
+            return
+
+
+def whoami() -> str:
+    """This user and machine, for others who wonder who did something."""
+    import platform
+
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        user = f"uid {os.getuid()}"
+    return f"{user}@{platform.node()}"

@@ -1,0 +1,25 @@
+"""What import-linter cannot see: the use of an attribute."""
+
+import ast
+from pathlib import Path
+
+import cas_manifest
+
+SOURCE = Path(cas_manifest.__file__).parent
+
+
+def users_of(*attributes):
+    return {
+        path.relative_to(SOURCE).as_posix()
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in attributes
+    }
+
+
+def test_only_stores_see_a_backend_or_a_key():
+    assert {path.partition("/")[0] for path in users_of("backend", "key")} == {"stores"}
+
+
+def test_only_the_writer_syncs_a_store():
+    assert users_of("sync") == {"stores/guards/writer.py", "support/syncing.py"}  # `os.sync`
