@@ -74,7 +74,7 @@ def test_events_travel_by_way_of_a_third_store(local, store, make_store):
     move(local, 2, None, 1, 3)
     copy_closure(local, between, "model")
     assert copy_closure(between, store, "model").replaced == {"model": id_of(b"v1")}
-    assert Tags(store).history("model") == Tags(local).history("model")
+    assert Tags(store).history("model") == Tags(local).history("model")[::4]  # those that it had
     publish(store, local, 4)
 
 
@@ -96,9 +96,28 @@ def test_a_stale_store_undoes_neither_an_advance_nor_a_forced_copy(local, store,
 
 def test_stores_that_came_to_one_value_apart_go_on_together(local, store):
     move(local, 1, 2, 1)
-    move(store, 7, 1, 8, 1)
+    move(store, 2, 1, 2, 1)
     assert not copy_closure(local, store, "model").replaced
     publish(local, store, 3)
+
+
+def test_agreeing_with_a_rollback_by_chance_gives_no_right_to_undo_it(local, store, make_store):
+    publish(local, store, 1, 2)
+    move(store, 1)
+    other = make_store()
+    publish(other, store, 1)
+    with pytest.raises(TagConflictError):
+        publish(other, store, 2)
+    move(other, 1)
+    copy_closure(other, store, "model", force=True)
+    publish(other, store, 3)
+
+
+def test_a_rollback_by_hand_is_not_taken_for_the_sources_own(local, store):
+    move(local, 2, 1, 2)
+    move(store, 2, 1)
+    with pytest.raises(TagConflictError):
+        copy_closure(local, store, "model")
 
 
 def test_a_rollback_during_the_copy_stands(local, store):
@@ -122,6 +141,7 @@ def test_a_rollback_during_the_copy_stands(local, store):
         ((1, 2, 1, 2), (1, 2, 1), True),
         ((1, 2, 3), (9, 2), True),
         ((1, 2, 3), (1, 2, 1, 2), True),
+        ((1, 2, 1), (9, 1, 2), True),
         ((1, 2), (1, 2, 1), False),
         ((1, 2, 3), (2, 1), False),
         ((1, 2), (1, 2, None), False),

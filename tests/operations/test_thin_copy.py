@@ -24,10 +24,16 @@ from cas_manifest import (
     walk,
     why,
 )
-from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, OmittedError
+from cas_manifest.errors import (
+    FormatError,
+    IntegrityError,
+    InvalidInputError,
+    MissingObjectError,
+    OmittedError,
+)
 from cas_manifest.serializers.parquet import frames
 from support.fault_proxy import DENIED
-from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in, item
+from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, id_of, ids_in, item
 from tests.support.command import casm, casm_json
 from tests.support.histories import ran
 
@@ -233,6 +239,29 @@ def test_a_thin_copy_does_not_turn_a_loss_into_an_omission(source, store, needed
         report = copy_closure(source, store, "model", without=["inputs"], executor=executor)
     assert plan.missing == report.missing == verify(store).missing == {id_of(ROWS)}
     assert id_of(ROWS) not in report.omitted and "has lost 1 blob" in caplog.text
+
+
+def test_a_corrupt_manifest_does_not_hide_the_loss_of_its_blob(source, store):
+    copy_closure(source, store, "raw")
+    store.delete(id_of(ROWS))
+    flip_a_byte(store, Tags(store)["raw"].hash_str)
+    assert copy_closure(source, store, "model", without=["inputs"]).missing == {id_of(ROWS)}
+    assert id_of(ROWS) in verify(store, repair_from=source).repaired
+
+
+@pytest.mark.parametrize("damage", [flip_a_byte, lambda store, each: store.delete(each)])
+@pytest.mark.parametrize("is_tagged", [True, False])
+def test_nothing_is_left_out_while_a_damaged_manifest_could_need_it(
+    source, store, damage, is_tagged
+):
+    backup = item(store, "backup", blob(store, ROWS))
+    Tags(store)["backup"] = backup if is_tagged else item(store, "above", backup)
+    store.delete(id_of(ROWS))
+    damage(store, backup)
+    with pytest.raises(IntegrityError, match=f"{backup}.*repair"):
+        copy_closure(source, store, "model", without=["inputs"])
+    assert not store.objects.absences.read()
+    assert id_of(ROWS) in copy_closure(source, store, "model", without="inputs", force=True).omitted
 
 
 def test_filling_in_needs_no_right_to_delete(source, watched):

@@ -73,6 +73,13 @@ def test_a_subclass_keeps_its_attributes(tmp_path, clone):
     assert other.load("x").name == "before"
 
 
+def test_an_attribute_that_cannot_be_pickled_is_left_behind_with_a_warning(tmp_path, caplog):
+    store = TeamStore(tmp_path, "vision")
+    store.on_put = lambda: None
+    twin = pickle.loads(pickle.dumps(store))
+    assert twin.team == "vision" and not hasattr(twin, "on_put") and "on_put" in caplog.text
+
+
 class TeamBucket(S3HashFS):
     __slots__ = ("team",)
 

@@ -98,6 +98,11 @@ class Index:
         )
         return sorted((key.hex(), bool(opaque)) for key, opaque in rows)
 
+    def dangling(self) -> set[str]:
+        """The targets of plain Refs that are absent or unreadable."""
+        query = "SELECT child FROM edges WHERE NOT opaque EXCEPT SELECT id FROM objects"
+        return {key.hex() for (key,) in self._database.execute(query)}
+
     def ancestors(self, targets: Iterable[str]) -> dict[str, str | None]:
         """All whose closure holds a target, nearest first, each with its next step towards it."""
         towards: dict[str, str | None] = dict.fromkeys(targets)

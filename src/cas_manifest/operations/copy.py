@@ -82,10 +82,10 @@ def copy_closure(
         cargo = find_cargo(origin, resolved, without, spool if worth_keeping else None, progress)
         if dry_run:
             cargo.compare(partial(target.objects.find, every=True))
-            return _with_tags(_plan(cargo, target, progress, dry_run=True), moves, before)
+            return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves, before)
         with target.writing(sync=True) as writer:
             cargo.compare(partial(writer.claim, every=True))
-            report = _plan(cargo, target, progress, dry_run=False)
+            report = _plan(cargo, target, force, progress, dry_run=False)
             writer.wrote(report.present)
             meter = Meter(progress, "Copying", report.bytes, "bytes")
             for files in cargo.children_first():
@@ -103,12 +103,12 @@ def copy_closure(
 
 
 def _plan(
-    cargo: Cargo, target: Store, progress: ProgressCallback | None, *, dry_run: bool
+    cargo: Cargo, target: Store, force: bool, progress: ProgressCallback | None, *, dry_run: bool
 ) -> CopyReport:
     """Settle what is left out, and unless this is a dry run put that on record."""
     absences = target.objects.absences
     unrecorded = cargo.left_out.keys() - (absences.read() if cargo.left_out else ())
-    lost = find_losses(target, cargo, unrecorded, progress) if unrecorded else set()
+    lost = find_losses(target, cargo, unrecorded, force, progress) if unrecorded else set()
     if lost:
         log.warning(
             "%s has lost %s that this copy leaves out, such as %s. That is still a loss: "

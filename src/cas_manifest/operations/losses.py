@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 
+from cas_manifest.errors import IntegrityError
 from cas_manifest.graph.closure import reachable
 from cas_manifest.graph.index import open_index
 from cas_manifest.operations.cargo import Cargo
@@ -11,7 +12,11 @@ from cas_manifest.support.progress import ProgressCallback
 
 
 def find_losses(
-    target: Store, cargo: Cargo, unrecorded: Set[str], progress: ProgressCallback | None
+    target: Store,
+    cargo: Cargo,
+    unrecorded: Set[str],
+    force: bool,
+    progress: ProgressCallback | None,
 ) -> set[str]:
     """Of absent blobs with no record, those that something in `target` already needs.
 
@@ -20,6 +25,7 @@ def find_losses(
     """
     tagged = set(survey_tags(target)[0].values())
     with open_index(target, progress) as index:
+        nodes = cargo.closure.nodes
         needed = [
             each
             for each in (*unrecorded, *cargo.lacking)
@@ -27,7 +33,19 @@ def find_losses(
             or each in index
             or any(not index.is_opaque(parent, tagged) for parent, _ in index.referrers(each))
         ]
-    lost = reachable(cargo.closure.nodes, needed) & unrecorded
+        # The index does not know what a damaged manifest refers to, but the source may.
+        parents = (each for each in cargo.present if nodes[each].children)
+        needed += [each for each in parents if not index.is_opaque(each, tagged)]
+        unknown = {each for each in tagged if each not in index} | index.dangling()
+        unknown = unknown.union(index.unreadable).difference(nodes, target.objects.absences.read())
+        for each in () if force else sorted(unknown):
+            if not tagged.isdisjoint(index.ancestors([each])):
+                raise IntegrityError(
+                    f"Object {each} is missing or corrupt in {target.location}, so what a thin copy "
+                    "leaves out cannot be told from what is lost there. Nothing was copied. Run "
+                    "`casm verify --repair-from LOCATION` there first, or use force."
+                )
+    lost = reachable(nodes, needed) & unrecorded
     if lost:  # another copy may have come by meanwhile, and it writes its manifests last
         lost -= target.objects.absences.read().keys()
         lost -= target.objects.find(lost).keys()

@@ -53,9 +53,9 @@ class Tags(MutableMapping[str, Ref]):
         return self._snapshot().values()
 
     def history(self, name: str) -> list[TagEvent]:
-        """Every change of a tag, oldest first. It outlives the tag."""
+        """Every change of a tag in this store, oldest first. It outlives the tag."""
         if events := read_tag(self._store, name).events:
-            return list(events)
+            return [event for event in events if event != event.as_hearsay()]
         raise self._unknown(name)
 
     def compare_and_set(self, name: str, expected: Name | None, target: Name | None) -> None:

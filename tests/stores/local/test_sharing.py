@@ -69,6 +69,12 @@ def test_a_group_that_is_not_the_stores_is_given_nothing(folder):
     assert modes(folder) == {"drwx------", "-rw-------"}
 
 
+def test_a_folder_that_is_open_like_tmp_makes_nothing_writable_by_others(folder):
+    folder.chmod(0o1777)
+    as_user(OWNER, lambda: use(folder, "a"), umask=0o022)
+    assert modes(folder) == {"drwxr-xr-x", "-rw-r--r--"}
+
+
 def test_a_strict_umask_still_hides_the_data_where_nobody_else_writes(folder):
     os.chown(folder, OWNER if os.geteuid() == 0 else -1, -1)
     folder.chmod(0o755)

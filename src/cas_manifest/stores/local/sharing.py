@@ -57,6 +57,8 @@ class Sharing:
         store, made = os.stat(self._root), os.fstat(descriptor)
         owners = (made.st_uid or store.st_uid, store.st_gid)
         wanted = store.st_mode
+        if wanted & stat.S_ISVTX and wanted & stat.S_IWOTH:
+            wanted &= ~0o022  # in a folder like /tmp, nobody is meant to change another's files
         if is_data and not wanted & 0o022:
             wanted &= 0o700  # nobody else writes here, so a strict umask is meant to hide the data
         owned = owners == (made.st_uid, made.st_gid)

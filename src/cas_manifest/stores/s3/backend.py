@@ -136,12 +136,12 @@ class S3Backend(Backend):
 
     def swap(self, key: str, data: bytes, version: object | None) -> bool:
         if version is None:
-            return self._put_if(key, data, IfNoneMatch="*")
+            return bool(self._put_if(key, data, IfNoneMatch="*"))
         bare = str(version).strip('"')
         if self._bare_etags:
-            return self._put_if(key, data, IfMatch=bare)
-        if self._put_if(key, data, IfMatch=version):
-            return True
+            return bool(self._put_if(key, data, IfMatch=bare))
+        if (written := self._put_if(key, data, IfMatch=version)) is not False:
+            return bool(written)
         # Ceph and Spaces refuse an ETag in quotes. Other servers might ignore one without, so
         # that is sent only to a server that has just refused a true condition.
         current = self.read(key, 1)
@@ -150,13 +150,14 @@ class S3Backend(Backend):
             return True
         return False
 
-    def _put_if(self, key: str, data: bytes, **condition: object) -> bool:
+    def _put_if(self, key: str, data: bytes, **condition: object) -> bool | None:
+        """Whether it was written. None if the server says that there is no such key."""
         with self.explaining("write", key):
             try:
                 self.connection.request("put_object", **self.at(key), **condition, Body=data)
             except BOTO_ERRORS as error:
                 if code_of(error) in ("PreconditionFailed", "NoSuchKey"):
-                    return False
+                    return None if code_of(error) == "NoSuchKey" else False
                 raise
         return True
 

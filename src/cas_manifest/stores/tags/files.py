@@ -31,7 +31,10 @@ class TagEvent(NamedTuple):
     time: datetime
     by: str
     token: str
-    """Names the event in every store. After a `/` follows that of an event which it adopts."""
+    """Names the event in every store. After a `/` follows that of an event which it adopts.
+
+    It starts with `~` in a store that only heard of the event, and never had its value.
+    """
 
     @classmethod
     def new(cls, target: str | None, adopting: "TagEvent | None" = None) -> "TagEvent":
@@ -41,7 +44,10 @@ class TagEvent(NamedTuple):
     @property
     def marks(self) -> list[str]:
         """What this event is known by, and then the events that it adopts."""
-        return self.token.split("/")
+        return self.token.removeprefix("~").split("/")
+
+    def as_hearsay(self) -> "TagEvent":
+        return self._replace(token="~" + self.token.removeprefix("~"))
 
     @property
     def may_be_a_copy(self) -> bool:

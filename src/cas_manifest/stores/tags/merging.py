@@ -13,17 +13,22 @@ History = Sequence[TagEvent]
 
 def events_to_add(ours: History, theirs: History, *, force: bool) -> list[TagEvent] | None:
     """What takes the history `ours` to the value of `theirs`. None if that undoes a decision."""
-    if not ours:
-        return list(theirs)
+    events = _unknown_events(ours, theirs, force) if ours else list(theirs)
+    return events and [*(event.as_hearsay() for event in events[:-1]), events[-1]]
+
+
+def _unknown_events(ours: History, theirs: History, force: bool) -> list[TagEvent] | None:
     known = {mark for event in ours for mark in event.marks}
-    agreed = ours[-1].id == theirs[-1].id
-    if theirs[-1].marks[0] in known:
-        if agreed:
-            return []
-    elif (position := _position(ours, theirs, known)) is not None:
+    newest, agreed = theirs[-1].marks[0], ours[-1].id == theirs[-1].id
+    if newest in ours[-1].marks:
+        return []
+    if newest not in known and (position := _position(ours, theirs, known)) is not None:
         return [event for event in theirs[position + 1 :] if event.marks[0] not in known]
-    if not (agreed or force):
+    if not force and not agreed:
         return None
+    # To adopt the source's event would let it bring back a value that was given up here.
+    if not force and (newest in known or {each.id for each in ours} - {each.id for each in theirs}):
+        return []
     earlier = [event for event in theirs[:-1] if event.marks[0] not in known]
     return [*earlier, TagEvent.new(theirs[-1].id, adopting=theirs[-1])]
 
@@ -50,6 +55,6 @@ def _position_by_value(ours: History, theirs: History) -> int | None:
     if value is None or value not in values or is_rollback:
         return None
     position = len(values) - 1 - values[::-1].index(value)
-    remaining = iter(values)
-    in_order = all(each in remaining for each in (*before, value))
+    remaining, shared = iter(values), [each for each in (*before, value) if each in values]
+    in_order = ours[-1].may_be_a_copy and all(each in remaining for each in shared)
     return position if in_order or set(values[position + 1 :]).isdisjoint(before) else None
