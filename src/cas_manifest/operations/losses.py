@@ -41,9 +41,9 @@ def find_losses(
         for each in () if force else sorted(unknown):
             if not tagged.isdisjoint(index.ancestors([each])):
                 raise IntegrityError(
-                    f"Object {each} is missing or corrupt in {target.location}, so what a thin copy "
-                    "leaves out cannot be told from what is lost there. Nothing was copied. Run "
-                    "`casm verify --repair-from LOCATION` there first, or use force."
+                    f"Object {each} is missing or corrupt in {target.location}, so what a thin "
+                    "copy leaves out cannot be told from what is lost there. Nothing was copied. "
+                    "Run `casm verify --repair-from LOCATION` there first, or use force."
                 )
     lost = reachable(nodes, needed) & unrecorded
     if lost:  # another copy may have come by meanwhile, and it writes its manifests last
