@@ -71,18 +71,21 @@ def bucket(s3_server):
 
 @pytest.fixture(scope="session")
 def make_store(request, tmp_path_factory):
-    """Makes an empty store: `local`, `s3` (by URL), `boto3` (from a client) or `plain` (hashfs)."""
+    """Makes an empty store: `local`, `s3` (by URL), `boto3` (from a client) or `plain` (hashfs).
+
+    `packed` is a packed folder, and `packed-s3` a packed store in a bucket.
+    """
     base = tmp_path_factory.mktemp("stores")
 
     def make(kind="local"):
         name = uuid.uuid4().hex[:12]
-        if kind == "local":
-            return open_store(base / name, create=True)
+        if kind in ("local", "packed"):
+            return open_store(base / name, create=True, packed=kind == "packed")
         if kind == "plain":
             return HashFS(str(base / name))
         bucket = request.getfixturevalue("bucket")
-        if kind == "s3":
-            return open_store(f"s3://{bucket}/{name}", create=True)
+        if kind in ("s3", "packed-s3"):
+            return open_store(f"s3://{bucket}/{name}", create=True, packed=kind != "s3")
         return S3HashFS(base / name, request.getfixturevalue("s3_client"), S3CasInfo(bucket, name))
 
     return make
@@ -98,13 +101,18 @@ def s3(make_store):
     return make_store("s3")
 
 
-@pytest.fixture(params=["local", "s3"])
+@pytest.fixture(params=["local", "s3", "packed", "packed-s3"])
 def store(request, make_store):
-    """A store of each backend."""
+    """A store of each backend and kind."""
     return make_store(request.param)
 
 
-@pytest.fixture(params=["local", "s3", "boto3", "plain"])
+@pytest.fixture(params=["packed", "packed-s3"])
+def packed(request, make_store):
+    return make_store(request.param)
+
+
+@pytest.fixture(params=["local", "s3", "boto3", "plain", "packed", "packed-s3"])
 def fs(request, make_store):
     """Every kind of `HashFS` that the API takes."""
     return make_store(request.param)

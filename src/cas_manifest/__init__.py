@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from cas_manifest.operations.copy import copy_closure as copy_closure
     from cas_manifest.operations.gc import GcReport as GcReport
     from cas_manifest.operations.gc import collect_garbage as collect_garbage
+    from cas_manifest.operations.pack import PackReport as PackReport
+    from cas_manifest.operations.pack import pack_store as pack_store
     from cas_manifest.operations.tag import Tags as Tags
     from cas_manifest.operations.verify import VerifyReport as VerifyReport
     from cas_manifest.operations.verify import verify as verify
@@ -58,6 +60,7 @@ _NAMES_BY_MODULE = {
     "graph.walker": ["walk"],
     "operations.copy": ["CopyReport", "copy_closure"],
     "operations.gc": ["GcReport", "collect_garbage"],
+    "operations.pack": ["PackReport", "pack_store"],
     "operations.tag": ["Tags"],
     "operations.verify": ["VerifyReport", "verify"],
     "provenance.manifests": ["Output", "Run"],

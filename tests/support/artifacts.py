@@ -8,7 +8,9 @@ import networkx as nx
 from hypothesis import strategies as st
 
 from cas_manifest import BlobRef, Ref, Registerable
+from cas_manifest.format.layout import PACKS, RECIPES
 from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.packs.files import pack_key
 
 NO_GRACE = timedelta(0)
 
@@ -38,17 +40,42 @@ def ids_in(fs):
 
 
 def overwrite(fs, object_id, data):
-    """Replace the bytes of an object's files, as a fault would."""
+    """Replace the bytes of an object's files, as a fault would. In a pack they keep their room."""
     objects = as_store(fs).objects
     for stored in objects.find([object_id], every=True)[object_id]:
-        objects.backend.write(objects.key(stored), [data], len(data))
+        key, start, end = _span(objects, stored)
+        whole = objects.backend.read(key).data
+        new = data.ljust(end - start, b"?")[: end - start] if stored.packed else data
+        rewrite(fs, key, whole[:start] + new + whole[end:])
+
+
+def rewrite(fs, key, data):
+    as_store(fs).backend.write(key, [data], len(data))
+
+
+def _span(objects, stored):
+    """Where an object lies, or the first chunk of a large packed one."""
+    if not stored.packed:
+        return objects.key(stored), 0, stored.size
+    place = objects.small_places([stored]).get(stored.id) or objects.recipes.read(stored)[0]
+    return pack_key(place.pack), place.offset, place.offset + place.stored
 
 
 def flip_a_byte(fs, object_id, at=-1):
     store = as_store(fs)
-    data = bytearray(store.backend.read(store.objects.key(store.locate(object_id))).data)
+    key, start, end = _span(store.objects, store.locate(object_id))
+    data = bytearray(store.backend.read(key).data[start:end])
     data[at] ^= 1
     overwrite(fs, object_id, bytes(data))
+
+
+def room_taken(fs, *folders):
+    """The bytes of all files that hold objects, or of those in `folders`."""
+    backend = as_store(fs).backend
+    if folders:
+        return sum(entry.size for folder in folders for entry in backend.list(folder))
+    loose = sum(entry.size for entry in backend.list("") if not entry.key.startswith(".cas/"))
+    return loose + room_taken(fs, PACKS, RECIPES)
 
 
 @st.composite

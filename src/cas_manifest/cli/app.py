@@ -19,6 +19,7 @@ from cas_manifest.cli.commands import (
     init,
     lineage,
     ls,
+    pack,
     put,
     run,
     show,
@@ -53,6 +54,7 @@ COMMANDS: list[Callable[..., None]] = [
     copy.copy,
     gc.gc,
     verify.verify,
+    pack.pack,
     cache.cache,
     unlock.unlock,
 ]

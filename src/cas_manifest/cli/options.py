@@ -53,12 +53,16 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", "-n", help="Show what would happen, and change nothing.")
 ]
+PackedOption = Annotated[
+    bool,
+    typer.Option("--packed", help="Keep data as shared, compressed chunks."),
+]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
 NameArgument = Annotated[str, name_argument("NAME", "A tag, an id or an id prefix.")]
 NamesArgument = Annotated[list[str], name_argument("NAME", "Tags, ids or id prefixes.")]
 
 
-def open_location(location: str | None, *, create: bool = False) -> "Store":
+def open_location(location: str | None, *, create: bool = False, packed: bool = False) -> "Store":
     """Open a store that the user named."""
     from cas_manifest.stores.opening import open_store
     from cas_manifest.support.waiting import DEFAULT_TIMEOUT
@@ -72,7 +76,8 @@ def open_location(location: str | None, *, create: bool = False) -> "Store":
         timeout = math.nan
     if not timeout >= 0:
         raise InvalidInputError("CASM_TIMEOUT must be a number of seconds.")
-    return open_store(location, create=create, timeout=timeout, **_s3_options(location))
+    options = _s3_options(location)
+    return open_store(location, create=create, packed=packed, timeout=timeout, **options)
 
 
 def _s3_options(location: str) -> dict[str, Any]:

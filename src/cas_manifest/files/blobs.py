@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.format.hashing import verified
 from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.stores.batches import add_blob, add_blobs
 from cas_manifest.stores.objects import Stored, Use
 from cas_manifest.stores.opening import as_store, is_foreign
 from cas_manifest.support.hashfs_types import HashFS
@@ -17,13 +18,13 @@ from cas_manifest.support.streams import Chunk, Source, read_source
 class Blobs:
     """The blobs of any `HashFS`.
 
-    With `cached`, reads go through the store's local files, so that a second one downloads nothing.
+    With `cached`, reads of a remote store go through its cache, so a second one downloads nothing.
     """
 
     def __init__(self, fs: HashFS, *, cached: bool = True) -> None:
         self.store = as_store(fs)
         self.foreign = fs if is_foreign(fs) else None
-        self._cached = cached
+        self._cached = cached and self.store.objects.remote
 
     def add(self, source: Source, extension: str = "", meter: Meter = SILENT) -> BlobRef:
         stored = self._add(source, extension, meter)
@@ -31,22 +32,25 @@ class Blobs:
 
     def add_files(self, paths: Sequence[str], sizes: Sequence[int], meter: Meter) -> list[Stored]:
         if self.foreign is None:
-            return self.store.add_files(paths, sizes, meter)
+            return add_blobs(self.store, paths, sizes, meter)
         return [self._add(path, "", meter) for path in paths]
 
     def _add(self, source: Source, extension: str, meter: Meter) -> Stored:
+        if self.foreign is None:
+            return add_blob(self.store, source, extension, meter)
         stored, _ = self.store.add(source, extension, meter)
-        if self.foreign is not None:  # its `put` may send objects on to somewhere else
-            self.foreign.put(self.store.local_file(stored), extension or None)
+        # Its `put` may send objects on to somewhere else.
+        self.foreign.put(self.store.local_file(stored), extension or None)
         return stored
 
     def read_each(self, wanted: Sequence[Stored], use: Use) -> None:
         """`Objects.read_each` for blobs of which only a manifest's word is known."""
         objects = self.store.objects
-        if self.foreign is None and not (self._cached and objects.remote):
+        if self.foreign is None and not self._cached:
             objects.read_each(wanted, lambda at, guess: use(at, self._or_found(wanted[at], guess)))
             return
         found = objects.find({each.id for each in wanted})
+        self.store.prefetch([files[0] for files in found.values()])
 
         def read(at: int) -> None:
             use(at, self._from_file(wanted[at].id, found.get(wanted[at].id, ())))
@@ -59,7 +63,7 @@ class Blobs:
             return self._from_file(object_id, ())
         if self.store.layout.digest_of(object_id) != object_id:
             self.store.locate(object_id)  # raises, and so keeps a malformed id out of any key
-        guess = Stored(object_id, "", size)
+        guess = Stored(object_id, "", size, packed=True)
         return self._or_found(guess, self.store.objects.chunks(guess))
 
     def _or_found(self, guess: Stored, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
@@ -93,7 +97,8 @@ class Blobs:
         if self.foreign is not None and (address := self.foreign.get(object_id)):
             return os.fspath(address.abspath), False
         stored = files[0] if files else self.store.locate(object_id)
-        return self.store.local_file(stored, verify=verify), verify and self.store.objects.remote
+        is_copy = stored.packed or self.store.objects.remote
+        return self.store.local_file(stored, verify=verify), verify and is_copy
 
     def _verified(self, path: str, object_id: str) -> Iterator[Chunk]:
         return verified(read_source(path), object_id, self.store.layout, self.store.location)

@@ -56,7 +56,8 @@ def write_tree(
     def write(at: int, chunks: Iterable[Chunk]) -> None:
         _create(root, files[at][0], lambda path: write_file(files[at][1], chunks, path, meter))
 
-    blobs.read_each([Stored(item.target, "", item.size or 0) for _, item in files], write)
+    wanted = [Stored(item.target, "", item.size or 0, packed=True) for _, item in files]
+    blobs.read_each(wanted, write)
     for inner, item in links:  # last, so that nothing can be written through one
         _create(root, inner, partial(os.symlink, item.target))
 

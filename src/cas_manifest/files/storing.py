@@ -1,6 +1,7 @@
 """Storing a folder tree."""
 
 import io
+from functools import partial
 
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.manifests import Levels, build_tree
@@ -45,6 +46,5 @@ def store_contents(
             blobs.foreign.put(io.BytesIO(data))
         return None
 
-    return build_tree(
-        scan.folders, store.layout, lambda paths, sizes: blobs.add_files(paths, sizes, meter), keep
-    )
+    with store.writing():
+        return build_tree(scan.folders, store.layout, partial(blobs.add_files, meter=meter), keep)

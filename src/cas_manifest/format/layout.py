@@ -11,11 +11,15 @@ from cas_manifest.errors import FormatError, InvalidInputError
 from cas_manifest.format.ids import digest_of
 
 TAGS = ".cas/tags/"
+PACKS = ".cas/packs/"
+RECIPES = ".cas/recipes/"
+INDEX = ".cas/index/"
 _MAX_EXTENSION_BYTES = 120
 
 
 class Hasher(Protocol):
     def update(self, data: bytes | memoryview, /) -> None: ...
+    def digest(self) -> bytes: ...
     def hexdigest(self) -> str: ...
 
 

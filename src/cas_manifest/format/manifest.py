@@ -70,6 +70,16 @@ def _parse(data: bytes, digest_length: int) -> Manifest | None:
     return Manifest(title, value, find_links(value, digest_length))
 
 
+def may_be_manifest(start: bytes) -> bool:
+    """Whether a reader could take an object for a manifest, given all of it or over a head."""
+    if len(start) > HEAD_BYTES:
+        return opens_like_manifest(start[:HEAD_BYTES])
+    try:
+        return parse_manifest(start) is not None
+    except LimitError:
+        return True
+
+
 def opens_like_manifest(head: bytes) -> bool:
     """Whether an object that starts with these bytes could be a manifest."""
     if not any(_starts_with(head, opening) for opening in _OPENINGS):

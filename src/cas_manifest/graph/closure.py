@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cas_manifest.format.ids import short
+from cas_manifest.format.shapes import EXTENSIONS
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
 
@@ -82,6 +83,20 @@ def reachable(nodes: Mapping[str, Node], roots: Iterable[str]) -> set[str]:
                 seen.add(child)
                 pending.append(child)
     return seen
+
+
+def built_in_blobs(nodes: Mapping[str, Node], named: Iterable[str]) -> dict[str, str]:
+    """The blobs that only built-in classes hold, with the extension that each has when loose.
+
+    Those can be packed. Any other blob, or one that is `named`, is someone's file in the store.
+    """
+    held: dict[str, str] = {}
+    others = set(named)
+    for node in nodes.values():
+        if node.type in EXTENSIONS:
+            held.update(dict.fromkeys(node.blobs, EXTENSIONS[node.type]))
+        others.update(node.refs if node.type in EXTENSIONS else node.children)
+    return {each: extension for each, extension in held.items() if each not in others}
 
 
 def parents_first(nodes: Mapping[str, Node]) -> list[list[str]]:

@@ -205,7 +205,7 @@ def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]
 def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[str, str]:
     """What changes when a file is rewritten, for the objects that were last written `before`."""
     return {
-        each: repr([stored[1:] for stored in files])
+        each: repr([stored[1:4] for stored in files])
         for each, files in store.objects.find(ids, every=True).items()
         if all(stored.modified < before for stored in files)
     }
@@ -258,6 +258,7 @@ def _apply(
                 _add(database, each, node, manifests.pop(each, None))
 
     for batch in batched(new, _IDS_PER_READ):
+        reader.listing = store.objects.known_blobs(batch)
         nodes = reader.read(batch, cautious=True)
         with database:
             add(nodes)

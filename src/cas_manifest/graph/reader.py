@@ -136,7 +136,7 @@ class Reader:
         if len(nodes) < len(ids):
             found = self._objects.find(each for each in ids if each not in nodes)
             files = [stored[0] for stored in found.values()]
-            read = map_parallel(lambda each: self._read(*each[:2], cautious), files, workers)
+            read = map_parallel(partial(self._read_file, cautious), files, workers)
             nodes |= {each.id: node for each, node in zip(files, read, strict=True) if node}
             return {each: nodes.get(each) or self.absent(each) for each in ids}
         return nodes
@@ -146,10 +146,15 @@ class Reader:
 
     def _read_likely_file(self, cautious: bool, object_id: str) -> Node | None:
         if files := self.listing.get(object_id):
-            return self._read(object_id, files[0].extension, cautious)
+            return self._read_file(cautious, files[0])
         if len(object_id) == self._layout.digest_length and is_hex(object_id):
             return self._read(object_id, "", cautious)
         return None
+
+    def _read_file(self, cautious: bool, stored: Stored) -> Node | None:
+        if stored.packed:  # which nothing that may be a manifest ever is
+            return Node("blob", None, stored.size)
+        return self._read(stored.id, stored.extension, cautious)
 
     def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
         try:

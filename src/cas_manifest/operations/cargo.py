@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.cells import holds_cells
 from cas_manifest.format.manifest import Manifest, find_links
-from cas_manifest.graph.closure import Closure, find_closure, parents_first, reachable
+from cas_manifest.graph.closure import (
+    Closure,
+    built_in_blobs,
+    find_closure,
+    parents_first,
+    reachable,
+)
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.spool import Spool
@@ -30,6 +36,18 @@ class Cargo:
     left_out: dict[str, Absence]
     present: list[str] = field(default_factory=list)
     lacking: Files = field(default_factory=dict)
+
+    def choose_forms(self, *, packed: bool) -> None:
+        """Say of each blob how it is to lie in a destination that is `packed`, or is not."""
+        closure, listing = self.closure, self.closure.reader.listing
+        if packed or closure.reader.store.packed:
+            held = built_in_blobs(closure.nodes, (root.id for root in closure.roots))
+            for each in held.keys() & listing.keys():
+                first = listing[each][0]
+                if packed and not first.packed:
+                    listing[each] = (first._replace(packed=True),)
+                elif first.packed:
+                    listing[each] = (first._replace(extension=held[each]),)
 
     def compare(self, find: Callable[[list[str]], Files]) -> None:
         """Learn from `find` what the destination has, a slice at a time to bound the memory."""

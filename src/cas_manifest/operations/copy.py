@@ -44,6 +44,8 @@ class CopyReport(Report):
     """The value that each tag had at the destination, where that was another."""
     missing: frozenset[str] = frozenset()
     """Blobs that were to be left out, but that the destination has lost. They stay missing."""
+    stored_bytes: int | None = field(default=None, compare=False)
+    """What `bytes` came to at the destination. A dry run cannot tell that of a packed store."""
 
     def table(self) -> Table:
         return ("", "objects", "size"), [
@@ -80,6 +82,7 @@ def copy_closure(
     with closing(Spool(origin.layout)) as spool:
         worth_keeping = origin.objects.remote and not dry_run and executor is None
         cargo = find_cargo(origin, resolved, without, spool if worth_keeping else None, progress)
+        cargo.choose_forms(packed=target.packed)
         if dry_run:
             cargo.compare(partial(target.objects.find, every=True))
             return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves, before)
@@ -88,18 +91,21 @@ def copy_closure(
             report = _plan(cargo, target, force, progress, dry_run=False)
             writer.wrote(report.present)
             meter = Meter(progress, "Copying", report.bytes, "bytes")
+            sent = 0
             for files in cargo.children_first():
                 writer.confirm()
                 if executor is None:
-                    write_from(origin, target, files, meter, spool.take)
+                    sent += write_from(origin, target, files, meter, spool.take)
                 else:
                     nodes = cargo.closure.nodes
-                    transfer_on(executor, origin, target, files, nodes, report.missing, meter)
+                    sent += transfer_on(
+                        executor, origin, target, files, nodes, report.missing, meter
+                    )
                     writer.wrote(stored.id for stored in files)
             spool.close()  # before the sync, which would write its temporary file to disk
             for name, move in moves.items():
                 before[name] = change_tag(target, name, move.root.id, move.decide)
-    return _with_tags(report, moves, before)
+    return _with_tags(replace(report, stored_bytes=sent), moves, before)
 
 
 def _plan(
@@ -117,10 +123,12 @@ def _plan(
         )
     if not dry_run:
         absences.add({each: cargo.left_out[each] for each in unrecorded - lost})
+    size = sum(stored.size for files in cargo.lacking.values() for stored in files)
     return CopyReport(
         copied=frozenset(cargo.lacking),
         present=frozenset(cargo.present),
-        bytes=sum(stored.size for files in cargo.lacking.values() for stored in files),
+        bytes=size,
+        stored_bytes=None if target.packed else size,
         omitted=frozenset(cargo.left_out.keys() - lost),
         missing=frozenset(lost),
         dry_run=dry_run,

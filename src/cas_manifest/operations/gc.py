@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -54,6 +54,10 @@ class GcReport(Report):
     """How many temporary files and unfinished uploads were cleared."""
     notes: tuple[str, ...] = ()
     dry_run: bool = False
+    freed: int = field(default=0, compare=False)
+    """The stored bytes that went. In a packed store they are not the objects' `bytes`."""
+    waste: int = field(default=0, compare=False)
+    """The stored bytes that nothing needs, but that lie in packs not worth rewriting yet."""
 
     def table(self) -> Table:
         total = ("to delete" if self.dry_run else "deleted", (len(self.garbage), self.bytes))
@@ -84,17 +88,18 @@ def collect_garbage(
     check_grace(grace)
     if current_writer(store.guard) and not dry_run:
         raise InvalidInputError("gc cannot run inside a write to the same store.")
+    store.refresh()  # it may have been packed since it was opened
     collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
 
     if dry_run:
         collection.survey(grace, only)
-        return collection.report(collection.mark(), dry_run=True)
+        return collection.report(collection.plan(), dry_run=True)
     with _refusing():
         collection.tags(store)  # refuse before any file is added to a folder that is no store
     with store.guard.sweep() as sweep:
         collection.survey(grace, only, drop_pins=True)
-        candidates = collection.mark()
-        doomed = [*candidates, *collection.unneeded_absences]
+        candidates = collection.plan()
+        doomed = [*candidates, *collection.unneeded_absences, *collection.stock.prepare(progress)]
         collection.spared |= sweep.exclude_writers(doomed, collection.listing)
         garbage = collection.mark(among=candidates) if doomed else {}
         collection.delete(garbage, sweep)
@@ -125,7 +130,8 @@ class _Collection:
             self._roots.pins.drop_expired()
         # Before the listing, so that a blob that is in both has been present since its record.
         self._records = self._store.objects.absences.records()
-        self.listing = self._store.objects.listing()
+        self.stock = self._store.stock()
+        self.listing = self.stock.listing
         self._recorded = {each for record in self._records for each in record.ids}
         self.unneeded_absences = self._recorded - self.listing.keys()
         self._eligible = self.listing if only is None else frozenset(only)
@@ -141,6 +147,13 @@ class _Collection:
                 "count as garbage. Tag what you need (`casm tag NAME ID`), or name it with keep."
             )
         return tags
+
+    def plan(self) -> dict[str, Node]:
+        """The candidates. The stock then knows how it would free them."""
+        candidates = self.mark()
+        with _refusing():
+            self.stock.plan(candidates, self._roots.cutoff, self._roots.pins.packs)
+        return candidates
 
     def mark(self, among: Collection[str] | None = None) -> dict[str, Node]:
         """The listed objects that no root reaches."""
@@ -184,11 +197,14 @@ class _Collection:
 
     def delete(self, garbage: dict[str, Node], sweep: Sweep) -> None:
         meter = Meter(self._progress, "Deleting", len(garbage))
+        with _refusing():
+            self.stock.settle(garbage, self._roots.pins.packs)
         for layer in _deletion_order(garbage):
             for batch in batched(layer, _IDS_PER_DELETE):
                 sweep.confirm()
                 self._store.objects.delete(file for each in batch for file in self.listing[each])
                 meter.add(len(batch))
+        self.stock.finish(sweep.confirm)
 
     def report(
         self,
@@ -198,6 +214,8 @@ class _Collection:
         leftovers: int = 0,
         notes: tuple[str, ...] = (),
     ) -> GcReport:
+        freed, staying = self.stock.freed(garbage), self.stock.staying(garbage)
+        garbage = {each: node for each, node in garbage.items() if each not in staying}
         counts: Counter[str] = Counter()
         sizes: Counter[str] = Counter()
         for each, node in garbage.items():
@@ -207,7 +225,9 @@ class _Collection:
                 sizes[label] += stored.size
         by_type = {label: TypeTotal(counts[label], size) for label, size in sizes.most_common()}
         kept = len(self.listing) - len(garbage)
-        return GcReport(frozenset(garbage), sizes.total(), by_type, kept, leftovers, notes, dry_run)
+        found = GcReport(frozenset(garbage), sizes.total(), by_type, kept, leftovers)
+        notes, waste = (*self.stock.notes, *notes), self.stock.waste
+        return replace(found, notes=notes, dry_run=dry_run, freed=freed, waste=waste)
 
 
 def _deletion_order(garbage: dict[str, Node]) -> Iterable[list[str]]:

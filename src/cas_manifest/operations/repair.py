@@ -9,7 +9,8 @@ from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.objects import Stored
+from cas_manifest.stores.batches import receiving
+from cas_manifest.stores.objects import Stored, grouped
 from cas_manifest.support.parallel import map_by_size
 from cas_manifest.support.progress import Meter, ProgressCallback
 
@@ -29,28 +30,30 @@ def restore(
     """Write sound copies of damaged objects from `donor`, and give the ids that it could.
 
     What a damaged manifest hid is restored too if it is absent, and before that manifest, as in
-    any other write. A corrupt file is replaced under its own extension.
+    any other write. A corrupt file is replaced in the form that it had.
     """
     require_same_ids(donor, store)
     reader = Reader(donor, meter=Meter(progress, "Reading"))
     roots = [Resolved(each) for each in damage.ids if each not in damage.opaque]
     nodes = reader.locate(damage.opaque) | find_closure(reader, roots).nodes
-    extensions: dict[str, set[str]] = {}
-    for stored in damage.bad_files:
-        extensions.setdefault(stored.id, set()).add(stored.extension)
+    bad = grouped(damage.bad_files, {})
 
-    def restore_one(files: tuple[Stored, ...]) -> bool:
-        meter.add(1)
-        for offered in files:
-            try:
-                for extension in extensions.get(offered.id) or {each.extension for each in files}:
-                    wanted = offered._replace(extension=extension)
-                    store.objects.write(wanted, donor.objects.chunks(offered))
-            except (IntegrityError, MissingObjectError):
-                continue
-            writer.wrote([offered.id])
-            return True
-        return False
+    def restore_layer(offers: list[tuple[Stored, ...]]) -> None:
+        def restore_one(files: tuple[Stored, ...]) -> None:
+            meter.add(1)
+            for offered in files:
+                try:
+                    for wanted in bad.get(offered.id, files):
+                        wanted = wanted._replace(size=offered.size)
+                        receiver.put(wanted, donor.objects.chunks(offered))
+                except (IntegrityError, MissingObjectError):
+                    continue
+                restored.add(offered.id)
+                return
+
+        forms = [stored for files in offers for stored in bad.get(files[0].id, files)]
+        with receiving(store, forms, mend=True) as receiver:
+            map_by_size(restore_one, offers, lambda files: files[0].size, workers)
 
     restored: set[str] = set()
     workers = max(store.objects.workers, donor.objects.workers)
@@ -58,8 +61,6 @@ def restore(
         donated = donor.objects.find(writer.absent(nodes).union(damage.ids), every=True)
         meter = Meter(progress, "Repairing", len(donated))
         for layer in reversed(parents_first(nodes)):
-            offers = [donated[each] for each in layer if each in donated]
             writer.confirm()
-            done = map_by_size(restore_one, offers, lambda files: files[0].size, workers)
-            restored.update(files[0].id for files, ok in zip(offers, done, strict=True) if ok)
+            restore_layer([donated[each] for each in layer if each in donated])
     return restored

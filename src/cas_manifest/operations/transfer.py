@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import Executor
 
 from cas_manifest.graph.reader import Node
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.batches import write_from
 from cas_manifest.stores.objects import Stored
+from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.progress import SILENT, Meter
 
 _FILES_PER_BATCH = 500
+_FILES_PER_PACKED_BATCH = 20_000  # each batch ends in a pack of its own
 _BYTES_PER_BATCH = 256 * 1024 * 1024
 
 
@@ -23,19 +25,23 @@ def transfer_on(
     nodes: Mapping[str, Node],
     lost: Set[str],
     meter: Meter,
-) -> None:
-    """Move `files` in batches. Returns once all have arrived."""
-    futures = []
+) -> int:
+    """Move `files` in batches. Returns once all have arrived, with the bytes that were written."""
+    most = _FILES_PER_PACKED_BATCH if target.packed else _FILES_PER_BATCH
+    futures, sent = [], 0
     try:
-        for batch in _batches(files):
+        for batch in batched_by_size(files, lambda stored: stored.size, most, _BYTES_PER_BATCH):
             children = {child for stored in batch for child in nodes[stored.id].children}
-            futures.append(executor.submit(_Batch(origin, target, batch, children - lost)))
-        for future in futures:
-            meter.add(future.result())
+            future = executor.submit(_Batch(origin, target, batch, children - lost))
+            futures.append((future, sum(stored.size for stored in batch)))
+        for future, size in futures:
+            sent += future.result()
+            meter.add(size)
     except BaseException:
-        for future in futures:
+        for future, _ in futures:
             future.cancel()
         raise
+    return sent
 
 
 class _Batch:
@@ -50,18 +56,4 @@ class _Batch:
         with target.writing(sync=True) as writer:
             writer.announce({*children, *(stored.id for stored in files)})
             writer.require(children)
-            write_from(origin, target, files, SILENT)
-        return sum(stored.size for stored in files)
-
-
-def _batches(files: Sequence[Stored]) -> Iterator[list[Stored]]:
-    batch: list[Stored] = []
-    size = 0
-    for stored in files:
-        batch.append(stored)
-        size += stored.size
-        if len(batch) >= _FILES_PER_BATCH or size >= _BYTES_PER_BATCH:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
+            return write_from(origin, target, files, SILENT)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cas_manifest.errors import IntegrityError, MissingObjectError, StoreError, UnreachableError
-from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.closure import Closure, find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Reader
@@ -31,6 +31,8 @@ class VerifyReport(Report):
     reasons: Mapping[str, str] = field(default_factory=dict)
     bad_tags: Mapping[str, str] = field(default_factory=dict)
     """For each tag file that cannot be read, why."""
+    hurt: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The artifacts that reach damage, by tag or else by id, each with one damaged object."""
 
     @property
     def ok(self) -> bool:
@@ -55,6 +57,7 @@ def verify(
     sound copies. The report is of the state afterwards.
     """
     store = as_store(fs)
+    store.refresh()  # it may have been packed since it was opened
     check = _Check(store, resolve_all(store, roots) if roots else None, progress)
     report = check.run()
     repaired: set[str] = set()
@@ -77,7 +80,7 @@ class _Check:
         self._store = store
         self._roots = roots
         self._progress = progress
-        self._sound: set[tuple[str, str]] = set()
+        self._sound: set[tuple[str, str, bool]] = set()
         self._bad_tags: dict[str, str] = {}
         self.bad_files: list[Stored] = []
         self.expanded: set[str] = set()
@@ -92,7 +95,7 @@ class _Check:
             stored
             for each in closure.nodes
             for stored in listing.get(each, ())
-            if stored[:2] not in self._sound
+            if (*stored[:2], stored.packed) not in self._sound
         ]
         meter = Meter(self._progress, "Hashing", sum(stored.size for stored in files), "bytes")
         self.bad_files = []
@@ -102,7 +105,7 @@ class _Check:
             try:
                 for chunk in chunks:
                     meter.add(len(chunk))
-                self._sound.add(stored[:2])
+                self._sound.add((*stored[:2], stored.packed))
             except UnreachableError:
                 raise
             except MissingObjectError:
@@ -114,13 +117,14 @@ class _Check:
         gone = set(closure.of_kind("missing"))
         # A tag is set only on what is present, so no record can excuse the absence of its target.
         gone.update(root.id for root in closure.roots if root.tag and root.id not in listing)
-        self._store.objects.read_each(files, rehash)
+        self._store.objects.read_each(files, rehash, strict=True)
         if gone and self._roots is None:
             gone = self._still_needed(closure, gone)
         omitted = frozenset(closure.of_kind("omitted")) - gone
         checked = sum(each in listing for each in closure.nodes)
         found = VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted)
-        return replace(found, reasons=reasons, bad_tags=self._bad_tags)
+        hurt = _hurt(closure, gone | reasons.keys()) if gone or reasons else {}
+        return replace(found, reasons=reasons, bad_tags=self._bad_tags, hurt=hurt)
 
     def _closure(self) -> Closure:
         meter = Meter(self._progress, "Reading")
@@ -144,3 +148,18 @@ class _Check:
             needed.update(nodes[each].children)
         needed &= gone
         return needed - self._store.objects.find(needed).keys()  # collected, then written again
+
+
+def _hurt(closure: Closure, damaged: set[str]) -> dict[str, str]:
+    """For each tag, and each root that nothing else reaches, a damaged object under it."""
+    reaches, inner = {each: each for each in damaged}, set[str]()
+    for layer in reversed(parents_first(closure.nodes)):
+        for each in layer:
+            node = closure.nodes[each]
+            inner.update(node.children)
+            below = [reaches[ref] for ref in node.refs if ref in reaches]
+            if below := below + [blob for blob in node.blobs if blob in damaged]:
+                reaches.setdefault(each, min(below))
+    inner.update(root.id for root in closure.roots if root.tag)
+    roots = (root for root in closure.roots if root.tag or root.id not in inner)
+    return {root.tag or root.id: reaches[root.id] for root in roots if root.id in reaches}

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from cas_manifest.support.text import format_bytes
 
 
 class Usage(NamedTuple):
-    """The present objects of a closure. `frees` is the bytes of those that nothing else keeps."""
+    """The present objects of a closure. `frees` is the stored bytes that would go without it."""
 
     objects: int
     bytes: int
@@ -34,16 +34,30 @@ class UsageReport(Report):
     together: Usage
     """The listed tags as one."""
     garbage: int
-    """The bytes that no tag and no work in progress reaches."""
+    """The stored bytes that gc frees because no tag and no work in progress reaches them."""
     bytes: int
     """The whole store."""
     missing: frozenset[str] = frozenset()
+    stored: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """For each tag, the room that its closure takes, which packing makes less than its bytes."""
+    stored_bytes: int = field(default=0, compare=False)
+    """The room that the whole store takes."""
+    waste: int = field(default=0, compare=False)
+    """Stored bytes that nothing needs, in packs that gc would not rewrite yet."""
 
     def table(self) -> Table:
         rows = [*self.tags.items(), *([("(together)", self.together)] * (len(self.tags) > 1))]
-        return ("tag", "objects", "size", "frees"), [
-            (name, f"{objects:,}", format_bytes(size), format_bytes(frees))
-            for name, (objects, size, frees) in rows
+        packed = self.stored_bytes not in (0, self.bytes)
+        room = {name: format_bytes(size) for name, size in self.stored.items()}
+        return ("tag", "objects", "size", *["stored"] * packed, "frees"), [
+            (
+                name,
+                f"{n:,}",
+                format_bytes(size),
+                *[room.get(name, "")] * packed,
+                format_bytes(frees),
+            )
+            for name, (n, size, frees) in rows
         ]
 
 
@@ -55,12 +69,14 @@ def du(
     That is what gc deletes once the grace period has passed. Work in progress keeps what it uses.
     """
     store = as_store(fs)
-    targets, _, pinned = Roots.of(store, timedelta(0)).read()
+    kept = Roots.of(store, timedelta(0))
+    targets, _, pinned = kept.read()
     asked: list[str] = flattened(tags)
     for name in asked:
         if not isinstance(name, str) or name not in targets:
             raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")
-    listing = store.objects.listing()
+    stock = store.stock()
+    listing = stock.listing
     reader = Reader(store, listing=dict(listing), meter=Meter(progress, "Reading"))
     roots = [Resolved(target, name) for name, target in targets.items()]
     closure = find_closure(reader, [*roots, *map(Resolved, pinned)])
@@ -79,25 +95,31 @@ def du(
 
     chosen = {name: bits[name] for name in map(str, asked or bits)}
     everyone = sum(chosen.values())
-    objects, size = [0] * len(bits), [0] * len(bits)
-    for group in counts:
+    weights = stock.weigh(keepers, kept.pins.packs)
+    objects, size, room = ([0] * len(bits) for _ in range(3))
+    for group in counts.keys() | weights.stored.keys():
         for number in _numbers(group & everyone):
             objects[number] += counts[group]
             size[number] += sizes[group]
+            room[number] += weights.stored[group]
     groups = [group for group in counts if group & everyone]
+    numbers = {name: bit.bit_length() - 1 for name, bit in chosen.items()}
     return UsageReport(
         tags={
-            name: Usage(objects[bit.bit_length() - 1], size[bit.bit_length() - 1], sizes[bit])
-            for name, bit in chosen.items()
+            name: Usage(objects[number], size[number], weights.frees([1 << number]))
+            for name, number in numbers.items()
         },
         together=Usage(
             sum(counts[group] for group in groups),
             sum(sizes[group] for group in groups),
-            sum(sizes[group] for group in groups if not group & ~everyone),
+            weights.frees(group for group in weights.stored if group and not group & ~everyone),
         ),
-        garbage=sizes[0],
+        garbage=weights.stored[0] - weights.waste,
         bytes=sizes.total(),
         missing=frozenset(each for each in closure.of_kind("missing") if keepers[each] & everyone),
+        stored={name: room[number] for name, number in numbers.items()},
+        stored_bytes=weights.stored.total(),
+        waste=weights.waste,
     )
 
 

@@ -75,6 +75,11 @@ class Backend(ABC):
         Unless `every`, one key for each stem may be all that is given.
         """
 
+    def find_in(self, folder: str, stems: Collection[str], *, every: bool) -> Iterable[Entry]:
+        """`find` for stems under `folder`, which ends in `/`. Worth overriding."""
+        wanted, entries = set(stems), self.list(folder) if stems else ()
+        return [each for each in entries if each.key[len(folder) :].partition(".")[0] in wanted]
+
     @abstractmethod
     def read(self, key: str, limit: int | None = None, start: int = 0) -> Content | None:
         """The bytes under `key`, or at most `limit` of them from `start`. None if it is absent."""

@@ -1,27 +1,40 @@
 """What every store has in common: the `HashFS` interface, over a backend."""
 
+import math
 import os
 import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
-from cas_manifest.errors import InvalidInputError, MissingObjectError
+from cas_manifest.errors import BusyError, InvalidInputError, MissingObjectError
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout, dotted
 from cas_manifest.ref import Ref
 from cas_manifest.stores.backend import Backend
-from cas_manifest.stores.config import check_config, write_config
+from cas_manifest.stores.config import (
+    PACKED,
+    PLAIN,
+    check_config,
+    detect_layout,
+    raise_format,
+    write_config,
+)
 from cas_manifest.stores.guards.guard import Guard
-from cas_manifest.stores.guards.writer import Writer, writing
+from cas_manifest.stores.guards.pins import PinReader
+from cas_manifest.stores.guards.writer import Writer, current_writer, writing
 from cas_manifest.stores.objects import Objects, Stored
+from cas_manifest.stores.stock import Stock
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.pickles import can_be_pickled
 from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import FilePath, Source
 from cas_manifest.support.waiting import log
+
+if TYPE_CHECKING:
+    from cas_manifest.stores.packs.objects import PackedObjects
 
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
 
@@ -41,7 +54,8 @@ class Store(HashFS, ABC):
         super().__init__(os.fspath(root), layout.depth, layout.width, layout.algorithm)
         self.layout = layout
         self._objects = Objects(backend, layout)
-        self._marked: bool | None = None
+        self._marked: int | None = None
+        """The format, or 0 if there is no marker. None until that has been read."""
 
     @property
     def location(self) -> str:
@@ -57,20 +71,58 @@ class Store(HashFS, ABC):
     def objects(self) -> Objects:
         """Access by id. The first use checks the format marker."""
         if self._marked is None:
-            self._marked = check_config(self._objects.backend, self.layout)
+            self.refresh()
         return self._objects
+
+    @property
+    def packed(self) -> bool:
+        """Whether the blobs of the built-in classes are kept as chunks in packs."""
+        return self.objects.packed
+
+    def refresh(self) -> bool:
+        """Read the format marker again. True if the store has become packed."""
+        return self._adopt(check_config(self._objects.backend, self.layout))
+
+    def _adopt(self, version: int) -> bool:
+        if changed := version == PACKED and not self._objects.packed:
+            from cas_manifest.stores.packs.objects import PackedObjects
+
+            self._objects = PackedObjects(self._objects.backend, self.layout, self._table_cache())
+        self._marked = version
+        return changed
+
+    def _table_cache(self) -> Backend | None:
+        return None
+
+    def stock(self, *, thorough: bool = False) -> Stock:
+        """List the store, in order to measure or free space."""
+        if not self.packed:
+            return Stock(self.objects)
+        from cas_manifest.stores.packs.stock import PackedStock
+
+        return PackedStock(cast("PackedObjects", self.objects), thorough=thorough)
 
     @property
     def backend(self) -> Backend:
         return self.objects.backend
 
-    def mark(self) -> None:
-        """Write the format marker if there is none."""
+    def mark(self, *, packed: bool = False) -> None:
+        """Write the format marker if there is none. Only an empty store is marked as packed."""
         backend = self.backend
-        if not self._marked:
+        if not self._marked and not (packed and detect_layout(backend)):
+            self._check_storage()
             with self.writing():
-                write_config(backend, self.layout)
-            self._marked = True
+                self._adopt(write_config(backend, self.layout, PACKED if packed else PLAIN))
+
+    def make_packed(self) -> None:
+        """Raise the format. What is loose stays so."""
+        self._check_storage()
+        with self.writing():
+            raise_format(self.backend, self.layout)
+        self._adopt(PACKED)
+
+    def _check_storage(self) -> None:
+        """Raise if a store could not be kept safely here."""
 
     def writing(self, *, sync: bool = False) -> AbstractContextManager[Writer]:
         """Make the block one operation: gc removes nothing that it writes or reuses.
@@ -84,21 +136,24 @@ class Store(HashFS, ABC):
 
     @abstractmethod
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
-        """Store one file or stream, and say whether it was present. `extension` has its dot."""
+        """Store one file or stream loose, and say if it was there. `extension` has its dot."""
 
     @abstractmethod
     def add_files(
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
-        """Store many files, in parallel where that pays. `sizes` only guides the scheduling."""
+        """Store many files loose, in parallel where that pays. `sizes` only guides scheduling."""
 
     @abstractmethod
     def local_file(self, stored: Stored, *, verify: bool = True) -> str:
         """The path of a readable file with these bytes, which must not be written to.
 
-        A remote backend's file is a copy. It is hashed as it is downloaded, and with `verify` when
-        it is reused. Any other is the object itself, which is not read here.
+        That of a remote or packed object is a copy. It is hashed as it is made, and with `verify`
+        when it is reused. Any other is the object itself, which is not read here.
         """
+
+    def prefetch(self, files: Sequence[Stored]) -> None:
+        """Get ready for `local_file`, where many at once cost less than each alone."""
 
     def put(self, file: Source, extension: str | None = None) -> HashAddress:
         """Store a path or a stream. Text is stored as UTF-8."""
@@ -109,8 +164,7 @@ class Store(HashFS, ABC):
         """The address of an object, whose `abspath` is a readable file. None if it is absent."""
         try:
             if stored := self._lookup(file):
-                self.local_file(stored)
-                return self._address(stored)
+                return self._address(stored)._replace(abspath=self.local_file(stored))
         except MissingObjectError:
             pass
         return None
@@ -119,6 +173,8 @@ class Store(HashFS, ABC):
         """One file of an object. If there is none, the error says whether it was left out."""
         if stored := self._lookup(file):
             return stored
+        if not self.packed and self.refresh():
+            return self.locate(file)
         text = _spelling(file)
         raise self.objects.absences.error(self.layout.digest_of(text) or repr(text))
 
@@ -145,7 +201,30 @@ class Store(HashFS, ABC):
 
     def delete(self, file: ObjectId) -> None:
         """Remove every file of an id, even if something refers to it. gc is the safe way."""
-        self.objects.delete(self._files_of(file, every=True))
+        files = self._files_of(file, every=True)
+        self.objects.delete(files)
+        if any(stored.packed for stored in files):
+            self._unpack(files[0].id)
+        self._evict(files)
+
+    def _unpack(self, object_id: str) -> None:
+        """Rewrite the packs that hold a small blob, without it."""
+        if current_writer(self.guard):
+            raise InvalidInputError("A packed blob cannot be deleted inside a write to its store.")
+        with self.guard.sweep() as sweep:
+            pins, dead = PinReader(self.objects), {object_id}
+            pins.expire(self.objects.now(), -math.inf)
+            stock = self.stock(thorough=True)
+            stock.plan(dead, math.inf, frozenset())
+            sweep.exclude_writers([object_id, *stock.prepare(None)], stock.listing)
+            pins.read()
+            stock.settle(dead, pins.packs)
+            stock.finish(sweep.confirm)
+        if stock.staying(dead):
+            raise BusyError(f"Object {object_id} was not deleted: its pack is in use or damaged.")
+
+    def _evict(self, files: Sequence[Stored]) -> None:
+        """Remove local copies of what was deleted."""
 
     def files(self) -> Iterator[str]:
         """The path or URL of every object's file, and of nothing else."""
@@ -182,7 +261,7 @@ class Store(HashFS, ABC):
         return moved
 
     def _misplaced(self, extensions: bool) -> Iterator[tuple[Stored, Stored]]:
-        for stored in self.objects.scan():
+        for stored in self.objects.loose():
             stream = self.backend.stream(self.objects.key(stored), stored.size)
             digest = Hashed(stream, self.layout).drain()
             if digest != stored.id:

@@ -13,7 +13,7 @@ from cas_manifest.format.ids import is_hex
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Backend, Entry
 
-FORMAT_VERSION = 1
+PLAIN, PACKED = 1, 2
 CONFIG = ".cas/config.json"
 _KEYS_TO_SEARCH = 20_000
 _OBJECTS_TO_CHOOSE_FROM = 100
@@ -23,47 +23,65 @@ _DEEPEST_LAYOUT = 32
 
 def read_config(backend: Backend) -> Layout | None:
     """The layout that the store declares, or None if it has no marker."""
+    return _read(backend)[0]
+
+
+def _read(backend: Backend) -> tuple[Layout | None, int, object]:
+    """The layout, the format and the marker's version."""
     content = backend.read(CONFIG)
     if content is None:
-        return None
+        return None, 0, None
     try:
         config = json.loads(content.data)
         version = config["format"]
-        if version <= FORMAT_VERSION:
-            return Layout(config["depth"], config["width"], config["algorithm"])
+        if version <= PACKED:
+            layout = Layout(config["depth"], config["width"], config["algorithm"])
+            return layout, PACKED if version == PACKED else PLAIN, content.version
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise FormatError(
-            f"{CONFIG} in {backend.location} is damaged ({error}). "
-            "Remove it, and the layout is detected from the objects."
+            f"{CONFIG} in {backend.location} is damaged ({error}). Remove it, and the layout is "
+            "detected from the objects. If the store was packed, then run `casm pack`."
         ) from error
     raise FormatError(
         f"The store at {backend.location} has format {version}, and this version of cas-manifest "
-        f"reads format {FORMAT_VERSION}. Upgrade cas-manifest."
+        f"reads formats up to {PACKED}. Upgrade cas-manifest."
     )
 
 
-def check_config(backend: Backend, layout: Layout) -> bool:
-    """Whether the store has a marker. Raises if the marker disagrees with `layout`."""
-    declared = read_config(backend)
+def check_config(backend: Backend, layout: Layout) -> int:
+    """The store's format, or 0 if it has no marker. Raises if that disagrees with `layout`."""
+    declared, version, _ = _read(backend)
     if declared is not None and not declared.agrees_with(layout):
         raise FormatError(
             f"The store at {backend.location} has {declared}, but was opened with {layout}. "
             "Open it with open_store, which reads the layout."
         )
-    return declared is not None
+    return version
 
 
-def write_config(backend: Backend, layout: Layout) -> None:
-    """Mark the store, unless someone else just has."""
-    data = json.dumps({"format": FORMAT_VERSION, **asdict(layout)}).encode()
+def write_config(backend: Backend, layout: Layout, version: int) -> int:
+    """Mark the store, unless someone else just has. Gives the format that it then has."""
+    data = _encode(layout, version)
     try:
-        if not backend.swap(CONFIG, data, None):
-            check_config(backend, layout)
+        return version if backend.swap(CONFIG, data, None) else check_config(backend, layout)
     except StoreError as error:
         if error.errno != errno.ENOLCK:
             raise
-        if not check_config(backend, layout):  # objects can be stored without locks; tags cannot
-            backend.write(CONFIG, [data], len(data))
+    if not (found := check_config(backend, layout)):
+        backend.write(CONFIG, [data], len(data))  # objects can be stored without locks; tags cannot
+    return found or version
+
+
+def raise_format(backend: Backend, layout: Layout) -> None:
+    """Mark a store as packed, whatever it was."""
+    _, version, marker = _read(backend)
+    done = version == PACKED or backend.swap(CONFIG, _encode(layout, PACKED), marker)
+    if not done and check_config(backend, layout) != PACKED:
+        raise StoreError(f"{CONFIG} in {backend.location} changed meanwhile. Try again.")
+
+
+def _encode(layout: Layout, version: int) -> bytes:
+    return json.dumps({"format": version, **asdict(layout)}).encode()
 
 
 def detect_layout(backend: Backend) -> Layout | None:

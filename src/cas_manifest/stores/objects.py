@@ -23,10 +23,12 @@ class Stored(NamedTuple):
     extension: str
     size: int
     modified: float = 0.0
+    packed: bool = False
+    """That it lies in packs. Of one that is wanted: that any form will do, and packed is best."""
 
 
 Files = dict[str, tuple[Stored, ...]]
-"""The files of each id, in order of extension."""
+"""The files of each id, in order of extension and age."""
 
 Use = Callable[[int, Iterator[Chunk]], None]
 """Is given the position of a file among those asked for, and its bytes."""
@@ -34,6 +36,8 @@ Use = Callable[[int, Iterator[Chunk]], None]
 
 class Objects:
     """Reads, writes and deletes objects. It takes no precautions against gc: `Writer` does."""
+
+    packed = False
 
     def __init__(self, backend: Backend, layout: Layout) -> None:
         self.backend = backend
@@ -59,6 +63,10 @@ class Objects:
 
     def scan(self, id_prefix: str = "") -> Iterator[Stored]:
         """Every file of every object whose id starts with `id_prefix`, and no other file."""
+        return self.loose(id_prefix)
+
+    def loose(self, id_prefix: str = "") -> Iterator[Stored]:
+        """Those that are not packed."""
         return self._parsed(self.backend.list(self.layout.key(id_prefix), self.layout.is_shard))
 
     def ids_by_shard(self) -> Iterator[tuple[str, list[str]]]:
@@ -72,31 +80,47 @@ class Objects:
 
     def listing(self) -> Files:
         """The whole store."""
-        return _grouped(self.scan(), {})
+        return grouped(self.scan(), {})
 
-    def find(self, ids: Iterable[str], *, every: bool = False) -> Files:
-        """Those of `ids` that are present. Unless `every`, perhaps with only one file each."""
-        length = self.layout.digest_length
+    def find(self, ids: Iterable[str], *, every: bool = False, loose: bool = False) -> Files:
+        """Those of `ids` that are present. Unless `every`, perhaps with only one file each.
+
+        With `loose`, a packed blob does not count.
+        """
         found: Files = {}
-        well_formed = sorted(each for each in ids if len(each) == length and is_hex(each))
-        for batch in batched(well_formed, _IDS_PER_SEARCH):
+        for batch in batched(self.well_formed(ids), _IDS_PER_SEARCH):
             stems = {self.layout.key(each): each for each in batch}
-            _grouped(_named(self.backend.find(stems, every=every), stems), found)
+            grouped(_named(self.backend.find(stems, every=every), stems), found)
         return found
+
+    def well_formed(self, ids: Iterable[str]) -> list[str]:
+        length = self.layout.digest_length
+        return sorted(each for each in ids if len(each) == length and is_hex(each))
+
+    def known_blobs(self, ids: Collection[str]) -> Files:
+        """Those of `ids` that are no manifests by the way that they lie, with no need to read."""
+        return {}
 
     def range(self, object_id: str, extension: str, start: int, length: int) -> Content | None:
         """Part of a file, unverified, with the size of the whole. None if it is absent."""
         return self.backend.read(self.layout.key(object_id, extension), length, start)
 
-    def read_each(self, files: Sequence[Stored], use: Use, workers: int = 1) -> None:
-        """Call `use` with what `chunks` gives for each file, in any order and on any thread."""
+    def read_each(
+        self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False
+    ) -> None:
+        """Call `use` with what `chunks` gives for each file, in any order and on any thread.
+
+        If `strict`, damage around the bytes counts too, though they can still be read.
+        """
 
         def read(index: int) -> None:
-            stored = files[index]
-            use(index, self.chunks(stored) if stored.size > SMALL_BYTES else self._small(stored))
+            use(index, self.loose_chunks(files[index]))
 
         workers = max(workers, self.workers)
         map_by_size(read, range(len(files)), lambda index: files[index].size, workers)
+
+    def loose_chunks(self, stored: Stored) -> Iterator[Chunk]:
+        return self._streamed(stored) if stored.size > SMALL_BYTES else self._small(stored)
 
     def _small(self, stored: Stored) -> Iterator[Chunk]:
         key, where = self.key(stored), self.backend.location
@@ -104,7 +128,7 @@ class Objects:
         if content is None:
             raise MissingObjectError(f"{where}/{key} has gone.")
         if content.size > len(content.data):  # larger than a manifest or a listing said
-            yield from self.chunks(stored._replace(size=content.size))
+            yield from self._streamed(stored._replace(size=content.size))
         elif self.layout.new_hash(content.data).hexdigest() == stored.id:
             yield content.data
         else:
@@ -112,15 +136,21 @@ class Objects:
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         """The bytes of a file, followed by an `IntegrityError` if they are not its id's."""
+        return self._streamed(stored)
+
+    def _streamed(self, stored: Stored) -> Iterator[Chunk]:
         stream = self.backend.stream(self.key(stored), stored.size)
         return verified(stream, stored.id, self.layout, self.backend.location)
 
     def write(self, stored: Stored, chunks: Iterable[Chunk]) -> None:
-        """Write a file from chunks that are known to be right, or that raise if they are not."""
+        """Write a loose file from chunks that are right, or that raise if they are not."""
         self.backend.write(self.key(stored), chunks, stored.size)
 
     def delete(self, files: Iterable[Stored]) -> None:
         self.backend.delete([self.key(stored) for stored in files])
+
+    def settle(self) -> None:
+        """Call at the end of an operation that wrote."""
 
     def tidy(self, pinned: Callable[[], Collection[str]]) -> Tidied:
         """For gc: clear what killed writes left. `pinned` gives the ids that live writers have."""
@@ -140,9 +170,10 @@ class Objects:
 
 
 def holds(files: Files, wanted: Stored) -> bool:
-    """Whether a file is present: there under its extension, and at its size."""
+    """Whether a file is present at its size: loose under its extension, unless any form will do."""
     return any(
-        stored.extension == wanted.extension and stored.size == wanted.size
+        stored.size == wanted.size
+        and (wanted.packed or (stored.extension == wanted.extension and not stored.packed))
         for stored in files.get(wanted.id, ())
     )
 
@@ -154,7 +185,7 @@ def _named(entries: Iterable[Entry], ids: dict[str, str]) -> Iterator[Stored]:
         yield Stored(ids[stem], sys.intern(dot + extension), size, modified)
 
 
-def _grouped(files: Iterable[Stored], into: Files) -> Files:
+def grouped(files: Iterable[Stored], into: Files) -> Files:
     for stored in files:
         others = into.get(stored.id)
         into[stored.id] = tuple(sorted({*others, stored})) if others else (stored,)

@@ -3,7 +3,7 @@
 import os
 import re
 
-from cas_manifest.errors import InvalidInputError, StoreNotFoundError
+from cas_manifest.errors import FormatError, InvalidInputError, StoreNotFoundError
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.config import detect_layout, read_config
@@ -23,6 +23,7 @@ def open_store(
     location: FilePath | bytes,
     *,
     create: bool = False,
+    packed: bool = False,
     cache: FilePath | None = None,
     durable: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
@@ -33,9 +34,11 @@ def open_store(
 ) -> Store:
     """Open the store in a folder or at `s3://bucket/prefix`.
 
-    A missing store is an error unless `create`. `cache` is the local folder of an S3 store, whose
-    endpoint and credentials are found as boto3 finds them. With `durable`, every `put` and `dump`
-    is synced to disk. `timeout` is how many seconds a writer waits for gc.
+    A missing store is an error unless `create`. With `packed`, a new store keeps its data as
+    compressed chunks that versions share, and an existing one must already. `cache` is the local
+    folder of an S3 store, whose endpoint and credentials are found as boto3 finds them. With
+    `durable`, every `put` and `dump` is synced to disk. `timeout` is how many seconds a writer
+    waits for gc.
 
     The other options are for S3 alone: `anonymous` sends no credentials, `encryption` (`AES256`,
     `aws:kms` or `aws:kms:dsse`) and `kms_key` ask the server to encrypt what is written, and
@@ -81,7 +84,11 @@ def open_store(
             "or open_store(..., create=True)."
         )
     if create:
-        store.mark()
+        store.mark(packed=packed)
+    if packed and not store.packed:
+        raise FormatError(
+            f"The store at {store.location} is plain, and was left so. `casm pack` converts it."
+        )
     return store
 
 
@@ -104,7 +111,11 @@ def is_foreign(fs: HashFS) -> bool:
 def cache_of(store: Store) -> Cache:
     if isinstance(cache := getattr(store, "cache", None), Cache):
         return cache
-    raise InvalidInputError(f"{store.location} is a folder, and only an S3 store has a cache.")
+    if isinstance(store, LocalStore) and store.packed:
+        return store.unpacked
+    raise InvalidInputError(
+        f"{store.location} is a plain folder, and only an S3 store or a packed one has a cache."
+    )
 
 
 def _doubt(path: str) -> str | None:

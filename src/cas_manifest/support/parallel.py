@@ -8,9 +8,11 @@ import contextvars
 import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from concurrent.futures import CancelledError
-from typing import TypeVar
+from concurrent.futures import CancelledError, Future, wait
+from functools import partial
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -98,6 +100,52 @@ def interruptibly(call: Callable[[], R]) -> R:
     return _map_on_threads(lambda _: call(), [None], 1, patient=False)[0]
 
 
+class Background(Generic[R]):
+    """Calls that run on threads while the caller goes on, `most` of them at once."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._running: deque[Future[R]] = deque()
+        self._lock = threading.Lock()
+
+    def start(self, call: Callable[[], R]) -> list[R]:
+        """Start `call`. If there was no room, this waits for the oldest and gives its result."""
+
+        def run() -> None:
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(error)
+
+        future: Future[R] = Future()
+        with self._lock:
+            checkpoint()
+            done = [self._running.popleft().result()] if len(self._running) == self._most else []
+            threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+            self._running.append(future)
+        return done
+
+    def finish(self) -> Iterator[R]:
+        """The remaining results, in order."""
+        while self._running:
+            yield self._running.popleft().result()
+
+    def abandon(self) -> None:
+        """Give the remaining calls a few seconds to end."""
+        wait(tuple(self._running), _SECONDS_TO_STOP)
+
+
+def map_ahead(function: Callable[[T], R], items: Sequence[T], most: int) -> Iterator[R]:
+    """The results of `function` in order, worked out at most `most` items before they are used."""
+    if len(items) == 1:
+        yield function(items[0])
+        return
+    background: Background[R] = Background(most)
+    for item in items:
+        yield from background.start(partial(function, item))
+    yield from background.finish()
+
+
 def map_by_size(
     function: Callable[[T], R], items: Sequence[T], size: Callable[[T], int], workers: int
 ) -> list[R]:
@@ -122,4 +170,20 @@ def batched(items: Iterable[T], size: int) -> Iterator[list[T]]:
     """Lists of up to `size` items, as `itertools.batched` gives from Python 3.12 on."""
     remaining = iter(items)
     while batch := list(itertools.islice(remaining, size)):
+        yield batch
+
+
+def batched_by_size(
+    items: Iterable[T], size: Callable[[T], int], most_items: int, most_bytes: int
+) -> Iterator[list[T]]:
+    """Lists that each end with the item at which a limit is reached."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if len(batch) >= most_items or total >= most_bytes:
+            yield batch
+            batch, total = [], 0
+    if batch:
         yield batch

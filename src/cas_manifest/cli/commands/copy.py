@@ -8,6 +8,7 @@ from cas_manifest.cli.options import (
     DryRunOption,
     JsonOption,
     NamesArgument,
+    PackedOption,
     StoreOption,
     open_location,
 )
@@ -34,6 +35,7 @@ def copy(
     create: Annotated[
         bool, typer.Option("--create", help="Create the destination store if there is none.")
     ] = False,
+    packed: PackedOption = False,
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Overrule a change to the tag there.")
     ] = False,
@@ -59,8 +61,10 @@ def copy(
         raise typer.BadParameter("--from and --to name both stores already.", param_hint="--store")
     if create and dry_run:
         raise typer.BadParameter("a dry run creates no store.", param_hint="--create")
+    if packed and not create:
+        raise typer.BadParameter("it is for a new store, with --create.", param_hint="--packed")
     source = open_location(store if from_ is None else from_)
-    destination = open_location(store if to is None else to, create=create)
+    destination = open_location(store if to is None else to, create=create, packed=packed)
     with progress_bar() as progress:
         report = copy_closure(
             source,
@@ -74,9 +78,12 @@ def copy(
     if as_json:
         say_json(report)
         return
+    size = format_bytes(report.bytes)
+    if destination.packed and report.stored_bytes is not None:
+        size += f", stored in {format_bytes(report.stored_bytes)}"
     say(
         f"{'Would copy' if dry_run else 'Copied'} {counted(len(report.copied), 'object')} "
-        f"({format_bytes(report.bytes)}) to {destination.location}; "
+        f"({size}) to {destination.location}; "
         f"{len(report.present):,} already there."
     )
     if report.omitted:

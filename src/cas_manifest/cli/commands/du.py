@@ -14,8 +14,8 @@ def du(
 ) -> None:
     """Show each tag's size, and what dropping it would free.
 
-    SIZE counts all that the tag reaches. FREES counts what nothing else keeps, which gc deletes
-    once the tag is gone and the grace period has passed.
+    SIZE counts all that the tag reaches, and STORED the room that it takes in packs. FREES is the
+    room that gc frees once the tag is gone and the grace period has passed.
 
     \b
     Example:
@@ -31,10 +31,13 @@ def du(
         say_json(report)
         return
     if report.tags:
-        say_report(report, right=["OBJECTS", "SIZE", "FREES"])
-    say(
-        f"The store holds {format_bytes(report.bytes)}, of which "
-        f"{format_bytes(report.garbage)} is under no tag and not in use."
-    )
+        say_report(report, right=["OBJECTS", "SIZE", "STORED", "FREES"])
+    size = format_bytes(report.bytes)
+    if fs.packed:
+        size += f" in {format_bytes(report.stored_bytes)} of storage"
+    unused = format_bytes(report.garbage + report.waste)
+    say(f"The store holds {size}, of which {unused} is under no tag and not in use.")
+    if report.waste:
+        say(f"{format_bytes(report.waste)} of that lies in packs that gc would not rewrite yet.")
     if report.missing:
         warn(f"Not counted: {counted(len(report.missing), 'missing object')}. See `casm verify`.")

@@ -117,6 +117,11 @@ def _describe(report: "GcReport", grace: str, *, table: bool = True) -> None:
         f"{counted(len(report.garbage), 'object')} ({format_bytes(report.bytes)}), "
         f"keeping {report.kept:,}. The grace period is {grace}."
     )
+    if report.freed != report.bytes or report.waste:
+        say(
+            f"That {'would free' if report.dry_run else 'freed'} {format_bytes(report.freed)} of "
+            f"storage. {format_bytes(report.waste)} that nothing needs stays in packs for now."
+        )
     if report.leftovers:
         say(f"Cleared {counted(report.leftovers, 'unfinished write')}.")
     for note in report.notes:

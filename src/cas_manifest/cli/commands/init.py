@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, StoreOption, open_location
+from cas_manifest.cli.options import JsonOption, PackedOption, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
 from cas_manifest.cli.repeated import note_value
 
@@ -14,25 +14,27 @@ def init(
     location: Annotated[
         str | None, typer.Argument(metavar="LOCATION", help="A folder or s3://bucket/prefix.")
     ] = None,
+    packed: PackedOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Create a store, or adopt an existing hashfs folder.
 
-    A bucket must exist already. An existing store is left as it is.
+    A bucket must exist already. An existing store is left as it is. A packed store keeps only
+    the bytes that are new; a plain one can also be read by hashfs.
 
     \b
     Example:
-      casm init ./store
+      casm init --packed ./store
       export CASM_STORE=./store
     """
-    from cas_manifest.stores.config import FORMAT_VERSION
+    from cas_manifest.stores.config import PACKED, PLAIN
 
     if location is not None:
         note_value(ctx, "--store", location)
-    fs = open_location(store if location is None else location, create=True)
+    fs = open_location(store if location is None else location, create=True, packed=packed)
     if as_json:
         layout = {"depth": fs.depth, "width": fs.width, "algorithm": fs.algorithm}
-        say_json({"location": fs.location, "format": FORMAT_VERSION, **layout})
+        say_json({"location": fs.location, "format": PACKED if fs.packed else PLAIN, **layout})
     else:
-        say(f"The store at {fs.location} is ready, with {fs.layout}.")
+        say(f"The {'packed ' * fs.packed}store at {fs.location} is ready, with {fs.layout}.")

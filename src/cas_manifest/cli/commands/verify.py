@@ -46,6 +46,8 @@ def verify(
             say(f"corrupt   {report.reasons[each]}")
         for key in sorted(report.bad_tags):
             say(f"bad tag   {report.bad_tags[key]}")
+        for name in sorted(report.hurt):
+            say(f"hurts     {name}")
         damage = f"{len(report.missing):,} missing, {len(report.corrupt):,} corrupt"
         if report.bad_tags:
             damage += f", {counted(len(report.bad_tags), 'bad tag')}"

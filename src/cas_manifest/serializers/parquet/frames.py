@@ -195,7 +195,9 @@ def _table(columns: list[Any], names: list[str], levels: list[Any], level_names:
 
 
 def _write_table(table: Any, file: Any) -> None:
-    pq.write_table(table, file, version="2.6", compression="zstd", row_group_size=1024 * 1024)
+    # Pages that end where the content says stay the same when rows before them come or go.
+    options = {"row_group_size": 1024 * 1024, "use_content_defined_chunking": True}
+    pq.write_table(table, file, version="2.6", compression="zstd", **options)
 
 
 def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:

@@ -20,6 +20,7 @@ from cas_manifest.support.local_errors import NO_ROOM
 from cas_manifest.support.parallel import batched, map_parallel
 
 PINS = ".cas/pins/"
+PACK_SUFFIX = ".pack"
 SILENCE_BEFORE_DROPPING = 24 * 3600.0
 SILENCE_BEFORE_STARTING_AGAIN = 12 * 3600.0
 REFRESH_SECONDS = 600.0
@@ -110,6 +111,9 @@ class PinReader:
         self.ids: set[str] = set()
         self.in_use: set[str] = set()
         """Those of `ids` whose pins were open."""
+        self.packs: set[str] = set()
+        """The packs that pins name, but for those whose work had ended when `expire` looked."""
+        self._ended: set[str] = set()
 
     def expire(self, now: float, cutoff: float) -> None:
         """Disregard closed pins from before `cutoff`, and open ones also silent for a day."""
@@ -117,6 +121,8 @@ class PinReader:
             limit = cutoff if _is_closed(entries) else min(cutoff, now - SILENCE_BEFORE_DROPPING)
             if max(entry.modified for entry in entries) <= limit:
                 self._expired += [entry.key for entry in entries]
+            elif _is_closed(entries):
+                self._ended.update(entry.key for entry in entries)
         self._done.update(self._expired)
 
     def drop_expired(self) -> None:
@@ -147,6 +153,9 @@ class PinReader:
                 f"The pin {key} in {self._backend.location} is damaged. "
                 "Remove it while nothing writes to the store."
             ) from error
+        packs = {each for each in ids if each.endswith(PACK_SUFFIX)}
+        self.packs.update(() if key in self._ended else packs)
+        ids = [each for each in ids if each not in packs]
         self.ids.update(ids)
         self.in_use.update(() if closed else ids)
         self._done.add(key)

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from cas_manifest.errors import CasError, UnreachableError
 from cas_manifest.stores.guards.guard import Guard, Protection
 from cas_manifest.stores.guards.pins import collected_in_silence
-from cas_manifest.stores.objects import Files, Objects
+from cas_manifest.stores.objects import Files, Objects, Stored
 
 
 class Writer:
@@ -27,18 +27,26 @@ class Writer:
         self._pid = os.getpid()
         self._ended = False
         self._followers: list[Writer] = []
+        self.lapses = 0
+        """How often its protection has had to be set up again."""
 
     def announce(self, ids: Collection[str]) -> None:
         """Protect `ids` from now on, whether or not they are present."""
         self._protection.announce(ids)
 
-    def claim(self, ids: Collection[str], *, every: bool = False) -> Files:
+    def claim(self, ids: Collection[str], *, every: bool = False, loose: bool = False) -> Files:
         """Protect `ids`, and then find those that are present."""
         self.announce(ids)
-        found = self._objects.find(ids, every=every)
+        found = self._objects.find(ids, every=every, loose=loose)
         self._protection.reuse(found)
         self._present.update(found)
         return found
+
+    def keep(self, files: Iterable[Stored]) -> None:
+        """Start the grace period afresh for files that are known to be present and protected."""
+        found = {stored.id: (stored,) for stored in files}
+        self.announce(found)
+        self._protection.reuse(dict(found))
 
     def absent(self, ids: Iterable[str], *, allow_omitted: bool = True) -> set[str]:
         """Claim `ids`, and give those that are neither present nor left out by a thin copy."""
@@ -64,10 +72,12 @@ class Writer:
     def flush(self) -> None:
         """Make all that is in the store survive a power cut, as it must before a tag names it."""
         self._end_absences()
+        self._objects.settle()
         self._sync()
 
     def _finish(self) -> None:
         self._end_absences()
+        self._objects.settle()
         if self._durable and self._unsynced:
             self._sync()
 
@@ -87,6 +97,7 @@ class Writer:
     def confirm(self) -> None:
         """Call before writing a manifest or tag: raises if a long silence cost an object."""
         if self._protection.renew():
+            self.lapses += 1
             known, self._present = self._present, set()
             if lost := known - self.claim(known).keys():
                 raise collected_in_silence(min(lost), self._objects.backend.location)
@@ -164,6 +175,7 @@ def writing(guard: Guard, objects: Objects, sync: bool, durable: bool) -> Iterat
         if writer._settled:  # what did arrive counts, though the operation failed
             with suppress(CasError):
                 writer._end_absences()
+                objects.settle()
         raise
     finally:
         _current.reset(token)

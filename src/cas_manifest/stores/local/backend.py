@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from cas_manifest.errors import MissingObjectError
-from cas_manifest.format.layout import TAGS
+from cas_manifest.format.layout import INDEX, PACKS, RECIPES, TAGS
 from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Tidied
 from cas_manifest.stores.local.file_lock import FileLock
 from cas_manifest.stores.local.sharing import Sharing
@@ -92,6 +92,9 @@ class LocalBackend(Backend):
                 if name.partition(".")[0] in wanted and (entry := self.entry(folder + name)):
                     yield entry
 
+    def find_in(self, folder: str, stems: Collection[str], *, every: bool) -> Iterator[Entry]:
+        return self.find([folder + stem for stem in stems], every=every)
+
     def entry(self, key: str) -> Entry | None:
         try:
             status = os.stat(self._base + key)
@@ -144,8 +147,11 @@ class LocalBackend(Backend):
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
         # Bookkeeping is synced at once: after a power cut, an empty pin would stop gc.
-        ours, eager = key.startswith(".cas/"), self.flushes_early and size > CHUNK_BYTES
-        self.publish(self.stage(chunks, durable=ours, eager=eager, bookkeeping=ours), key)
+        # So is a pack, because later writers rely on its chunks without reading them.
+        ours = key.startswith(".cas/") and not key.startswith((PACKS, RECIPES))
+        durable = (ours and not key.startswith(INDEX)) or key.startswith(PACKS)
+        eager = self.flushes_early and size > CHUNK_BYTES and not durable
+        self.publish(self.stage(chunks, durable=durable, eager=eager, bookkeeping=ours), key)
 
     def stage(
         self,
@@ -239,7 +245,8 @@ class LocalBackend(Backend):
             raise
 
     def _swap(self, key: str, data: bytes, version: object | None) -> bool:
-        staged = self.stage([data], durable=True, bookkeeping=True)
+        durable = not key.startswith(INDEX)  # which is a hint
+        staged = self.stage([data], durable=durable, bookkeeping=True)
         try:
             with self.open_lock(SWAP_LOCK) as lock:
                 reason = f"another update of {self.path(key)} to end."
@@ -248,7 +255,7 @@ class LocalBackend(Backend):
                 if (current and current.version) != version:
                     return False
                 self.publish(staged, key)
-            while key:  # any folder on the way may be new
+            while key and durable:  # any folder on the way may be new
                 key = key.rpartition("/")[0]
                 sync_path(self.path(key))
         except OSError as error:

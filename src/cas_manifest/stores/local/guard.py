@@ -6,7 +6,7 @@ locked too, as a gate: writers pass through it, and gc shuts it while it waits f
 
 import os
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from cas_manifest.errors import BusyError, UnsafeCollectionError
@@ -31,7 +31,9 @@ class LocalGuard(Guard):
     covers_every_id = True
     frees_itself = True
 
-    def __init__(self, folder: LocalBackend, objects: Objects, timeout: float, guest: bool):
+    def __init__(
+        self, folder: LocalBackend, objects: Callable[[], Objects], timeout: float, guest: bool
+    ):
         self.identity = folder.location
         self.folder = folder
         self.objects = objects
@@ -132,8 +134,9 @@ class _SharedLock(Protection):
         """The lock covers every id."""
 
     def reuse(self, files: Files) -> None:
-        folder, key = self._guard.folder, self._guard.objects.key
-        # Another user's file may refuse a new mtime. A closed pin says the same thing.
+        folder, key = self._guard.folder, self._guard.objects().key
+        # Another user's file may refuse a new mtime, and a packed blob has no file of its own.
+        # A closed pin says the same thing.
         untouched = [each for each, stored in files.items() if not folder.touch(key(stored[0]))]
         if untouched:
             pin = Pin(folder)
@@ -168,7 +171,9 @@ class _ExclusiveLock(Sweep):
                 lambda: self._try_lock(gate, lock), lambda: reason, guard.timeout, _LONGEST_PAUSE
             )
         return {
-            stored.id for stored in guard.objects.scan() if stored not in listing.get(stored.id, ())
+            stored.id
+            for stored in guard.objects().scan()
+            if stored not in listing.get(stored.id, ())
         }
 
     def _try_lock(self, gate: FileLock, lock: FileLock) -> bool:

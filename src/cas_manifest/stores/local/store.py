@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from cas_manifest.errors import FormatError
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.config import check_config, detect_layout, read_config
+from cas_manifest.stores.config import detect_layout, read_config
 from cas_manifest.stores.local.backend import LocalBackend
-from cas_manifest.stores.local.cache import is_cache
+from cas_manifest.stores.local.cache import Cache, is_cache
 from cas_manifest.stores.local.guard import LocalGuard
 from cas_manifest.stores.local.ingest import ingest, ingest_file
 from cas_manifest.stores.objects import Stored
 from cas_manifest.support.local_errors import explain
-from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.local_paths import local_path, user_cache_folder
 from cas_manifest.support.parallel import map_by_size
 from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import FilePath, Source
@@ -31,7 +32,7 @@ class LocalStore(Store):
     """
 
     _guest = False
-    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"_folder"}
+    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"_folder", "unpacked"}
 
     def __init__(
         self,
@@ -60,13 +61,13 @@ class LocalStore(Store):
             base.algorithm if algorithm is None else algorithm,
         )
         super().__init__(folder.location, folder, layout)
-        self._marked = check_config(folder, layout)
+        self.refresh()
         self._modes = (fmode, dmode)
         self.fmode = self.fmode if fmode is None else fmode
         self.dmode = self.dmode if dmode is None else dmode
         self.durable = durable
         self._timeout = timeout
-        self.guard = LocalGuard(folder, self._objects, timeout, self._guest)
+        self.guard = LocalGuard(folder, lambda: self._objects, timeout, self._guest)
         if not self._guest:
             try:
                 os.makedirs(folder.location, exist_ok=True)
@@ -99,7 +100,18 @@ class LocalStore(Store):
         return files
 
     def local_file(self, stored: Stored, *, verify: bool = True) -> str:
+        if stored.packed:
+            return self.unpacked.fetch(stored, self.objects.chunks(stored), verify=verify)
         return self._folder.path(self._objects.key(stored))
+
+    @cached_property
+    def unpacked(self) -> Cache:
+        """Where packed blobs are written out for those who need a file."""
+        return Cache(user_cache_folder("objects", self.identity), self.layout)
+
+    def _evict(self, files: Sequence[Stored]) -> None:
+        if packed := [stored for stored in files if stored.packed]:
+            self.unpacked.evict(packed)
 
     def _mark_own(self) -> None:
         if not (self._marked or self._guest):

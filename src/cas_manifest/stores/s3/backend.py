@@ -84,6 +84,14 @@ class S3Backend(Backend):
     def find(self, stems: Collection[str], *, every: bool) -> Iterable[Entry]:
         return search.find(stems, self.scan, self.workers)
 
+    def find_in(self, folder: str, stems: Collection[str], *, every: bool) -> Iterable[Entry]:
+        def scan(prefix: str, after: str) -> Iterator[Entry]:
+            entries = self.scan(folder + prefix, after and folder + after)
+            return (each._replace(key=each.key[len(folder) :]) for each in entries)
+
+        found = search.find(stems, scan, self.workers)
+        return [each._replace(key=folder + each.key) for each in found]
+
     def read(self, key: str, limit: int | None = None, start: int = 0) -> Content | None:
         request = self.at(key)
         if limit is not None:
@@ -116,7 +124,8 @@ class S3Backend(Backend):
         return multipart.download(part, size)
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
-        if size <= multipart.PART_BYTES:
+        # gc clears abandoned parts only of objects, whose pins tell whether the writer lives.
+        if size <= multipart.PART_BYTES or key.startswith(".cas/"):
             self.put(key, b"".join(chunks))
         else:
             with self.explaining("write", key):

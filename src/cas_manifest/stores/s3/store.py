@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from cas_manifest.errors import MissingObjectError, StoreError
 from cas_manifest.format.layout import Layout
-from cas_manifest.stores.base import ObjectId, Store
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.config import check_config
 from cas_manifest.stores.guards.writer import current_writer, is_packing
+from cas_manifest.stores.local.backend import LocalBackend
 from cas_manifest.stores.local.cache import Cache
 from cas_manifest.stores.local.ingest import ingest, ingest_file
 from cas_manifest.stores.objects import Stored, holds
@@ -24,7 +25,7 @@ from cas_manifest.stores.s3.options import S3Options
 from cas_manifest.support.local_paths import local_path, user_cache_folder
 from cas_manifest.support.parallel import batched, map_by_size
 from cas_manifest.support.progress import SILENT, Meter
-from cas_manifest.support.streams import FilePath, Source
+from cas_manifest.support.streams import Chunk, FilePath, Source
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -117,11 +118,13 @@ class S3HashFS(Store):
     def identity(self) -> str:
         return f"{self._s3.connection.endpoint} {self._s3.location}"
 
-    def mark(self) -> None:
+    def _check_storage(self) -> None:
         # Before the marker, which later writers take as proof that the server was probed.
-        if not self._marked and not check_config(self._s3, self.layout):
+        if not check_config(self._s3, self.layout):
             self._s3.require_conditional_writes()
-        super().mark()
+
+    def _table_cache(self) -> LocalBackend:
+        return LocalBackend(user_cache_folder("tables", self.identity))
 
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
         self.cache.ensure()
@@ -129,7 +132,7 @@ class S3HashFS(Store):
         # A new blob is young enough to need no pin, unless it goes up in parts: then it is dated
         # from the start of the upload.
         alone = current_writer(self.guard) is None and not is_packing(self.guard)
-        if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id]):
+        if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id], loose=True):
             self._upload(stored)
             self.objects.absences.end({stored.id})
             return stored, False
@@ -160,7 +163,7 @@ class S3HashFS(Store):
             writer.wrote([stored.id])  # at once, for the next may fail
 
         with self.writing() as writer:
-            present = writer.claim({stored.id for stored in files}, every=True)
+            present = writer.claim({stored.id for stored in files}, every=True, loose=True)
             absent = [stored for stored in dict.fromkeys(files) if not holds(present, stored)]
             writer.confirm()
             map_by_size(upload, absent, lambda stored: stored.size, self._s3.workers)
@@ -179,9 +182,16 @@ class S3HashFS(Store):
     def local_file(self, stored: Stored, *, verify: bool = True) -> str:
         return self.cache.fetch(stored, self.objects.chunks(stored), verify=verify)
 
-    def delete(self, file: ObjectId) -> None:
-        files = self._files_of(file, every=True)
-        self.objects.delete(files)
+    def prefetch(self, files: Sequence[Stored]) -> None:
+        def keep(at: int, chunks: Iterable[Chunk]) -> None:
+            self.cache.objects.write(lacking[at], chunks)
+
+        cached = self.cache.objects.find({each.id for each in files if each.packed})
+        lacking = [each for each in files if each.packed and each.id not in cached]
+        self.cache.ensure()
+        self.objects.read_each(lacking, keep)
+
+    def _evict(self, files: Sequence[Stored]) -> None:
         self.cache.evict(files)
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -1,0 +1,134 @@
+"""Converting a plain store to a packed one, in place."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
+from cas_manifest.graph.closure import built_in_blobs
+from cas_manifest.graph.lookalikes import survey
+from cas_manifest.graph.reader import Reader
+from cas_manifest.graph.roots import Roots
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.batches import receiving
+from cas_manifest.stores.guards.writer import current_writer
+from cas_manifest.stores.objects import Files, Stored
+from cas_manifest.stores.opening import as_store
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.parallel import batched_by_size
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.streams import Chunk
+from cas_manifest.support.text import format_bytes
+
+# A round needs room for its blobs twice, and ends with a look at the whole store.
+_FILES_PER_ROUND = 50_000
+_LEAST_BYTES_PER_ROUND = 1024**3
+_MOST_BYTES_PER_ROUND = 16 * 1024**3
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class PackReport(Report):
+    """What `pack_store` moved into packs, or in a dry run would try to."""
+
+    blobs: int
+    bytes: int
+    stored_bytes: int | None = None
+    """What was written for them. A dry run cannot tell."""
+    corrupt: frozenset[str] = frozenset()
+    """Blobs that were left as they are, because they do not hash to their ids."""
+    dry_run: bool = False
+
+    def table(self) -> Table:
+        row = ("to pack" if self.dry_run else "packed", self.blobs, format_bytes(self.bytes))
+        return ("", "blobs", "size"), [row]
+
+
+def pack_store(
+    fs: HashFS, *, dry_run: bool = False, progress: ProgressCallback | None = None
+) -> PackReport:
+    """Make a store packed, and move the blobs of the built-in classes into packs.
+
+    A loose blob is deleted only once its packed form has been synced and read back. It can be
+    stopped at any point and run again.
+    """
+    store = as_store(fs)
+    if current_writer(store.guard):
+        raise InvalidInputError("A store cannot be packed inside a write to it.")
+    store.refresh()
+    loose = _movable(store, progress)
+    total = sum(files[0].size for files in loose.values())
+    if dry_run:
+        return PackReport(len(loose), total, dry_run=True)
+    store.make_packed()
+    meter = Meter(progress, "Packing", total, "bytes")
+    most = min(max(_LEAST_BYTES_PER_ROUND, total // _ROUNDS), _MOST_BYTES_PER_ROUND)
+    moved: list[Stored] = []
+    corrupt: set[str] = set()
+    written = 0
+    firsts = (files[0] for files in loose.values())
+    for batch in batched_by_size(firsts, lambda stored: stored.size, _FILES_PER_ROUND, most):
+        written += _write_packed(store, batch, meter, corrupt)
+        moved += _delete_loose(store, {each.id: loose[each.id] for each in batch})
+    size = sum(stored.size for stored in moved)
+    return PackReport(len(moved), size, written, frozenset(corrupt))
+
+
+def _named(store: Store) -> set[str]:
+    tags, in_use, _ = Roots.of(store, timedelta(0)).read()
+    return {*tags.values(), *in_use}
+
+
+def _movable(store: Store, progress: ProgressCallback | None) -> Files:
+    """The loose files of each blob that can be packed, in the order of their manifests."""
+    listing = store.objects.listing()
+    meter = Meter(progress, "Reading", len(listing))
+    reader = Reader(store, listing=dict(listing), remember=True, meter=meter)
+    nodes, _ = survey(reader, list(listing))
+    loose = {
+        each: tuple(stored for stored in listing[each] if not stored.packed)
+        for each in built_in_blobs(nodes, _named(store))
+        if each in nodes and nodes[each].kind != "manifest"
+    }
+    return {each: files for each, files in loose.items() if files}
+
+
+def _write_packed(store: Store, files: Sequence[Stored], meter: Meter, corrupt: set[str]) -> int:
+    def write(at: int, chunks: Iterator[Chunk]) -> None:
+        try:
+            assert receiver.packer is not None
+            receiver.packer.add(chunks, lambda chunks: None)
+        except IntegrityError:
+            corrupt.add(files[at].id)
+        except MissingObjectError:
+            pass  # collected meanwhile
+        meter.add(files[at].size)
+
+    wanted = [stored._replace(packed=True) for stored in files]
+    with store.writing(sync=True), receiving(store, wanted, mend=True) as receiver:
+        store.objects.read_each(files, write)
+    return receiver.stored_bytes
+
+
+def _delete_loose(store: Store, loose: Files) -> list[Stored]:
+    """As the store's one collector, so that no gc takes the packed form meanwhile."""
+
+    def check(at: int, chunks: Iterator[Chunk]) -> None:
+        try:
+            for _ in chunks:
+                pass
+        except (IntegrityError, MissingObjectError):
+            return
+        sound.append(packed[at])
+
+    objects, sound = store.objects, list[Stored]()
+    with store.guard.sweep() as sweep:
+        packed = [files[0] for files in objects.known_blobs(loose).values()]
+        objects.read_each(packed, check, strict=True)
+        sweep.exclude_writers([stored.id for stored in sound], {})
+        named = _named(store)
+        moved = [stored for stored in sound if stored.id not in named]
+        sweep.confirm()
+        objects.delete(file for stored in moved for file in loose[stored.id])
+    return moved

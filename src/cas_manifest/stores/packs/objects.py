@@ -1,0 +1,194 @@
+"""The objects of a packed store: loose files as in any store, small blobs in packs, and recipes."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from cas_manifest.errors import CasError, MissingObjectError, StoreError
+from cas_manifest.format.hashing import verified
+from cas_manifest.format.layout import Layout
+from cas_manifest.stores.backend import Backend, Entry
+from cas_manifest.stores.objects import Files, Objects, Stored, Use, grouped
+from cas_manifest.stores.packs.files import Packs, Recipes, damaged
+from cas_manifest.stores.packs.index import ChunkIndex
+from cas_manifest.stores.packs.reading import ChunkReader, Read, in_pack_order, windows
+from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
+from cas_manifest.support.parallel import batched, map_ahead, map_by_size, map_parallel
+from cas_manifest.support.streams import Chunk
+
+_BLOBS_AT_ONCE = 50_000
+_WINDOWS_AHEAD = 4
+
+
+def has_recipe(stored: Stored) -> bool:
+    return stored.packed and stored.size > MAX_CHUNK_BYTES
+
+
+def small_blobs(places: Iterable[Place], packs: Mapping[bytes, Entry]) -> Collection[Stored]:
+    """The blobs among `places` that `packs` hold. Each is as young as its youngest pack."""
+    blobs: dict[bytes, Stored] = {}
+    for key, pack, offset, stored, size, _ in places:
+        entry = packs.get(pack)
+        if entry and entry.size > offset + stored and key.endswith(BLOB):
+            blob = Stored(key[:-1].hex(), "", size, entry.modified, True)
+            blobs[key] = max(blob, blobs.get(key, blob))
+    return blobs.values()
+
+
+class PackedObjects(Objects):
+    """`table_cache` keeps the index of a remote store."""
+
+    packed = True
+
+    def __init__(self, backend: Backend, layout: Layout, table_cache: Backend | None) -> None:
+        super().__init__(backend, layout)
+        self.packs = Packs(backend, layout)
+        self.recipes = Recipes(backend, layout)
+        self.index = ChunkIndex(self.packs, table_cache)
+
+    def reader(self, *, strict: bool = False) -> ChunkReader:
+        return ChunkReader(self.packs, self.index, strict=strict)
+
+    def scan(self, id_prefix: str = "") -> Iterator[Stored]:
+        # Loose files first: `casm pack` deletes one only when its packed form is there.
+        yield from self.loose(id_prefix)
+        yield from self._scan_packed(id_prefix)
+
+    def _scan_packed(self, id_prefix: str) -> Iterator[Stored]:
+        yield from (stored for stored, _ in self.recipes.scan(id_prefix))
+        packs, _ = self.index.discover()
+        places = self.index.scan(bytes.fromhex(id_prefix[: len(id_prefix) // 2 * 2]))
+        yield from (each for each in small_blobs(places, packs) if each.id.startswith(id_prefix))
+
+    def ids_by_shard(self) -> Iterator[tuple[str, list[str]]]:
+        shards = defaultdict(list, super().ids_by_shard())
+        for stored in self._scan_packed(""):
+            shard = self.layout.shard_of(stored.id)
+            shards[shard].append(stored.id[len(shard) :])
+        return ((shard, sorted(names)) for shard, names in shards.items())
+
+    def find(self, ids: Iterable[str], *, every: bool = False, loose: bool = False) -> Files:
+        found: Files = {}
+        for batch in batched(self.well_formed(ids), _BLOBS_AT_ONCE):
+            found |= super().find(batch, every=every)
+            if not loose:
+                grouped(self._indexed(each for each in batch if every or each not in found), found)
+                wanted = (each for each in batch if _may_have_recipe(found.get(each), every))
+                grouped(self.recipes.find(wanted), found)
+                if lacking := [each for each in batch if each not in found]:
+                    self.index.discover()
+                    grouped(self._indexed(lacking), found)
+        return found
+
+    def known_blobs(self, ids: Collection[str]) -> Files:
+        found = grouped(self._indexed(ids), {})
+        return grouped(self.recipes.find(each for each in ids if each not in found), found)
+
+    def _indexed(self, ids: Iterable[str]) -> Collection[Stored]:
+        known = self.index.lookup(list(map(blob_key, ids))).values()
+        places = [place for group in known for place in group]
+        return small_blobs(places, self.packs.existing({place.pack for place in places}))
+
+    def small_places(self, files: Iterable[Stored]) -> dict[str, Place]:
+        """By id, where the index has seen those of `files` that are small and packed."""
+        keys = [blob_key(each.id) for each in files if each.packed and not has_recipe(each)]
+        return {key[:-1].hex(): places[-1] for key, places in self.index.lookup(keys).items()}
+
+    def read_each(
+        self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False
+    ) -> None:
+        reader, others = self.reader(strict=strict), list[int]()
+        for batch in batched(range(len(files)), _BLOBS_AT_ONCE):
+            places = self.small_places(files[at] for at in batch)
+            users: defaultdict[Place, list[int]] = defaultdict(list)
+            for at in batch:
+                place = places.get(files[at].id) if files[at].packed else None
+                (users[place] if place else others).append(at)
+            self._read_small(reader, users, use, workers, others)
+
+        def read(at: int) -> None:
+            use(at, self._chunks(files[at], reader))
+
+        map_by_size(read, others, lambda at: files[at].size, max(workers, self.workers))
+
+    def _read_small(
+        self,
+        reader: ChunkReader,
+        users: dict[Place, list[int]],
+        use: Use,
+        workers: int,
+        failed: list[int],
+    ) -> None:
+        runs = windows(in_pack_order(users))
+        for run, found in zip(runs, map_ahead(reader.read, runs, _WINDOWS_AHEAD), strict=True):
+            ready: list[tuple[int, Read]] = []
+            for place in run:
+                if read := found.get(place.key):
+                    ready += [(at, read) for at in users[place]]
+                else:
+                    failed += users[place]
+            map_parallel(lambda each: use(each[0], iter([each[1].data])), ready, workers)
+
+    def chunks(self, stored: Stored) -> Iterator[Chunk]:
+        return self._chunks(stored, self.reader())
+
+    def _chunks(self, stored: Stored, reader: ChunkReader) -> Iterator[Chunk]:
+        """A blob that is not in the form asked for is read in the one that it has."""
+        chunks = self._as_given(stored, reader)
+        try:
+            first = next(chunks, b"")
+        except MissingObjectError:
+            files = self.find([stored.id]).get(stored.id)
+            if not files or (reader.strict and stored.packed and not files[0].packed):
+                raise
+            first, chunks = b"", self._as_given(files[0], reader)
+        yield first
+        yield from chunks
+
+    def _as_given(self, stored: Stored, reader: ChunkReader) -> Iterator[Chunk]:
+        if not stored.packed:
+            yield from self.loose_chunks(stored)
+        elif has_recipe(stored):
+            if (places := self.recipes.read(stored)) is None:
+                raise self._gone(stored)
+            joined = self._joined(stored, places, reader)
+            yield from verified(joined, stored.id, self.layout, self.backend.location)
+        elif place := self.small_places([stored]).get(stored.id):
+            yield from self._joined(stored, [place], reader)
+        else:
+            raise self._gone(stored)
+
+    def _joined(self, stored: Stored, places: list[Place], reader: ChunkReader) -> Iterator[bytes]:
+        def join(run: list[Place]) -> bytes:
+            found = reader.read(run)
+            for place in run:
+                if place.key not in found:
+                    raise self.loss(stored, place, reader)
+            return b"".join([found[place.key].data for place in run])
+
+        return map_ahead(join, windows(places), _WINDOWS_AHEAD)
+
+    def loss(self, stored: Stored, place: Place, reader: ChunkReader) -> CasError:
+        """The error for a blob one of whose chunks `reader` could not find."""
+        fault = reader.faults.get(place.key)
+        if isinstance(fault, StoreError):
+            return fault
+        if not fault and not any(self.recipes.find([stored.id])):
+            return self._gone(stored)
+        return damaged(stored.id, self.backend.location, fault or "a pack with part of it is gone")
+
+    def _gone(self, stored: Stored) -> MissingObjectError:
+        return MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
+
+    def delete(self, files: Iterable[Stored]) -> None:
+        """A small packed blob stays. It goes when `PackedStock` rewrites its pack."""
+        loose, packed = itertools.tee(files)
+        keys = [self.key(stored) for stored in loose if not stored.packed]
+        self.backend.delete(keys + [self.recipes.key(each) for each in packed if has_recipe(each)])
+
+    def settle(self) -> None:
+        self.index.publish()
+
+
+def _may_have_recipe(files: tuple[Stored, ...] | None, every: bool) -> bool:
+    return not files or (every and not any(stored.packed for stored in files))

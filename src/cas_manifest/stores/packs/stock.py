@@ -1,0 +1,214 @@
+"""Freeing space in packs: the needed chunks of a wasteful pack are copied out, and then it goes.
+
+A chunk is needed if it is a live small blob, or if a recipe that stays lists it.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from contextlib import suppress
+
+from cas_manifest.errors import StoreError
+from cas_manifest.stores.objects import Stored, grouped
+from cas_manifest.stores.packs.files import pack_key, pin_name
+from cas_manifest.stores.packs.filling import PackFiller
+from cas_manifest.stores.packs.objects import PackedObjects, has_recipe, small_blobs
+from cas_manifest.stores.packs.reading import in_pack_order, windows
+from cas_manifest.stores.packs.table import BLOB, Place, blob_key
+from cas_manifest.stores.stock import Stock, Weights
+from cas_manifest.support.local_errors import NO_ROOM
+from cas_manifest.support.parallel import batched, map_ahead, map_parallel
+from cas_manifest.support.progress import Meter, ProgressCallback
+
+_TOLERATED_WASTE = 0.1
+_SMALL_PACK_BYTES = 1024 * 1024
+_SMALL_PACKS_TO_MERGE = 8
+_AT_ONCE = 1000
+_WINDOWS_AHEAD = 4
+
+
+class PackedStock(Stock):
+    """With `thorough`, a pack that holds a dead blob is rewritten however little that frees."""
+
+    def __init__(self, objects: PackedObjects, *, thorough: bool = False) -> None:
+        self._objects = objects
+        self._thorough = thorough
+        self._packs, unknown = objects.index.discover()
+        self._rows: defaultdict[bytes, list[Place]] = defaultdict(list)
+        self._home: dict[bytes, Place] = {}
+        """The one copy of each chunk that counts: the newest, as that of a repair would be."""
+        known = self._packs.keys() - unknown
+        places = [place for place in objects.index.scan() if place.pack in known]
+        for place in sorted(places, key=lambda each: (self._packs[each.pack].modified, each.pack)):
+            self._rows[place.pack].append(place)
+            self._home[place.key] = place
+        self._recipe_bytes = dict(objects.recipes.scan())
+        files = [*small_blobs(places, self._packs), *self._recipe_bytes, *objects.loose()]
+        self.listing = grouped(files, {})
+        self.notes = [
+            f"{pack_key(pack)} is damaged, and was kept. Once `casm verify` finds all sound, "
+            "nothing needs it and it can be removed."
+            for pack in sorted(unknown)
+        ]
+        self._needed: set[bytes] = set()
+        self._read: set[Stored] = set()
+        self._wasted: Counter[bytes] = Counter()
+        self._doomed: set[bytes] = set()
+        self._secured: set[bytes] = set()
+        """The chunks that were seen to be sound in a pack that stays."""
+        self._filler: PackFiller | None = None
+
+    def weigh(self, keepers: Mapping[str, int], pinned: Set[str]) -> Weights:
+        groups: defaultdict[bytes, int] = defaultdict(int)
+        for each, keys in self._chunks_of(self._packed(each for each in keepers if keepers[each])):
+            for key in keys:
+                groups[key] |= keepers[each]
+        shares: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
+        for pack, places in self._rows.items():
+            for place in places:
+                group = groups.get(place.key, 0) if self._home[place.key] is place else 0
+                shares[group][pack] += self._cost(place)
+
+        def gain(pack: bytes, waste: int) -> int:
+            return waste if pin_name(pack) not in pinned and self._is_wasteful(pack, waste) else 0
+
+        return _PackedWeights(super().weigh(keepers, pinned).stored, shares, gain)
+
+    def plan(self, dead: Collection[str], cutoff: float, pinned: Set[str]) -> None:
+        self._note_needs(self._packed(each for each in self.listing if each not in dead))
+        for pack, places in self._rows.items():
+            self._wasted[pack] = sum(self._cost(each) for each in places if not self._counts(each))
+        free = [
+            pack
+            for pack in self._rows
+            if self._packs[pack].modified <= cutoff and pin_name(pack) not in pinned
+        ]
+        if self._thorough:
+            self._doomed = self._holding(dead).intersection(free)
+            return
+        self._doomed = {pack for pack in free if self._is_wasteful(pack, self._wasted[pack])}
+        small = [pack for pack in free if self._packs[pack].size < _SMALL_PACK_BYTES]
+        if len(small) >= _SMALL_PACKS_TO_MERGE:
+            self._doomed.update(small)
+
+    def prepare(self, progress: ProgressCallback | None) -> list[str]:
+        objects = self._objects
+        self._filler = PackFiller(objects.packs, objects.index)
+        keys = {place.key for pack in self._doomed for place in self._rows[pack]} & self._needed
+        homes = in_pack_order(self._home[key] for key in keys)
+        meter = Meter(progress, "Repacking", sum(place.size for place in homes), "bytes")
+        elsewhere = windows(place for place in homes if place.pack not in self._doomed)
+        for found in map_ahead(objects.reader(strict=True).read_at, elsewhere, _WINDOWS_AHEAD):
+            self._secured.update(found)
+            meter.add(sum(read.place.size for read in found.values()))
+        moved: list[Place] = []
+        runs = windows(place for place in homes if place.key not in self._secured)
+        try:
+            for found in map_ahead(objects.reader().read, runs, _WINDOWS_AHEAD):
+                reads = sorted(found.values(), key=lambda read: read.place[1:3])
+                moved += self._filler.add((at.key, at.size, at.codec, raw) for at, raw, _ in reads)
+                meter.add(sum(read.place.size for read in reads))
+            self._filler.close()
+        except StoreError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            self.notes.append("There was no room to rewrite packs. Run gc again to free more.")
+        self._secured.update(place.key for place in moved if place.pack in self._filler.written)
+        if self._doomed:
+            objects.backend.sync()  # the copies must outlast a power cut before the originals go
+            objects.index.publish()
+        return [pin_name(pack) for pack in self._doomed]
+
+    def settle(self, dead: Collection[str], pinned: Set[str]) -> None:
+        if self._doomed:
+            self._doomed = {pack for pack in self._doomed if pin_name(pack) not in pinned}
+            self._spare_only_copies(dead)
+
+    def _spare_only_copies(self, dead: Collection[str]) -> None:
+        small = (each for each in self._packed(self.listing) if not has_recipe(each))
+        recipes = (stored for stored, _ in self._objects.recipes.scan())
+        self._note_needs([each for each in (*small, *recipes) if each.id not in dead])
+        at_risk = self._needed - self._secured
+        self._doomed = {
+            pack
+            for pack in self._doomed
+            if at_risk.isdisjoint(place.key for place in self._rows[pack])
+        }
+
+    def finish(self, confirm: Callable[[], None]) -> None:
+        for batch in batched(self._doomed, _AT_ONCE):
+            confirm()
+            self._objects.backend.delete([pack_key(pack) for pack in batch])
+        index = self._objects.index
+        with suppress(StoreError):  # the index is a hint, and the disk may be full
+            covered = index.covered()  # before the listing, so that no new pack looks deleted
+            index.compact(self._doomed | (covered - self._objects.packs.listed().keys()))
+
+    def staying(self, dead: Collection[str]) -> Collection[str]:
+        kept = (self._rows[pack] for pack in self._rows.keys() - self._doomed)
+        ids = (each.key[:-1].hex() for places in kept for each in places if each.key[-1:] == BLOB)
+        return {each for each in ids if each in dead}
+
+    def freed(self, dead: Collection[str]) -> int:
+        if self._filler is None:
+            return super().freed(dead) + sum(self._wasted[pack] for pack in self._doomed)
+        deleted = sum(self._packs[pack].size for pack in self._doomed)
+        return max(0, super().freed(dead) + deleted - sum(self._filler.written.values()))
+
+    @property
+    def waste(self) -> int:
+        return sum(size for pack, size in self._wasted.items() if pack not in self._doomed)
+
+    def _own_bytes(self, object_id: str) -> int:
+        files = self.listing[object_id]
+        return sum(self._recipe_bytes.get(each, 0) if each.packed else each.size for each in files)
+
+    def _is_wasteful(self, pack: bytes, waste: int) -> bool:
+        size = self._packs[pack].size
+        return waste > (0 if size < _SMALL_PACK_BYTES else size * _TOLERATED_WASTE)
+
+    def _counts(self, place: Place) -> bool:
+        return place.key in self._needed and self._home[place.key] is place
+
+    def _cost(self, place: Place) -> int:
+        return place.stored + self._objects.packs.row.size
+
+    def _holding(self, ids: Iterable[str]) -> set[bytes]:
+        keys = set(map(blob_key, ids))
+        return {pack for pack, rows in self._rows.items() if any(at.key in keys for at in rows)}
+
+    def _packed(self, ids: Iterable[str]) -> list[Stored]:
+        return [stored for each in ids for stored in self.listing.get(each, ()) if stored.packed]
+
+    def _note_needs(self, files: list[Stored]) -> None:
+        for _, keys in self._chunks_of([each for each in files if each not in self._read]):
+            self._needed.update(keys)
+        self._read.update(filter(has_recipe, files))
+
+    def _chunks_of(self, files: list[Stored]) -> Iterator[tuple[str, list[bytes]]]:
+        yield from ((each.id, [blob_key(each.id)]) for each in files if not has_recipe(each))
+        for batch in batched(filter(has_recipe, files), self._objects.workers * 4):
+            recipes = map_parallel(self._objects.recipes.read, batch, self._objects.workers)
+            for stored, places in zip(batch, recipes, strict=True):
+                yield stored.id, [place.key for place in places or ()]
+
+
+class _PackedWeights(Weights):
+    """`gain` tells what gc frees of a pack with so much waste."""
+
+    def __init__(
+        self,
+        own: Counter[int],
+        shares: defaultdict[int, Counter[bytes]],
+        gain: Callable[[bytes, int], int],
+    ) -> None:
+        super().__init__(own + Counter({group: each.total() for group, each in shares.items()}))
+        self._own, self._shares, self._gain = own, shares, gain
+        self.waste = sum(size - gain(pack, size) for pack, size in shares[0].items())
+
+    def frees(self, groups: Iterable[int]) -> int:
+        total, more, dead = 0, Counter[bytes](), self._shares[0]
+        for group in groups:
+            total += self._own[group]
+            more.update(self._shares[group])
+        gain = self._gain
+        return total + sum(gain(p, dead[p] + size) - gain(p, dead[p]) for p, size in more.items())
