@@ -26,7 +26,7 @@ T = TypeVar("T")
 class Registerable(BaseModel):
     """A pydantic model that is stored as a manifest. Each `Ref` in it is an edge of the graph."""
 
-    # `model_name` is a natural field here, and pydantic 1 took a number for a string.
+    # Allow a field called `model_name`, and a number in a `str` field as pydantic 1 did.
     model_config = ConfigDict(protected_namespaces=(), coerce_numbers_to_str=True)
 
     @property

@@ -26,14 +26,21 @@ M = TypeVar("M", bound=BaseModel)
 
 
 @dataclass(init=False)
-class _Loader:
+class Registry(Generic[T]):
+    """Loads manifests of the listed classes, and of no other."""
+
     fs: HashFS
     classes: list[type[Any]]
 
-    def __init__(self, fs: HashFS, classes: Iterable[type[Any]]) -> None:
+    def __init__(self, fs: HashFS, classes: Iterable[type[T]]) -> None:
         self.fs = fs
         self.classes = list(classes)
         self._by_title()
+
+    def load(self, hash_str: Name) -> T:
+        """The manifest that a tag, id or Ref names. A run's Output loads as its value."""
+        loaded: T = self._load(hash_str)
+        return loaded
 
     def _by_title(self) -> dict[str, type[BaseModel]]:
         # Built at each use, because programs append to `classes`.
@@ -68,8 +75,8 @@ class _Loader:
                 f"Add the class of {object_id} to the registry."
             )
         cls, fields = by_title[manifest.title], manifest.value
-        if not manifest.title.startswith("cas."):  # built-in classes need none of it
-            with suppress(RecursionError):  # pydantic reads deeper than Python recurses
+        if not manifest.title.startswith("cas."):  # Pydantic 1 never wrote a built-in class.
+            with suppress(RecursionError):  # Pydantic can still read what is this deep.
                 fields = decode_fields(cls, fields)
         return _validate(cls, fields)
 
@@ -87,25 +94,13 @@ class _Loader:
         return manifest
 
 
-class Registry(_Loader, Generic[T]):
-    """Loads manifests of the listed classes, and of no other."""
-
-    def __init__(self, fs: HashFS, classes: Iterable[type[T]]) -> None:
-        super().__init__(fs, classes)
-
-    def load(self, hash_str: Name) -> T:
-        """The manifest that a tag, id or Ref names. A run's Output loads as its value."""
-        loaded: T = self._load(hash_str)
-        return loaded
-
-
 class SerializableRegistry(Registry[Serializable[T]], Generic[T]):
     """A registry that also unpacks."""
 
     @contextmanager
     def open(self, hash_str: Name) -> Iterator[T]:
         """The unpacked value, which is closed when the block ends."""
-        manifest = self.load(hash_str)  # which a subclass may have overridden
+        manifest = self.load(hash_str)  # Not `_load`: a subclass may have overridden this.
         if isinstance(manifest, BaseModel) and title_of(type(manifest)) == OUTPUT:
             manifest = self._load(hash_str, through_outputs=True)
         if not isinstance(manifest, Serializable):
@@ -125,9 +120,7 @@ def _reads_its_own_way(store: Store) -> bool:
 
 
 def _validate(cls: type[M], fields: dict[str, Any]) -> M:
-    def validate() -> M:
-        return cls.model_validate(fields, strict=False, by_alias=False, by_name=True)
-
+    validate = partial(cls.model_validate, fields, strict=False, by_alias=False, by_name=True)
     try:
         return validate()
     except ValidationError as error:

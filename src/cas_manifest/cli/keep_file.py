@@ -25,7 +25,7 @@ _LINE = re.compile(
     re.VERBOSE,
 )
 _LONGEST_LINE = 4096
-# An id may have any extension, or folders before it, where a second id could hide.
+# An id may have folders before it and any extension, so a second id could pass for part of it.
 _SEVERAL_NAMES = re.compile(r"[\s,;|]|[0-9a-f]{32}[^0-9a-f].*[0-9a-f]{12}", re.IGNORECASE).search
 
 

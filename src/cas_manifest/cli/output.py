@@ -122,16 +122,14 @@ def progress_bar() -> Iterator["ProgressCallback | None"]:
         return
     with ExitStack() as shown:
         started = time.monotonic()
-        bars: list[rich.progress.Progress] = []
+        the_bar = cache(lambda: shown.enter_context(_new_bar()))
 
         def update(state: "Progress") -> None:
             if time.monotonic() - started < _SECONDS_BEFORE_A_BAR:
                 return
-            if not bars:
-                bars.append(shown.enter_context(_new_bar()))
             spell = format_bytes if state.unit == "bytes" else "{:,}".format
             amount = " of ".join(spell(n) for n in (state.done, state.total) if n is not None)
-            bar = bars[0]
+            bar = the_bar()
             bar.tasks[0].total = state.total  # `update` would take None to mean "unchanged"
             bar.update(
                 bar.task_ids[0], description=state.stage, completed=state.done, amount=amount

@@ -1,6 +1,7 @@
-"""What `casm show` prints for a frame or a folder. It takes only the manifest."""
+"""How `casm show` prints a manifest's fields: a frame or a folder as a table, the rest as JSON."""
 
-from typing import Any, NamedTuple
+import json
+from typing import Any
 
 from cas_manifest.cli.output import say, say_table
 from cas_manifest.format.ids import short
@@ -10,23 +11,25 @@ from cas_manifest.support.text import counted, format_bytes
 
 _ROWS_TO_SHOW = 50
 
-
-class Preview(NamedTuple):
-    summary: str
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-
-    def say(self, *, everything: bool) -> None:
-        rows = self.rows if everything else self.rows[:_ROWS_TO_SHOW]
-        say()
-        say(self.summary)
-        if rows:
-            say_table(self.header, rows, right=["SIZE"])
-        if hidden := len(self.rows) - len(rows):
-            say(f"... and {hidden:,} more, which --all lists.")
+_Preview = tuple[str, tuple[str, ...], list[tuple[str, ...]]]
+"""A summary, a header and rows."""
 
 
-def preview(manifest: Manifest, digest_length: int) -> Preview | None:
+def say_fields(manifest: Manifest, digest_length: int, *, everything: bool) -> None:
+    if not (shown := _preview(manifest, digest_length)):
+        for line in json.dumps(manifest.value, indent=2, ensure_ascii=False).split("\n"):
+            say(line)
+        return
+    summary, header, rows = shown
+    say()
+    say(summary)
+    if rows:
+        say_table(header, rows if everything else rows[:_ROWS_TO_SHOW], right=["SIZE"])
+    if not everything and len(rows) > _ROWS_TO_SHOW:
+        say(f"... and {len(rows) - _ROWS_TO_SHOW:,} more, which --all lists.")
+
+
+def _preview(manifest: Manifest, digest_length: int) -> _Preview | None:
     """None for any other class, and for a manifest that only has the title of these."""
     shape = shape_of(manifest)
     try:
@@ -37,9 +40,9 @@ def preview(manifest: Manifest, digest_length: int) -> Preview | None:
         return None
 
 
-def _frame(fields: dict[str, Any]) -> Preview:
+def _frame(fields: dict[str, Any]) -> _Preview:
     columns, data = fields["columns"], fields["data"]
-    return Preview(
+    return (
         f"{counted(fields['rows'], 'row')} and {counted(len(columns), 'column')}, in "
         f"{format_bytes(data['blob_size'])} of Parquet (blob {short(data['hash_str'])})",
         ("COLUMN", "DTYPE"),
@@ -47,8 +50,8 @@ def _frame(fields: dict[str, Any]) -> Preview:
     )
 
 
-def _folder(fields: dict[str, Any], entries: list[Entry]) -> Preview:
-    return Preview(
+def _folder(fields: dict[str, Any], entries: list[Entry]) -> _Preview:
+    return (
         f"{counted(fields['files'], 'file')}, {format_bytes(fields['size'])} in all",
         ("KIND", "SIZE", "ID", "NAME"),
         [_row(*entry) for entry in entries],

@@ -20,7 +20,7 @@ def stopping_cleanly() -> Iterator[None]:
             received.append(number)
             raise KeyboardInterrupt
 
-    # One that is ignored, as under `nohup`, stays so.
+    # A signal that is being ignored, as under `nohup`, stays ignored.
     numbers = [
         each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
     ]
@@ -32,5 +32,5 @@ def stopping_cleanly() -> Iterator[None]:
         for number in numbers:
             signal.signal(number, signal.SIG_DFL)
         if received:
-            discard(sys.stdout)  # or the last flush would wait for a reader that has stalled
+            discard(sys.stdout)  # Python's last flush would hang if the reader has stalled.
             sys.exit(_BY_SIGNAL + received[0])

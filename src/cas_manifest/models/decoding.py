@@ -11,12 +11,12 @@ import enum
 import json
 from contextlib import suppress
 from functools import lru_cache
-from typing import Annotated, Any, Literal, cast, get_args, get_origin, get_type_hints
+from typing import Any, Literal, cast, get_type_hints
 
 from pydantic import BaseModel, PydanticUserError, RootModel
 
 from cas_manifest.models.encoding import adapter_for, encode_value
-from cas_manifest.models.pydantic_1 import UNIONS, with_optional_fields
+from cas_manifest.models.pydantic_1 import UNIONS, parts_of, with_optional_fields
 
 _NO_MATCH = object()
 
@@ -38,11 +38,11 @@ def decode_fields(cls: type[BaseModel], fields: dict[str, Any]) -> dict[str, Any
 def _decode(annotation: Any, value: Any) -> Any:
     if value is None or type(value) is annotation:
         return value
-    kind, arguments = _parts(annotation)
+    kind, arguments = parts_of(annotation)
     if kind in UNIONS:
         return _decode_union(arguments, value)
     if kind is str and type(value) in (int, float, bool):
-        return str(value)  # a default, which neither version checks before it is stored
+        return str(value)  # A default can be stored with the wrong type, as none is validated.
     if not isinstance(kind, type) or kind is BaseModel:
         return value
     if issubclass(kind, RootModel):
@@ -74,18 +74,12 @@ def _record_fields(kind: type) -> dict[str, Any]:
     return {}
 
 
-def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
-    if get_origin(annotation) is Annotated:
-        return _parts(get_args(annotation)[0])
-    return get_origin(annotation) or annotation, get_args(annotation)
-
-
 def _decode_union(members: tuple[Any, ...], value: Any) -> Any:
     members = tuple(each for each in members if each is not type(None))
     if len(members) == 1:
         return _decode(members[0], value)
     for member in members:
-        kind, arguments = _parts(member)
+        kind, arguments = parts_of(member)
         if _may_take(member, value):
             rivals = [each for each in members if _may_take(each, value)]
             return _decode(member, value) if len(rivals) == 1 else value
@@ -98,19 +92,17 @@ def _decode_union(members: tuple[Any, ...], value: Any) -> Any:
 
 
 def _may_take(member: Any, value: Any) -> bool:
-    kind, _ = _parts(member)
-    return kind is type(value) or _has_these_fields(kind, value)
-
-
-def _has_these_fields(kind: Any, value: Any) -> bool:
-    is_model = isinstance(kind, type) and issubclass(kind, BaseModel)
-    return is_model and type(value) is dict and value.keys() == kind.model_fields.keys()
+    """Whether `value` is of this very type, or has exactly the fields of this model."""
+    kind, _ = parts_of(member)
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        return type(value) is dict and value.keys() == kind.model_fields.keys()
+    return kind is type(value)
 
 
 def _decode_key(annotation: Any, key: str) -> Any:
     if annotation is str:
         return key
-    kind, arguments = _parts(annotation)
+    kind, arguments = parts_of(annotation)
     for member in arguments if kind in UNIONS else (kind,):
         if member is str:
             break

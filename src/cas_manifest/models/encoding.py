@@ -85,9 +85,11 @@ class _Encoder:
         self._json_encoders = json_encoders
 
     def model(self, model: BaseModel, path: str, depth: int, exclude: Exclusion = ()) -> Any:
+        if type(model).dict is not BaseModel.dict:  # 0.4.1 stored what an override of it gave.
+            return self.value(model.dict(exclude=_for_pydantic(exclude)), path, depth)
         whole, custom = _custom_serializers(type(model))
         if whole:
-            return self.value(_dump_whole(model, path, exclude), path, depth)
+            return self.value(_dump(model, path, exclude), path, depth)
         if isinstance(model, RootModel):
             return self.value(_dump(model, path) if custom else model.root, path, depth)
         encoded = {}
@@ -99,10 +101,10 @@ class _Encoder:
                 encoded[name] = self.value(value, here, depth + 1)
             except _UnknownTypeError as unknown:
                 try:
-                    value = _dump(model, here, exclude, include={name}, mode="json").get(name)
+                    dumped = _dump(model, here, exclude, include={name}, mode="json")
                 except UnstorableError:
                     raise UnstorableError(str(unknown)) from None
-                encoded[name] = value
+                encoded[name] = dumped.get(name)
         return encoded
 
     def value(self, value: Any, path: str, depth: int) -> Any:
@@ -151,9 +153,8 @@ class _Encoder:
     def _scalar(self, value: Any, path: str) -> Any:
         if isinstance(value, enum.Enum):
             return value.value
-        for plain in (str, int, float):
-            if isinstance(value, plain):
-                return json.loads(json.dumps(value))  # a subclass, as json itself would see it
+        if isinstance(value, str | int | float):
+            return json.loads(json.dumps(value))  # This makes a subclass its plain base type.
         if isinstance(value, dt.date | dt.time):
             return value.isoformat()
         if isinstance(value, dt.timedelta):
@@ -181,7 +182,7 @@ class _Encoder:
             raise UnstorableError(f"{path} is an iterator, which storing would use up. Use a list.")
         if isinstance(value, re.Pattern) and isinstance(value.pattern, str):
             return value.pattern
-        # Alone, so that pydantic does not respell the rest of the field, or make null of its NaN.
+        # Pydantic gets only this value. Given the field, it would respell the rest and lose NaN.
         kind: type = type(value)
         with suppress(PydanticUserError, PydanticSerializationError, TypeError, UnicodeError):
             if isinstance(text := adapter_for(kind).dump_python(value, mode="json"), str):
@@ -190,12 +191,6 @@ class _Encoder:
             f"{path} holds a {type(value).__name__}, which has no JSON form. "
             "Store it as an artifact of its own, and keep a Ref."
         )
-
-
-def _dump_whole(model: BaseModel, path: str, exclude: Exclusion) -> Any:
-    if type(model).dict is BaseModel.dict:
-        return _dump(model, path, exclude)
-    return model.dict(exclude=_for_pydantic(exclude))  # 0.4.1 stored what an override gave
 
 
 def _for_pydantic(exclude: Exclusion) -> Any:
@@ -227,7 +222,7 @@ def _custom_serializers(cls: type[BaseModel]) -> tuple[bool, frozenset[str]]:
     """Whether the whole model has a serializer, and which fields have one."""
     decorators = cls.__pydantic_decorators__
     named = {name for each in decorators.field_serializers.values() for name in each.info.fields}
-    return bool(decorators.model_serializers) or cls.dict is not BaseModel.dict, frozenset(
+    return bool(decorators.model_serializers), frozenset(
         name
         for name, field in cls.model_fields.items()
         if {name, "*"} & named or _mentions_serializer([field.annotation, *field.metadata])

@@ -72,10 +72,14 @@ def _optional_fields(cls: type[BaseModel], by_alias: bool) -> tuple[list[list[st
     return implied, defaulted
 
 
-def is_nullable(annotation: Any) -> bool:
+def parts_of(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A type and its arguments, seen through `Annotated`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Annotated:
-        return is_nullable(arguments[0])
-    if origin in UNIONS or origin is Literal:
+    return parts_of(arguments[0]) if origin is Annotated else (origin or annotation, arguments)
+
+
+def is_nullable(annotation: Any) -> bool:
+    kind, arguments = parts_of(annotation)
+    if kind in UNIONS or kind is Literal:
         return any(map(is_nullable, arguments))
-    return any(annotation is each for each in (Any, object, None, type(None)))
+    return any(kind is each for each in (Any, object, None, type(None)))

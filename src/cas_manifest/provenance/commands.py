@@ -100,7 +100,8 @@ def record_command(
                 run.save(name, put_path(store, path, progress))
         for tag, output in command.tags.items():
             run.tag(tag, output)
-        recording.enter_context(store.writing(sync=True))  # which ends after the run is written
+        # `recording` closes after `record_run` has written the Run, so the sync covers that too.
+        recording.enter_context(store.writing(sync=True))
     return run
 
 
@@ -145,7 +146,7 @@ def _copy_linked_inputs(output: str, scratch: str) -> None:
     """Replace each symlink to an input by a copy: the inputs' paths are about to go."""
     inside = (Path(top, name) for top, dirs, files in os.walk(output) for name in dirs + files)
     for link in [each for each in (Path(output), *inside) if each.is_symlink()]:
-        # One hop only: a link to another link of the output stays good.
+        # Follow one link only: a link to another link in the output needs no copy.
         target = Path(os.path.normpath(link.parent.resolve() / link.readlink()))
         in_scratch = any(map(target.is_relative_to, (scratch, os.path.realpath(scratch))))
         if in_scratch and os.path.exists(target):
@@ -205,7 +206,7 @@ def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) ->
             raise CommandFailedError(f"Cannot run {words[0]!r}: {error.strerror}.", code) from error
 
     code, stopped_by = supervise(start)
-    if stopped_by:  # even a clean exit then leaves the work unfinished
+    if stopped_by:  # A program that was told to stop may exit with 0 and its work unfinished.
         raise CommandFailedError("The command was told to stop.", _BY_SIGNAL + stopped_by)
     if code < 0:
         raise CommandFailedError(f"{words[0]} was ended by signal {-code}.", _BY_SIGNAL - code)

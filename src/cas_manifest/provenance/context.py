@@ -94,7 +94,7 @@ def find_environment(*, with_packages: bool) -> Environment:
 def _distributions() -> Mapping[str, list[str]]:
     try:
         return metadata.packages_distributions()
-    except Exception:  # one broken install must not cost the record of finished work
+    except Exception:  # A broken package must not stop finished work from being recorded.
         return {}
 
 

@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil  # type: ignore[import-untyped]
 
@@ -34,7 +34,7 @@ def supervise(start: Callable[[], "subprocess.Popen[bytes]"]) -> tuple[int, int 
                 elif time.monotonic() - looked > pause:
                     family.living()  # A process cannot be traced once its parent has gone.
                     looked, pause = time.monotonic(), min(pause * 2, _LONGEST_PAUSE)
-        except BaseException:  # On Ctrl-C, the terminal has told them too.
+        except BaseException:  # The terminal sends Ctrl-C to them too, so they are stopping.
             family.end()
             process.poll()
             raise
@@ -46,16 +46,13 @@ def supervise(start: Callable[[], "subprocess.Popen[bytes]"]) -> tuple[int, int 
 @contextmanager
 def _noting_signals() -> Iterator[list[int]]:
     received: list[int] = []
-    previous = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):  # `nohup` ignores one
-                previous[number] = signal.signal(number, lambda each, _: received.append(each))
-    try:
+    with ExitStack() as restoring:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):  # `nohup` ignores one
+                    previous = signal.signal(number, lambda each, _: received.append(each))
+                    restoring.callback(signal.signal, number, previous)
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class _Family:
@@ -71,7 +68,9 @@ class _Family:
         found: dict[psutil.Process, None] = {}
         for member in self._members:
             with suppress(psutil.Error):
-                if member not in found and _is_alive(member):
+                if member in found or not member.is_running():
+                    continue
+                if member.status() != psutil.STATUS_ZOMBIE:
                     found |= dict.fromkeys([member, *member.children(recursive=True)])
         self._members = list(found)
         return self._members
@@ -100,10 +99,6 @@ class _Family:
         deadline = time.monotonic() + seconds
         while self.living() and time.monotonic() < deadline:
             time.sleep(_SHORTEST_PAUSE)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
 
 
 def _signal(processes: list[psutil.Process], number: int) -> int:

@@ -67,7 +67,8 @@ class Recorder:
         """
         from cas_manifest.serializers import BUILTINS
 
-        ref = Ref(self._acquire(name, artifact).hash_str)  # never opaque: what it reaches is used
+        # Never a BlobRef, which would hide from gc and copy all that the loaded value refers to.
+        ref = Ref(self._acquire(name, artifact).hash_str)
         value: Any = Registry(self._fs, [*BUILTINS, *classes]).load(ref)
         if isinstance(manifest := value, Serializable):
             value = manifest.unpack(self._fs)
@@ -85,8 +86,7 @@ class Recorder:
         """
         self._require_open()
         check_name("An output's name", name)
-        if serializer is not None:
-            check_serializer(serializer)
+        check_serializer(serializer)
         if tag is not None:
             check_tag_name(tag, self._store.layout)
         with self._store.writing():
@@ -167,7 +167,7 @@ class Recorder:
             if isinstance(value, Registerable):
                 return value.self_dump(self._fs)
             if _names_a_path(value):
-                warnings.warn(  # not the log, which is silent until it is set up
+                warnings.warn(  # The log would show nothing unless the user had set it up.
                     f"Saved the text {value!r}, not the file or folder of that name. Pass a Path "
                     "to store that, or the serializer Json if the text is meant.",
                     stacklevel=3,
@@ -181,7 +181,7 @@ class Recorder:
 
     def _protect(self, ids: set[str]) -> None:
         if ids:
-            # The store first: a thread that waits for gc must not block one that gc waits for.
+            # In the other order, a thread waiting for gc would block one that gc is waiting for.
             with self._store.writing(), self._lock:
                 self._hold.add(ids)
 
@@ -194,7 +194,6 @@ class Recorder:
             )
 
     def _record(self, **context: Any) -> None:
-        fs, self._ended = self._fs, True
         manifest = Run(
             step=self.step,
             params=self._params,
@@ -203,9 +202,9 @@ class Recorder:
             **context,
         )
         with self._store.writing():
-            run = Ref(manifest.self_dump(fs))
+            run = Ref(manifest.self_dump(self._fs))
             outputs = {
-                name: Ref(Output(value=value, run=run, name=name).self_dump(fs))
+                name: Ref(Output(value=value, run=run, name=name).self_dump(self._fs))
                 for name, value in self._values.items()
             }
             self._recorded = run, outputs
@@ -227,7 +226,7 @@ def record_run(
     check_writable(store)
     try:
         check_taggable(store)
-    except AccessDeniedError as error:  # no error yet, for the run may set no tag
+    except AccessDeniedError as error:  # Only warn, because the run may never set a tag.
         warnings.warn(f"The run of {step!r} will not be able to set a tag. {error}", stacklevel=3)
     with ExitStack() as opened, holding(store) as hold:
         run = Recorder(fs, step, {} if params is None else params, hold, opened)
@@ -239,7 +238,7 @@ def record_run(
             yield run
         finally:
             run._ended = True
-            _current.set(outer)  # a token would not do: a notebook may end the run in another task
+            _current.set(outer)  # `reset` would fail if a notebook ended the run in another task.
         times = Times(started=started, finished=datetime.now(UTC))
         environment = find_environment(with_packages=not external)
         run._record(code=code, environment=environment, times=times)
@@ -258,7 +257,8 @@ def _names_a_path(value: object) -> bool:
 
 
 def check_serializer(serializer: object) -> None:
-    if not (isinstance(serializer, type) and issubclass(serializer, Serializable)):
+    is_one = isinstance(serializer, type) and issubclass(serializer, Serializable)
+    if not (is_one or serializer is None):
         raise InvalidInputError(
             f"A serializer is a subclass of Serializable, such as Pickled, not {serializer!r:.80}."
         )

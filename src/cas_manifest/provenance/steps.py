@@ -37,8 +37,7 @@ def step(
     """
     as_store(fs)
     check_name("An output's name", output)
-    if serializer is not None:
-        check_serializer(serializer)
+    check_serializer(serializer)
     classes = list(classes)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Ref]:
@@ -104,7 +103,7 @@ def _replaced(value: Any, path: str, replace: Callable[[str, Ref | HashAddress],
         }
         if all(fields[key] is item for key, item in value.items()):
             return value
-        changed = copy.copy(value)  # which keeps a subclass, such as OrderedDict
+        changed = copy.copy(value)  # A copy keeps a subclass, such as OrderedDict.
         for key, item in fields.items():
             changed[key] = item
         return changed

@@ -55,7 +55,7 @@ def check_name(what: str, name: object) -> None:
 
 
 def _simplified(value: Any, path: str) -> Any:
-    if isinstance(value, HashAddress):  # a tuple, whose stored form would be no edge
+    if isinstance(value, HashAddress):  # As a tuple it would be stored as a list, not a Ref.
         return Ref(value)
     if isinstance(value, Namespace):
         value = vars(value)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from cas_manifest.files.repeats import ENTRIES_TO_COMPARE, check_repeats
@@ -85,8 +86,7 @@ def unequal_fields(a: Any, b: Any, path: str, digest_length: int) -> Iterator[Un
             pair = a.get(key, ABSENT), b.get(key, ABSENT)
             yield from unequal_fields(*pair, field_path(path, key), digest_length)
     elif isinstance(a, list) and isinstance(b, list) and dict in map(type, a + b):
-        for index in range(max(len(a), len(b))):
-            left, right = (side[index] if index < len(side) else ABSENT for side in (a, b))
+        for index, (left, right) in enumerate(zip_longest(a, b, fillvalue=ABSENT)):
             yield from unequal_fields(left, right, f"{path}[{index}]", digest_length)
     elif ABSENT in (a, b):
         if a is not b:
@@ -146,7 +146,7 @@ def _compare_folders(
 def _compare_entries(ours: dict[str, "_Entry"], theirs: dict[str, "_Entry"]) -> _Compared:
     found = _Compared([], [])
     for name in sorted(ours | theirs):
-        # A file that became a folder is one that went and one that came.
+        # A file that became a folder is listed as one removal and one addition.
         left, right = ours.get(name, _Entry()), theirs.get(name, _Entry())
         if left.content != right.content:
             found.files.append(Unequal(name, left.content, right.content))

@@ -160,43 +160,43 @@ def _titles(wanted: str | type[Any] | None) -> set[str]:
     raise InvalidInputError(f"A type is a Registerable class or its title, not {wanted!r:.80}.")
 
 
+@dataclasses.dataclass
 class _Condition:
     """`readings` are what the wanted value may mean: the text `1` is a number or a string."""
 
-    def __init__(self, store: Store, field: str, sign: str, readings: list[Any]) -> None:
-        self.field = field
-        self._store = store
-        self._sign = sign
-        self._readings = readings
-        self._target: str | None = None
+    store: Store
+    field: str
+    sign: str
+    readings: list[Any]
+    _target: str | None = None
 
     def holds(self, value: Any) -> bool:
         if value is ABSENT:
             return False
-        if order := _ORDERS.get(self._sign):
+        if order := _ORDERS.get(self.sign):
             return any(
                 order(value, wanted)
-                for wanted in self._readings
+                for wanted in self.readings
                 if _sort_of(value) is _sort_of(wanted) in (str, float)
             )
-        return self._equals(value) == (self._sign != "!=")
+        return self._equals(value) == (self.sign != "!=")
 
     def _equals(self, value: Any) -> bool:
-        if target := ref_target(value, self._store.layout.digest_length):
-            name = self._readings[0]
+        if target := ref_target(value, self.store.layout.digest_length):
+            name = self.readings[0]
             if not isinstance(name, str | Ref | HashAddress):
                 return False
             try:
-                self._target = self._target or resolve(self._store, name).id
+                self._target = self._target or resolve(self.store, name).id
             except UnknownNameError:
-                if len(self._readings) == 1:  # else it is meant as a number, or as null
+                if len(self.readings) == 1:  # Otherwise it may mean a number or null.
                     raise
                 self._target = "none"
             return target == self._target
         return any(
             _sort_of(value) is _sort_of(wanted)
             and (value == wanted or (value != value and wanted != wanted))
-            for wanted in self._readings
+            for wanted in self.readings
         )
 
 

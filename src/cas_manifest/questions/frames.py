@@ -57,7 +57,10 @@ def to_frame(
             f"to_frame takes a store, a graph, a lineage or the result of find, "
             f"not {type(source).__name__}."
         )
-    return _nodes(nodes) if table == "nodes" else _runs(nodes)
+    if table == "runs":
+        return _runs(nodes)
+    rows = {each: facts | {"name": _shape(facts).name} for each, facts in nodes.items()}
+    return _frame(rows, _NODE_COLUMNS).astype({"size": "Int64"})
 
 
 def _facts(matches: Matches) -> _Facts:
@@ -77,11 +80,6 @@ def _with_their_runs(matches: Matches, progress: ProgressCallback | None) -> _Fa
 
 def _shape(facts: dict[str, Any]) -> Shape:
     return Shape(facts.get("type"), facts.get("value"))
-
-
-def _nodes(nodes: _Facts) -> pd.DataFrame:
-    rows = {each: facts | {"name": _shape(facts).name} for each, facts in nodes.items()}
-    return _frame(rows, _NODE_COLUMNS).astype({"size": "Int64"})
 
 
 def _runs(nodes: _Facts) -> pd.DataFrame:
@@ -123,7 +121,7 @@ def _frame(rows: _Facts, columns: list[str]) -> pd.DataFrame:
     cells = {column: [row.get(column) for row in rows.values()] for column in columns}
     frame = pd.DataFrame(cells, index=pd.Index(list(rows), name="id"))
     for column, values in cells.items():
-        # As floats, which is what pandas makes of integers with gaps, long seeds would be rounded.
+        # pandas makes floats of integers with gaps, which would round a long seed.
         kinds = set(map(type, values))
         if kinds == {int, type(None)}:
             fits = all(abs(value or 0) < 2**63 for value in values)

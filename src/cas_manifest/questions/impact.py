@@ -59,7 +59,7 @@ def find_affected(
     asked = {identify(store, subject, progress): subject for subject in given}
     if not asked:
         raise InvalidInputError("Name at least one artifact or file.")
-    tags = tags_by_id(store)  # before the listing, which then holds all that they point at
+    tags = tags_by_id(store)  # Read first, so that the index lists every tagged object.
     with open_index(store, progress) as index:
         for each, subject in asked.items():
             if not (each in index or each in tags or index.referrers(each)):

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _WITHOUT_LAYOUT = {
     ".dot": to_dot,
     ".mmd": to_mermaid,
-    ".prov.json": to_prov_json,  # before .json, which it ends with
+    ".prov.json": to_prov_json,  # This must be tried before .json, which would match too.
     ".json": to_node_link,
 }
 SUFFIXES = (".svg", ".png", ".pdf", ".html", *_WITHOUT_LAYOUT)
@@ -73,7 +73,7 @@ def check_target(target: str | os.PathLike[str]) -> tuple[Path, str]:
 
 
 def _write(path: Path, data: bytes) -> Path:
-    target = Path(os.path.realpath(path))  # A link stays a link.
+    target = Path(os.path.realpath(path))  # Replace what a symlink points at, not the symlink.
     staged = target.with_name(staging_file_name())
     mode = 0o600 if os.path.exists(target) else 0o666
     try:

@@ -26,7 +26,7 @@ def explain(error: OSError, action: str, path: str) -> OSError:
 
 
 def no_room_for_tag(error: OSError, path: str) -> StoreError:
-    """Even deleting a tag takes room, so its error must show a way that takes none."""
+    """Deleting a tag also writes, so on a full disk the error gives ways out that do not."""
     explained = StoreError(
         f"{error} `casm gc --grace 0s` needs no room, and deletes all that no tag keeps, however "
         f"new. To be rid of this tag first, move its file to another disk: {path}"

@@ -14,12 +14,12 @@ def inherit_permissions(old: str, new: str) -> None:
     In a folder, each entry inherits from its namesake, but stays executable or not as it is.
     """
     pairs = [(old, new)]
-    for before, after in pairs:  # which grows meanwhile
+    for before, after in pairs:  # The loop appends the entries of each folder that it meets.
         if os.path.isdir(before) and os.path.isdir(after):
             with os.scandir(after) as listing:
                 names = [each.name for each in listing if not each.is_symlink()]
             pairs += [(os.path.join(before, name), os.path.join(after, name)) for name in names]
-    for before, after in reversed(pairs):  # a folder last, as its mode may close it
+    for before, after in reversed(pairs):  # Entries first: a folder's new mode may bar entry.
         if os.path.exists(before):
             _inherit(before, after, is_entry=after != new)
 
@@ -29,7 +29,7 @@ def _inherit(old: str, new: str, *, is_entry: bool) -> None:
     mode = was.st_mode & 0o777
     for_readers = (mode & 0o444) >> 2
     is_alike = stat.S_IFMT(os.lstat(old).st_mode) == stat.S_IFMT(now.st_mode)
-    if not is_alike:  # what was of another kind can only narrow it
+    if not is_alike:  # A mode from another kind of file may only take rights away.
         mode = now.st_mode & (mode | for_readers | 0o700)
     elif stat.S_ISDIR(now.st_mode):
         mode = stat.S_IMODE(was.st_mode)
@@ -50,13 +50,13 @@ def _inherit(old: str, new: str, *, is_entry: bool) -> None:
 
 
 def _copy_acl(old: str, new: str) -> None:
-    """Under an access list, the group bits are those of the most favoured user or group in it."""
+    """Copy the access list. Without it, the group would get the most that the list gave anyone."""
     if sys.platform != "linux":
         return
     try:
         acl = os.getxattr(old, _ACL)
     except OSError:
-        with suppress(OSError):  # one that the folder handed down
+        with suppress(OSError):  # `new` may have inherited a list from its folder.
             os.removexattr(new, _ACL)
     else:
         os.setxattr(new, _ACL, acl)

@@ -1,4 +1,4 @@
-"""Keeping pickles working. One names the module of each class, and 1.0.0 had other modules."""
+"""Loading the pickles of 1.0.0, which name classes by the modules that they were in then."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -37,7 +37,7 @@ def names_once_in(old: str) -> Callable[[str], Any]:
 
 
 class MovedModules:
-    """For `sys.meta_path`."""
+    """A finder for `sys.meta_path`, through which each old module name can still be imported."""
 
     def find_spec(self: Any, name: str, path: object, target: object = None) -> ModuleSpec | None:
         moved = name.startswith(_PACKAGE) and name.removeprefix(_PACKAGE) in _MOVED
@@ -51,7 +51,7 @@ class MovedModules:
 
 
 def can_be_pickled(value: object, given: type) -> bool:
-    """Whether `value` can, if any instance of `given` inside it can."""
+    """Whether `value` can be pickled, taking for granted that instances of `given` can."""
     import io
     import pickle
 

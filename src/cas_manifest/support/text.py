@@ -1,7 +1,6 @@
 """Putting users' text and numbers in front of people."""
 
 import json
-import math
 
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -15,11 +14,7 @@ def printable(text: str) -> str:
 
 def finite(value: object) -> object:
     """Plain JSON with `NaN` and `Infinity` as strings, which strict parsers accept."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [finite(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+    return json.loads(json.dumps(value), parse_constant=str)
 
 
 def format_bytes(size: int) -> str:

@@ -23,7 +23,7 @@ def impact(
       casm impact ./export.csv
     """
     from cas_manifest.format.ids import short
-    from cas_manifest.format.shapes import Shape
+    from cas_manifest.format.shapes import shape_of
     from cas_manifest.graph.walker import node_facts
     from cas_manifest.questions.impact import find_affected
 
@@ -33,23 +33,18 @@ def impact(
     tags = sorted(name for each in found.tags.values() for name in each)
     for name in filter(os.path.exists, sorted(set(names).intersection(tags))):
         warn(f"{name} was taken as the tag. For the path of that name, write ./{name}.")
-    facts = {each: node_facts(node, found.tags.get(each)) for each, node in found.nodes.items()}
-    derived = [each for each in facts if each not in found.subjects]
     if as_json:
-        nodes = [{"id": each, **fact} for each, fact in facts.items()]
+        nodes = [
+            {"id": each, **node_facts(node, found.tags.get(each))}
+            for each, node in found.nodes.items()
+        ]
         say_json(found._asdict() | {"nodes": nodes, "tags": tags})
         return
-    rows = [
-        (
-            short(each),
-            facts[each]["type"],
-            Shape(facts[each]["type"], facts[each]["value"]).name,
-            ", ".join(facts[each]["tags"]),
-        )
-        for each in derived
-    ]
+    rows = []
+    for each, node in found.nodes.items():
+        if each not in found.subjects:
+            shape = shape_of(node.manifest)
+            rows.append((short(each), shape.type, shape.name, ", ".join(found.tags.get(each, ()))))
     if rows:
         say_table(("ID", "TYPE", "NAME", "TAGS"), rows)
-    say(
-        f"Derived: {counted(len(derived), 'artifact')}. Tags affected: {', '.join(tags) or 'none'}."
-    )
+    say(f"Derived: {counted(len(rows), 'artifact')}. Tags affected: {', '.join(tags) or 'none'}.")

@@ -103,21 +103,16 @@ def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
 
 def _tags(texts: list[str] | None, outputs: list[str]) -> dict[str, str | None]:
     tags: dict[str, str | None] = {}
-    for tag, output in (_tag(text, outputs) for text in texts or ()):
+    for text in texts or ():
+        name, sign, tag = text.partition("=")
+        if (sign and name not in outputs) or (not sign and len(outputs) > 1):
+            raise typer.BadParameter(
+                f"{text!r} names no output. Write NAME=TAG, with the NAME of an --out.",
+                param_hint="--tag",
+            )
+        tag, output = (tag, name) if sign else (text, next(iter(outputs), None))
         if tags.setdefault(tag, output) != output:
             raise typer.BadParameter(
                 f"{tag!r} cannot point at both {tags[tag]} and {output}.", param_hint="--tag"
             )
     return tags
-
-
-def _tag(text: str, outputs: list[str]) -> tuple[str, str | None]:
-    name, sign, tag = text.partition("=")
-    if sign and name in outputs:
-        return tag, name
-    if sign or len(outputs) > 1:
-        raise typer.BadParameter(
-            f"{text!r} names no output. Write NAME=TAG, with the NAME of an --out.",
-            param_hint="--tag",
-        )
-    return text, outputs[0] if outputs else None

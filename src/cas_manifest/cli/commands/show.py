@@ -1,16 +1,12 @@
 """`casm show` and `casm cat`."""
 
-import json
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import say, say_bytes, say_json
 from cas_manifest.support.text import format_bytes
-
-if TYPE_CHECKING:
-    from cas_manifest.format.manifest import Manifest
 
 
 def show(
@@ -29,6 +25,7 @@ def show(
     Example:
       casm show prod/model
     """
+    from cas_manifest.cli.previews import say_fields
     from cas_manifest.format.shapes import shape_of, value_of
     from cas_manifest.graph.names import resolve
     from cas_manifest.graph.reader import Reader, read_node
@@ -48,24 +45,14 @@ def show(
         say(f"tags  {', '.join(tags)}")
     if node.manifest is None:
         return
-    _say_fields(node.manifest, everything, len(object_id))
+    say_fields(node.manifest, len(object_id), everything=everything)
     if shape_of(node.manifest).is_output:
         reader = Reader(fs, keep_manifests=True)
         value_id, value = value_of(object_id, lambda each: reader.read([each])[each].manifest)
         if value and value_id != object_id:
             say()
             say(f"Its value is a {value.title}.")
-            _say_fields(value, everything, len(object_id))
-
-
-def _say_fields(manifest: "Manifest", everything: bool, digest_length: int) -> None:
-    from cas_manifest.cli.previews import preview
-
-    if shown := preview(manifest, digest_length):
-        shown.say(everything=everything)
-        return
-    for line in json.dumps(manifest.value, indent=2, ensure_ascii=False).split("\n"):
-        say(line)
+            say_fields(value, len(object_id), everything=everything)
 
 
 def cat(name: NameArgument, store: StoreOption = None) -> None:

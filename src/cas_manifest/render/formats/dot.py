@@ -7,9 +7,9 @@ from cas_manifest.format.ids import is_hex
 from cas_manifest.render.formats.palette import COLOURS, look_of
 from cas_manifest.render.model.flow import Card, Flow
 from cas_manifest.render.model.view import View
-from cas_manifest.render.model.wording import Line, picture_label, picture_lines
+from cas_manifest.render.model.wording import picture_label, picture_lines
 
-# Fonts of one width, so that an SVG fits its text wherever it is shown.
+# These fonts have the same letter widths, so the text fits its boxes whichever a viewer has.
 _FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
 _POINTS = {"title": 14, "plain": 12, "metric": 12, "alert": 12, "quiet": 11}
 _ARROWS_IN_A_CROSSING = 4
@@ -42,7 +42,7 @@ def to_dot(view: View, *, for_pixels: bool = False) -> str:
         picture.node(names[each], _label(card), id=f"card{index}", **_outline(card))
     roomy = _behind_crossings(flow)
     for index, (source, target, carried) in enumerate(flow.arrows()):
-        label = picture_label(carried, flow.cards[target]).strip()
+        label = picture_label(carried, flow.cards[target])
         text = f"< {_escape(label)} >" if label else None
         length = "3" if target in roomy else None
         picture.edge(names[source], names[target], text, id=f"arrow{index}", minlen=length)
@@ -78,17 +78,13 @@ def _outline(card: Card) -> dict[str, str]:
 
 
 def _label(card: Card) -> str:
-    rows = "".join(_row(line, card) for line in picture_lines(card))
-    return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
-
-
-def _row(line: Line, card: Card) -> str:
     colours = {"quiet": "quiet", "metric": "metric", "alert": f"{look_of(card)}-line"}
-    text = _escape(line.text)
-    if line.style in ("title", "metric", "alert"):
-        text = f"<b>{text}</b>"
-    font = f'point-size="{_POINTS[line.style]}" color="{_colour(colours.get(line.style, "ink"))}"'
-    return f'<tr><td align="left"><font {font}>{text}</font></td></tr>'
+    rows = ""
+    for style, text in picture_lines(card):
+        text = _escape(text) if style in ("plain", "quiet") else f"<b>{_escape(text)}</b>"
+        font = f'point-size="{_POINTS[style]}" color="{_colour(colours.get(style, "ink"))}"'
+        rows += f'<tr><td align="left"><font {font}>{text}</font></td></tr>'
+    return f'<<table border="0" cellspacing="0" cellpadding="1">{rows}</table>>'
 
 
 def _escape(text: str) -> str:

@@ -21,9 +21,10 @@ _MOST_ARROWS, _MOST_CHARACTERS = 500, 50_000
 def to_mermaid(view: View) -> str:
     """The source of a flowchart with the cards of a picture, or fewer if Mermaid needs it."""
     flow = view.picture
-    if view.folds and _excess(flow, _source(flow)):
-        flow = fold_layers(flow)
     source = _source(flow)
+    if view.folds and _excess(flow, source):
+        flow = fold_layers(flow)
+        source = _source(flow)
     if excess := _excess(flow, source):
         log.warning(
             "Mermaid will refuse this chart unless its limits are raised: it has %s. "
@@ -37,12 +38,10 @@ def to_mermaid(view: View) -> str:
 def _excess(flow: Flow, source: str) -> str | None:
     arrows = sum(1 for _ in flow.arrows())
     characters = len(source.encode("utf-16-le")) // 2  # as JavaScript counts them
-    for count, limit, noun in (
-        (arrows, _MOST_ARROWS, "arrows"),
-        (characters, _MOST_CHARACTERS, "characters"),
-    ):
-        if count > limit:
-            return f"{count:,} {noun}, and {limit:,} are allowed"
+    if arrows > _MOST_ARROWS:
+        return f"{arrows:,} arrows, and {_MOST_ARROWS:,} are allowed"
+    if characters > _MOST_CHARACTERS:
+        return f"{characters:,} characters, and {_MOST_CHARACTERS:,} are allowed"
     return None
 
 
@@ -50,7 +49,7 @@ def _source(flow: Flow) -> str:
     names = {each: f"n{index}" for index, each in enumerate(flow.cards)}
     lines = [f"{names[each]}{_box(card)}:::{look_of(card)}" for each, card in flow.cards.items()]
     for source, target, carried in flow.arrows():
-        label = picture_label(carried, flow.cards[target]).strip()
+        label = picture_label(carried, flow.cards[target])
         text = f'|"{_escape(label)}"|' if label else ""
         lines.append(f"{names[source]} -->{text} {names[target]}")
     for look in sorted(set(map(look_of, flow.cards.values()))):

@@ -75,14 +75,12 @@ def _details(card: Card, view: View, telling: list[str], room: int) -> dict[str,
         ("size", size_of(card)),
         ("about", ", ".join(filter(None, [*card.notes, beyond_of(card)]))),
         ("code", card.commit),
-        *((name, spell(value, exact=True)) for name, value in card.params.items()),
-        *((name, spell(value, exact=True)) for name, value in card.metrics.items()),
+        *((name, str(value)) for name, value in (*card.params.items(), *card.metrics.items())),
     ]
-    ids = [] if card.members else [each for each in (card.value_id, card.id) if each]
     values = card.params | card.metrics
     names = [name for name in telling if name in values] or list(values)
     return {
-        "id": printable(card.id) if ids else None,
+        "id": printable(card.id) if card.ids else None,
         "valueId": card.value_id and printable(card.value_id),
         "title": card.title,
         "brief": "  ".join(f"{name}={spell(values[name])}" for name in names[:3]),
@@ -90,7 +88,7 @@ def _details(card: Card, view: View, telling: list[str], room: int) -> dict[str,
         "facts": [fact for fact in facts if fact[1]],
         "manifests": [
             (printable(found.type or ""), _fields(found.value, room))
-            for found in map(view.objects.__getitem__, ids)
+            for found in map(view.objects.__getitem__, card.ids)
             if found.value is not None
         ],
     }

@@ -3,13 +3,12 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
 from cas_manifest.render.formats.node_link import strict_json
-from cas_manifest.render.model.objects import Object
+from cas_manifest.render.model.objects import Object, Objects
 from cas_manifest.render.model.view import View
 from cas_manifest.support.bulk import cycle_collector_paused
 
@@ -30,22 +29,19 @@ def to_prov_json(view: View) -> str:
     document: dict[str, dict[str, Any]] = defaultdict(dict, prefix=_PREFIXES)
     count = 0
     for each, found in view.objects.items():
-        name = _qualified("id", each)
-        section = "activity" if found.is_run else "entity"
-        document[section][name] = _activity(found) if found.is_run else _entity(found)
+        section, describe = ("activity", _activity) if found.is_run else ("entity", _entity)
+        document[section][_qualified("id", each)] = describe(found)
         for target, paths in found.links.items():
             for path in paths:
-                relation, record = _relation(
-                    name, found, path, _qualified("id", target), view.objects[target]
-                )
+                relation, record = _relation(view.objects, each, path, target)
                 count += 1
                 document[relation][f"_:r{count}"] = record
     return strict_json(document) + "\n"
 
 
-def _relation(
-    holder_name: str, holder: Object, path: str, name: str, target: Object
-) -> tuple[str, Record]:
+def _relation(objects: Objects, holder_id: str, path: str, target_id: str) -> tuple[str, Record]:
+    holder, target = objects[holder_id], objects[target_id]
+    holder_name, name = _qualified("id", holder_id), _qualified("id", target_id)
     role = holder.name_of_link(path)
     if holder.is_output and path == "run" and target.is_run:
         ends = {"prov:entity": holder_name, "prov:activity": name}
@@ -85,13 +81,10 @@ def _activity(run: Object) -> Record:
         "cas:commit": code.get("commit") and _literal(code["commit"]),
         "cas:tag": run.tags or None,
     }
-    return _stated(record) | dict(_settings(run))
-
-
-def _settings(run: Object) -> Iterator[tuple[str, object]]:
     for prefix in ("param", "metric"):
         for name, value in (run.field(f"{prefix}s", dict) or {}).items():
-            yield _qualified(prefix, name), _literal(value)
+            record[_qualified(prefix, name)] = _literal(value)
+    return _stated(record)
 
 
 def _literal(value: object) -> object:

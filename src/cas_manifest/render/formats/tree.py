@@ -1,7 +1,5 @@
 """A lineage as a tree for the terminal."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections import deque
 from collections.abc import Iterator
@@ -126,7 +124,7 @@ def _words(card: Card) -> list[Word]:
         *(("alert", alert) for alert in card.alerts),
         ("quiet", size_of(card)),
         *(("plain", note) for note in card.notes),
-        *(("plain", f"{name}={spell(each, exact=True)}") for name, each in card.params.items()),
+        *(("plain", f"{name}={each!s}") for name, each in card.params.items()),
         *(("metric", f"{name}={spell(each)}") for name, each in card.metrics.items()),
         ("quiet", card.commit),
         ("quiet", f"({beyond_of(card)})" if card.beyond else ""),

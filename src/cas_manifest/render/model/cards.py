@@ -1,16 +1,19 @@
 """Which objects get a card, and which fold into the card of what holds them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from graphlib import TopologicalSorter
 
 from cas_manifest.format.ids import short
-from cas_manifest.render.model.facts import TOO_MANY_BYTES, describe, stated_size
-from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow, sources_first
+from cas_manifest.render.model.facts import describe
+from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.objects import Object, Objects
 from cas_manifest.render.model.wording import in_natural_order
 from cas_manifest.support.bulk import cycle_collector_paused
 from cas_manifest.support.text import counted, printable
+
+_TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endless repeats, can come to this.
 
 
 @dataclass(slots=True)
@@ -25,7 +28,7 @@ class _Contents:
         for source, names in inner.sources.items():
             self.sources.setdefault(source, names)
         if inner.blob_bytes is not None:
-            self.blob_bytes = min((self.blob_bytes or 0) + inner.blob_bytes, TOO_MANY_BYTES)
+            self.blob_bytes = min((self.blob_bytes or 0) + inner.blob_bytes, _TOO_MANY_BYTES)
         self.has_absent |= inner.has_absent
 
 
@@ -35,7 +38,8 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
     shown = set(objects) if raw else _with_a_card(objects, roots)
     flow = Flow({}, {})
     folded: dict[str, _Contents] = {}
-    for each in sources_first({each: found.links for each, found in objects.items()}):
+    links = {each: found.links for each, found in objects.items()}
+    for each in TopologicalSorter(links).static_order():
         found = objects[each]
         contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
         contents.has_absent = found.kind in ABSENT_STATES
@@ -53,20 +57,15 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
         card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
         card.root = each in roots
         if contents.has_absent:
-            _note_absences(card, objects, _held_by({each}, objects, shown))
+            _note_absences(card, objects, held_by({each}, objects, shown))
         flow.cards[each], flow.sources[each] = card, _in_order_of_names(contents.sources)
     if not raw:
         _move_metrics_to_outputs(flow, objects)
     return flow
 
 
-def held_by(cards: Iterable[Card], objects: Objects, every_card: Collection[str]) -> set[str]:
-    """The ids of these cards and of all that folds into them."""
-    tops = {each for card in cards for each in (card.id, card.value_id) if each}
-    return _held_by(tops, objects, every_card)
-
-
-def _held_by(tops: set[str], objects: Objects, every_card: Collection[str]) -> set[str]:
+def held_by(tops: set[str], objects: Objects, every_card: Collection[str]) -> set[str]:
+    """These ids, and those of all that folds into their cards."""
     held = set(tops)
     pending = list(held)
     while pending:
@@ -95,13 +94,13 @@ def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
         return not (child.is_output or child.is_run)
     if child.tags or any(map(holder.works_from, paths)):
         return False
-    if child.kind == "missing":  # Under a plain Ref, it may have been a manifest.
+    if child.kind == "missing":  # It may have been a manifest, unless a data class holds it.
         return bool(holder.is_data)
     return child.kind != "manifest" or (holder.is_folder and child.is_folder)
 
 
 def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str]) -> Card:
-    """The card of an object with all that folds into it. An Output takes its value's looks."""
+    """The card of an object with all that folds into it. An Output is shown as its value."""
     found = objects[each]
     value_id = found.target_of("value") if found.is_output else None
     if value_id is None or objects[value_id].is_run:
@@ -115,10 +114,12 @@ def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str
         card.name, card.value_id = output_name or card.name, value_id
         card.tags = [] if value_id in shown else list(map(printable, found.tags))
     if not found.is_run:
-        sizes = (stated_size(found), contents.blob_bytes, None if found.is_output else found.size)
-        card.size = next((size for size in sizes if size is not None), None)
-        if card.size == TOO_MANY_BYTES:
-            card.size = None
+        stated = found.stated_size
+        if not (type(stated) is int and 0 <= stated < _TOO_MANY_BYTES):
+            stated = None
+        sizes = (stated, contents.blob_bytes, None if found.is_output else found.size)
+        size = next((size for size in sizes if size is not None), None)
+        card.size = None if size == _TOO_MANY_BYTES else size
     return card
 
 

@@ -9,7 +9,6 @@ from cas_manifest.render.model.objects import Object
 from cas_manifest.render.model.wording import clip
 from cas_manifest.support.text import counted, printable
 
-TOO_MANY_BYTES = 2**80
 _LEVELS_TO_FLATTEN = 3
 _ITEMS_TO_LIST = 12
 _CHARACTERS_IN_A_VALUE = 200
@@ -34,12 +33,6 @@ def describe(object_id: str, found: Object) -> Card:
         if found.field("name", str) is not None:
             del card.params["name"]
     return card
-
-
-def stated_size(found: Object) -> int | None:
-    """The bytes of data that a built-in manifest says it stands for."""
-    size = found.stated_size
-    return size if type(size) is int and 0 <= size < TOO_MANY_BYTES else None
 
 
 def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:
@@ -79,7 +72,7 @@ def _type_of(found: Object) -> str:
 def _note(found: Object) -> str:
     rows, columns = found.field("rows", int), found.field("columns", list)
     shape, files = found.field("shape", list), found.field("files", int)
-    if found.type == shapes.FRAME and rows is not None and columns is not None:
+    if found.is_frame and rows is not None and columns is not None:
         return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
     if found.type == shapes.ARRAY and shape is not None:
         lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)

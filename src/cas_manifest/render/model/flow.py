@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from graphlib import TopologicalSorter
 from typing import Literal
 
 Role = Literal["artifact", "folder", "step"]
 State = Literal["present", "omitted", "missing"]
-ABSENT_STATES: tuple[State, ...] = ("omitted", "missing")  # the graver one last
+ABSENT_STATES: tuple[State, ...] = ("omitted", "missing")  # A card with both shows the later.
 
 Arrows = dict[str, dict[str, list[str]]]
 """For each card, its neighbours on one side, and the names that each arrow carries."""
@@ -44,6 +43,11 @@ class Card:
     """An Output's value."""
     members: list[Card] = field(default_factory=list)
     """The cards that a group stands for."""
+
+    @property
+    def ids(self) -> list[str]:
+        """The objects that it shows: an Output's value, and its own. A group has none."""
+        return [] if self.members else [each for each in (self.value_id, self.id) if each]
 
     @property
     def is_output(self) -> bool:
@@ -88,7 +92,7 @@ class Flow:
         return _longest_paths(reversed(self.cards), self.targets)
 
     def within(self, depth: int, *, downstream: bool) -> Flow:
-        """The cards up to `depth` artifacts from a root. A step comes with its far side."""
+        """The cards up to `depth` artifacts from a root. A step adds no distance."""
         onward = self.targets if downstream else self.sources
         distances = {each: 0 for each, card in self.cards.items() if card.root}
         queue = deque(distances)
@@ -110,8 +114,3 @@ def _longest_paths(order: Iterable[str], before: Arrows) -> dict[str, int]:
     for each in order:
         lengths[each] = 1 + max(map(lengths.__getitem__, before[each]), default=-1)
     return lengths
-
-
-def sources_first(sources: Mapping[str, Iterable[str]]) -> list[str]:
-    """The keys of an acyclic mapping, each after those that it lists."""
-    return list(TopologicalSorter(sources).static_order())

@@ -23,15 +23,9 @@ _NUMBERS = re.compile(r"[0-9]+")
 
 
 @cycle_collector_paused()
-def fold_for_tree(flow: Flow) -> Flow:
-    """Text scrolls, so only a wide fan-out folds."""
-    return _fold_fan_outs(flow, LIKE_CARDS_IN_A_TREE)
-
-
-@cycle_collector_paused()
 def fold_for_picture(flow: Flow) -> Flow:
     """Fold wide fan-outs, then the middle of a long chain, then whatever layer is still crowded."""
-    flow = _fold_middle(_fold_fan_outs(flow, LIKE_CARDS_IN_A_PICTURE))
+    flow = _fold_middle(fold_fan_outs(flow, LIKE_CARDS_IN_A_PICTURE))
     flow = _fold(flow, _crowds(flow, lambda card: (card.role, card.type), CARDS_IN_A_LAYER))
     flow = _fold(flow, _crowds(flow, lambda card: card.role == "step", CARDS_IN_A_LAYER))
     if len(flow.cards) > CARDS_IN_A_PICTURE:
@@ -44,8 +38,9 @@ def fold_layers(flow: Flow) -> Flow:
     return _fold(flow, _crowds(flow, lambda card: card.role == "step", 1))
 
 
-def _fold_fan_outs(flow: Flow, limit: int) -> Flow:
-    """Like cards are as far from both ends, so a sweep's winner, which went further, stays out."""
+@cycle_collector_paused()
+def fold_fan_outs(flow: Flow, limit: int) -> Flow:
+    """Group like cards that are equally far from both ends. A sweep's winner thus stays out."""
     layers = flow.layers()
 
     def likeness(card: Card) -> Hashable:
@@ -58,7 +53,7 @@ def _fold_fan_outs(flow: Flow, limit: int) -> Flow:
 
 
 def _worth_telling_apart(cards: list[Card]) -> bool:
-    """Eight tables with names of their own are no fan-out, as long as they fit."""
+    """Whether the cards fit in a layer, and most of their titles differ by more than numbers."""
     if len(cards) > CARDS_IN_A_LAYER:
         return False
     return len({_NUMBERS.sub("", card.title) for card in cards}) > len(cards) / 2

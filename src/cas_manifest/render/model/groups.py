@@ -3,8 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from graphlib import TopologicalSorter
 
-from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow, sources_first
+from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.wording import arrow_label, clip, spell
 from cas_manifest.support.text import counted
 
@@ -28,7 +29,7 @@ def merge(flow: Flow, crowds: Iterable[Sequence[str]]) -> Flow:
         if source != target:
             names[target].setdefault(source, {}).update(dict.fromkeys(carried))
     return Flow(
-        {each: cards[each] for each in sources_first(names)},
+        {each: cards[each] for each in TopologicalSorter(names).static_order()},
         {each: {source: list(on) for source, on in names[each].items()} for each in cards},
     )
 
@@ -66,7 +67,7 @@ def _group(members: list[Card]) -> Card:
 
 
 def _mark(group: Card) -> None:
-    """What stood out on a member still does on its group."""
+    """Show the members' absences, tags, roots and cut-off neighbours on their group."""
     states = Counter(member.state for member in group.members)
     for state in ABSENT_STATES:
         if states[state]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.shapes import Shaped
 from cas_manifest.graph.reader import Node
-from cas_manifest.graph.walker import fields_by_target
+from cas_manifest.graph.walker import fields_by_target, node_facts
 from cas_manifest.support.bulk import cycle_collector_paused
 
 if TYPE_CHECKING:
@@ -43,10 +43,8 @@ def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Obje
     """The objects of a closure whose reader kept its manifests."""
     objects = {}
     for each in sorted(nodes):
-        node = nodes[each]
-        value = node.manifest.value if node.manifest else None
-        links = dict(sorted(fields_by_target(node).items()))
-        objects[each] = Object(node.kind, node.type, node.size, tags.get(each, []), value, links)
+        links = dict(sorted(fields_by_target(nodes[each]).items()))
+        objects[each] = Object(**node_facts(nodes[each], tags.get(each)), links=links)
     return objects
 
 

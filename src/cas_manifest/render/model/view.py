@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from cas_manifest.render.model.cards import held_by, make_cards
 from cas_manifest.render.model.flow import Flow
-from cas_manifest.render.model.folding import fold_for_picture, fold_for_tree
+from cas_manifest.render.model.folding import LIKE_CARDS_IN_A_TREE, fold_fan_outs, fold_for_picture
 from cas_manifest.render.model.objects import Objects, from_digraph, only
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class View:
         depth: int | None = None,
         downstream: Collection[str] | None = None,
     ) -> None:
-        """`downstream` turns the view round, and gives the ids that reach the roots."""
+        """With `downstream`, the ids that reach the roots, it shows what was made from them."""
         self.objects = objects
         self.roots = list(dict.fromkeys(roots))
         self.downstream = downstream is not None
@@ -40,13 +40,14 @@ class View:
                 self.flow = self.flow.only(downstream)
             if depth is not None:
                 self.flow = self.flow.within(depth, downstream=self.downstream)
-            self.objects = only(objects, held_by(self.flow.cards.values(), objects, whole.cards))
+            tops = {each for card in self.flow.cards.values() for each in card.ids}
+            self.objects = only(objects, held_by(tops, objects, whole.cards))
 
     @classmethod
     def of_graph(cls, graph: nx.DiGraph[str]) -> Self:
         """The view of what `walk` or `impact` gave, or of a subgraph."""
         objects = from_digraph(graph)
-        subjects = graph.graph.get("subjects")  # what `impact` was asked about
+        subjects = graph.graph.get("subjects")  # Only a graph from `impact` has them.
         roots = [each for each in subjects or graph.graph.get("roots", ()) if each in objects]
         return cls(objects, roots, downstream=objects if subjects else None)
 
@@ -62,8 +63,8 @@ class View:
 
     @cached_property
     def tree(self) -> Flow:
-        """The cards and groups that text shows."""
-        return fold_for_tree(self.flow) if self.folds else self.flow
+        """The cards and groups that text shows. Text scrolls, so only a wide fan-out folds."""
+        return fold_fan_outs(self.flow, LIKE_CARDS_IN_A_TREE) if self.folds else self.flow
 
     @property
     def heading(self) -> str:

@@ -29,9 +29,9 @@ def clip(text: str, length: int = _CHARACTERS_IN_A_PICTURE) -> str:
     return f"{text[: length - 1 - tail]}…{text[-tail:]}"
 
 
-def spell(value: object, *, exact: bool = False) -> str:
-    """A parameter or a metric. Unless `exact`, a float has four significant digits."""
-    if exact or not isinstance(value, float) or not math.isfinite(value):
+def spell(value: object) -> str:
+    """A parameter or a metric in brief: a float has four significant digits."""
+    if not isinstance(value, float) or not math.isfinite(value):
         return str(value)
     if 1000 <= abs(value) < 1e12:
         return f"{value:.0f}"
@@ -62,7 +62,7 @@ def arrow_label(names: Sequence[str]) -> str:
 def picture_label(names: Sequence[str], target: Card) -> str:
     """An arrow's label in a picture, unless the card that it points at says the same."""
     label = arrow_label(names)
-    return "" if names_itself(target, label) else clip(label)
+    return "" if names_itself(target, label) else clip(label).strip()
 
 
 def names_itself(card: Card, label: str) -> bool:

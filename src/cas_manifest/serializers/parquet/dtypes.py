@@ -1,6 +1,7 @@
 """Dtypes, and indexes that are written out in full, as JSON."""
 
 import base64
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -131,11 +132,9 @@ def multi_index(levels: list[Any], codes: list[Any]) -> pd.MultiIndex:
 
 
 def _encode_frequency(offset: Any) -> Any:
-    try:
+    with suppress(ValueError):
         if to_offset(offset.freqstr) == offset:
             return offset.freqstr
-    except ValueError:
-        pass
     options = {name: value for name, value in sorted(offset.kwds.items()) if name != "calendar"}
     options |= {"n": offset.n, "normalize": offset.normalize}
     return {"offset": type(offset).__name__, "options": encode_cell(options)}

@@ -21,7 +21,8 @@ def same_values(left: Any, right: Any) -> bool:
     if isinstance(dtype, pd.SparseDtype):
         return same_values(np.asarray(left), np.asarray(right))
     if not isinstance(dtype, np.dtype):
-        return bool(left.equals(right)) or _same_cells(left, right)
+        # Arrow takes a NaN as unequal to itself, so `equals` can be false for the same cells.
+        return bool(left.equals(right)) or cell_text(left.tolist()) == cell_text(right.tolist())
     if dtype.kind == "O":
         return same_objects(left, right)
     return np.array_equal(left, right, equal_nan=dtype.kind in "fcmM")
@@ -38,8 +39,3 @@ def same_index(left: Any, right: Any) -> bool:
         )
     same_frequency = getattr(left, "freq", None) == getattr(right, "freq", None)
     return same_frequency and same_values(values_of(left), values_of(right))
-
-
-def _same_cells(left: Any, right: Any) -> bool:
-    """For arrays that hold NaN as a value, which Arrow takes as unequal to itself."""
-    return cell_text(left.tolist()) == cell_text(right.tolist())

@@ -1,6 +1,6 @@
 """Time zones as JSON: a library, and a name or an offset in seconds.
 
-pandas takes one zone from two libraries for two dtypes.
+The library is kept because pandas takes the same zone from two libraries as two different dtypes.
 """
 
 import datetime as dt
