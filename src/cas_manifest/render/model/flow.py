@@ -92,7 +92,7 @@ class Flow:
         return _longest_paths(reversed(self.cards), self.targets)
 
     def within(self, depth: int, *, downstream: bool) -> Flow:
-        """The cards up to `depth` artifacts from a root. A step adds no distance."""
+        """The cards up to `depth` artifacts from a root. Steps in between do not count."""
         onward = self.targets if downstream else self.sources
         distances = {each: 0 for each, card in self.cards.items() if card.root}
         queue = deque(distances)
