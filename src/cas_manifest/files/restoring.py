@@ -17,18 +17,24 @@ from cas_manifest.stores.objects import Stored
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.parallel import checkpoint
 from cas_manifest.support.progress import Meter, ProgressCallback
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.streams import Chunk, write_all
+from cas_manifest.support.syncing import flushing
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
-def write_file(item: Entry, chunks: Iterable[Chunk], path: str, meter: Meter) -> None:
-    """Create a file that is not there yet."""
-    with open(os.open(path, _NEW_FILE, 0o777 if item.executable else 0o666), "wb") as file:
-        for chunk in chunks:
+def write_file(
+    item: Entry, chunks: Iterable[Chunk], path: str, meter: Meter, *, eager: bool = False
+) -> None:
+    """Create a file that is not there yet. With `eager`, it goes to disk while it is written."""
+    descriptor = os.open(path, _NEW_FILE, 0o777 if item.executable else 0o666)
+    try:
+        for chunk in flushing(chunks, descriptor) if eager else chunks:
             checkpoint()
-            file.write(chunk)
+            write_all(descriptor, chunk)
             meter.add(len(chunk))
+    finally:
+        os.close(descriptor)
 
 
 def write_tree(

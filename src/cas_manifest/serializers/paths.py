@@ -64,7 +64,8 @@ def get_path(
             write_tree(blobs, content.value, staged, progress)
         else:
             chunks = blobs.chunks(content.target, content.size or 0)
-            write_file(content, chunks, staged, Meter(progress, "Writing", content.size, "bytes"))
+            meter = Meter(progress, "Writing", content.size, "bytes")
+            write_file(content, chunks, staged, meter, eager=True)
 
     if isinstance(content, Entry) and (os.path.isdir(text) or names_a_folder(text)):
         if not content.name:

@@ -33,6 +33,12 @@ class ChunkStream:
         return next(self._chunks, b"")
 
 
+def write_all(descriptor: int, chunk: Chunk) -> None:
+    written = os.write(descriptor, chunk)
+    while written < len(chunk):
+        written += os.write(descriptor, memoryview(chunk)[written:])
+
+
 def read_small(path: FilePath, size: int) -> bytes | None:
     """All of a file, or None if it has grown or cannot be read, which `read_source` explains."""
     try:

@@ -14,7 +14,7 @@ from cas_manifest.stores.local.file_lock import FileLock
 from cas_manifest.stores.local.sharing import Sharing
 from cas_manifest.support.local_errors import NO_ROOM, explain, no_room_for_tag
 from cas_manifest.support.parallel import batched, map_parallel
-from cas_manifest.support.streams import CHUNK_BYTES, READ_FLAGS, Chunk
+from cas_manifest.support.streams import CHUNK_BYTES, READ_FLAGS, Chunk, write_all
 from cas_manifest.support.syncing import flushing, sync_descriptor, sync_file_system, sync_path
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, wait_until
 
@@ -180,9 +180,7 @@ class LocalBackend(Backend):
                 if bookkeeping:  # last, so that no given mode hides a tag from others
                     self._sharing.share_file(descriptor)
                 for chunk in flushing(chunks, descriptor) if eager else chunks:
-                    written = os.write(descriptor, chunk)
-                    while written < len(chunk):
-                        written += os.write(descriptor, memoryview(chunk)[written:])
+                    write_all(descriptor, chunk)
                 if durable:
                     sync_descriptor(descriptor)
             finally:

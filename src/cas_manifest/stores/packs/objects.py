@@ -11,10 +11,16 @@ from cas_manifest.stores.backend import Backend, Entry
 from cas_manifest.stores.objects import Files, Objects, Stored, Use, grouped
 from cas_manifest.stores.packs.files import Packs, Recipes, damaged
 from cas_manifest.stores.packs.index import ChunkIndex
-from cas_manifest.stores.packs.reading import ChunkReader, Read, in_pack_order, windows
+from cas_manifest.stores.packs.reading import ChunkReader, in_pack_order, windows
 from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
-from cas_manifest.support.parallel import batched, map_ahead, map_by_size, map_parallel
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.parallel import (
+    batched,
+    batched_by_size,
+    map_ahead,
+    map_by_size,
+    map_parallel,
+)
+from cas_manifest.support.streams import CHUNK_BYTES, Chunk
 
 _BLOBS_AT_ONCE = 50_000
 _WINDOWS_AHEAD = 4
@@ -119,15 +125,16 @@ class PackedObjects(Objects):
         workers: int,
         failed: list[int],
     ) -> None:
-        runs = windows(in_pack_order(users))
-        for run, found in zip(runs, map_ahead(reader.read, runs, _WINDOWS_AHEAD), strict=True):
-            ready: list[tuple[int, Read]] = []
-            for place in run:
-                if read := found.get(place.key):
-                    ready += [(at, read) for at in users[place]]
-                else:
-                    failed += users[place]
+        def read(run: list[Place]) -> None:
+            found = reader.read(run)
+            failed.extend(at for place in run if place.key not in found for at in users[place])
+            ready = [
+                (at, found[each.key]) for each in run if each.key in found for at in users[each]
+            ]
             map_parallel(lambda each: use(each[0], iter([each[1].data])), ready, workers)
+
+        # Creating a file mostly waits for the file system, so runs are used on threads too.
+        map_parallel(read, windows(in_pack_order(users)), _WINDOWS_AHEAD if workers == 1 else 1)
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         return self._chunks(stored, self.reader())
@@ -159,14 +166,15 @@ class PackedObjects(Objects):
             raise self._gone(stored)
 
     def _joined(self, stored: Stored, places: list[Place], reader: ChunkReader) -> Iterator[bytes]:
-        def join(run: list[Place]) -> bytes:
+        def read(run: list[Place]) -> list[Chunk]:
             found = reader.read(run)
             for place in run:
                 if place.key not in found:
                     raise self.loss(stored, place, reader)
-            return b"".join([found[place.key].data for place in run])
+            return [found[place.key].data for place in run]
 
-        return map_ahead(join, windows(places), _WINDOWS_AHEAD)
+        chunks = itertools.chain.from_iterable(map_ahead(read, windows(places), _WINDOWS_AHEAD))
+        return map(b"".join, batched_by_size(chunks, len, len(places), CHUNK_BYTES))
 
     def loss(self, stored: Stored, place: Place, reader: ChunkReader) -> CasError:
         """The error for a blob one of whose chunks `reader` could not find."""
