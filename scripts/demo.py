@@ -58,7 +58,7 @@ def ship(store: cas.Store) -> None:
     with running_s3_server() as server, tempfile.TemporaryDirectory() as caches:
         point_boto3_at(server.endpoint)
         url = f"s3://{server.new_bucket('demo')}/models"
-        remote = cas.open_store(url, create=True, cache=Path(caches, "sender"))
+        remote = cas.open_store(url, create=True, packed=True, cache=Path(caches, "sender"))
         report = cas.copy_closure(store, remote, "prod/model")
         print(f"\nCopied {len(report.copied)} objects ({report.bytes:,} bytes) to {url}.")
         remote = cas.open_store(url, cache=Path(caches, "empty"))
@@ -76,7 +76,7 @@ def prune(store: cas.Store, abandoned: cas.Ref) -> None:
 
 
 def main(output: Path) -> None:
-    store = cas.open_store(claim(output) / "store", create=True)
+    store = cas.open_store(claim(output) / "store", create=True, packed=True)
     abandoned = train_models(store)
     casm(store, "lineage", "prod/model")
     casm(store, "impact", "data/raw")

@@ -2,18 +2,24 @@ import pytest
 
 from cas_manifest import BlobRef, Json, Tags, collect_garbage, du, record_run
 from cas_manifest.errors import IntegrityError, UnknownTagError
-from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, item
+from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, item, room_taken
 from tests.support.histories import ran
 
 
 def drop_and_collect(store, *names):
     """The bytes by which the store shrinks, measured from outside."""
-    before = store.size()
+    before, room = store.size(), room_taken(store)
     for name in names:
         del Tags(store)[name]
     report = collect_garbage(store, grace=NO_GRACE)
     assert report.bytes == before - store.size()
-    return report.bytes
+    assert report.freed == room - room_taken(store)
+    return report.freed
+
+
+def as_predicted(store, freed, predicted):
+    """Each pack that goes also frees a header, which is not promised."""
+    return 0 <= freed - predicted <= (100 if store.packed else 0)
 
 
 def test_dropping_a_tag_frees_exactly_what_was_predicted(store):
@@ -29,10 +35,12 @@ def test_dropping_a_tag_frees_exactly_what_was_predicted(store):
     report = du(store)
     assert (report.garbage, report.bytes) == (7, store.size())
     assert [name for name, usage in report.tags.items() if usage.frees] == ["old"]
-    assert drop_and_collect(store, "old") == report.tags["old"].frees + report.garbage
+    predicted = report.tags["old"].frees + report.garbage
+    assert as_predicted(store, drop_and_collect(store, "old"), predicted)
     both = du(store, "new", "alias")
     assert list(both.tags) == ["new", "alias"]
-    assert drop_and_collect(store, "new", "alias") == both.together.frees > 0
+    assert both.together.frees > 0
+    assert as_predicted(store, drop_and_collect(store, "new", "alias"), both.together.frees)
 
 
 def test_what_an_open_run_uses_is_not_promised(store):

@@ -11,9 +11,19 @@ from tests.support.artifacts import blob, item
 
 def test_a_new_store_is_marked_with_its_format_and_layout(store):
     config = json.loads(store.backend.read(".cas/config.json").data)
-    assert config == {"format": 1, "depth": 1, "width": 2, "algorithm": "sha256"}
+    assert config == {"format": 1 + store.packed, "depth": 1, "width": 2, "algorithm": "sha256"}
     kind = S3HashFS if store.location.startswith("s3://") else LocalStore
     assert type(open_store(store.location)) is kind
+
+
+def test_packed_is_asked_for_at_creation_and_converts_nothing(store, tmp_path):
+    assert open_store(store.location, create=True).packed == store.packed
+    unmarked = HashFS(str(tmp_path))
+    blob(unmarked, b"from hashfs")
+    for location in [unmarked.root] if store.packed else [store.location]:
+        with pytest.raises(FormatError, match="plain.*casm pack"):
+            open_store(location, create=True, packed=True)
+        assert not open_store(location).packed
 
 
 def test_only_create_makes_a_store(store):
@@ -38,7 +48,7 @@ def test_a_hashfs_that_disagrees_with_the_marker_is_refused(local):
         Tags(HashFS(local.location))
 
 
-@pytest.mark.parametrize(("config", "words"), [(b'{"format": 2}', "format 2"), (b"{", "damaged")])
+@pytest.mark.parametrize(("config", "words"), [(b'{"format": 3}', "format 3"), (b"{", "damaged")])
 def test_a_newer_or_damaged_marker_is_refused(store, config, words):
     store.backend.write(".cas/config.json", [config], len(config))
     with pytest.raises(FormatError, match=words):

@@ -71,7 +71,8 @@ class Blobs:
         try:
             first = next(chunks, b"")
         except MissingObjectError:
-            first, chunks = b"", self.store.objects.chunks(self.store.locate(guess.id))
+            stored = self.store.locate(guess.id)  # which may find that the store is now packed
+            first, chunks = b"", self.store.objects.chunks(stored)
         yield first
         yield from chunks
 

@@ -75,7 +75,7 @@ def find_cargo(
     spool: Spool | None,
     progress: ProgressCallback | None,
 ) -> Cargo:
-    names = {without} if isinstance(without, str) else set(without)
+    names = set(without)
     thinning = _Thinning(names)
 
     def visit(object_id: str, data: bytes, manifest: Manifest | None) -> None:

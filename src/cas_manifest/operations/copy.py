@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from cas_manifest.errors import FormatError, InvalidInputError, TagConflictError
+from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, TagConflictError
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.operations.cargo import Cargo, find_cargo
 from cas_manifest.operations.losses import find_losses
@@ -81,13 +81,21 @@ def copy_closure(
     before = {name: move.check(name) for name, move in moves.items()}
     with closing(Spool(origin.layout)) as spool:
         worth_keeping = origin.objects.remote and not dry_run and executor is None
-        cargo = find_cargo(origin, resolved, without, spool if worth_keeping else None, progress)
+        fields = [without] if isinstance(without, str) else list(without)
+        look = partial(find_cargo, origin, resolved, fields, spool if worth_keeping else None)
+        try:
+            cargo = look(progress)
+        except MissingObjectError:
+            if origin.packed or not origin.refresh():
+                raise
+            cargo = look(progress)
+        complete = target.objects.complete
         cargo.choose_forms(packed=target.packed)
         if dry_run:
-            cargo.compare(partial(target.objects.find, every=True))
+            cargo.compare(lambda ids: complete(target.objects.find(ids, every=True)))
             return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves, before)
         with target.writing(sync=True) as writer:
-            cargo.compare(partial(writer.claim, every=True))
+            cargo.compare(lambda ids: complete(writer.claim(ids, every=True)))
             report = _plan(cargo, target, force, progress, dry_run=False)
             writer.wrote(report.present)
             meter = Meter(progress, "Copying", report.bytes, "bytes")

@@ -88,7 +88,7 @@ def collect_garbage(
     check_grace(grace)
     if current_writer(store.guard) and not dry_run:
         raise InvalidInputError("gc cannot run inside a write to the same store.")
-    store.refresh()  # it may have been packed since it was opened
+    store.refresh()
     collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
 
     if dry_run:
@@ -153,6 +153,8 @@ class _Collection:
         candidates = self.mark()
         with _refusing():
             self.stock.plan(candidates, self._roots.cutoff, self._roots.pins.packs)
+            if not self._allow_missing:
+                self.stock.require_complete()
         return candidates
 
     def mark(self, among: Collection[str] | None = None) -> dict[str, Node]:

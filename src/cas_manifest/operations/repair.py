@@ -33,6 +33,7 @@ def restore(
     any other write. A corrupt file is replaced in the form that it had.
     """
     require_same_ids(donor, store)
+    donor.refresh()
     reader = Reader(donor, meter=Meter(progress, "Reading"))
     roots = [Resolved(each) for each in damage.ids if each not in damage.opaque]
     nodes = reader.locate(damage.opaque) | find_closure(reader, roots).nodes

@@ -57,9 +57,11 @@ def verify(
     sound copies. The report is of the state afterwards.
     """
     store = as_store(fs)
-    store.refresh()  # it may have been packed since it was opened
+    store.refresh()
     check = _Check(store, resolve_all(store, roots) if roots else None, progress)
     report = check.run()
+    if not report.ok and store.refresh():
+        report = check.run()
     repaired: set[str] = set()
     donor = None if repair_from is None else as_store(repair_from)
     # A restored manifest or a replaced one can bring more damage to light.
@@ -137,6 +139,8 @@ class _Check:
         reader = Reader(self._store, listing=listing, remember=True, meter=meter)
         # A user's file that looks like a manifest is no root: its "Refs" were never edges.
         opaque = {blob for node in survey(reader, list(listing))[0].values() for blob in node.blobs}
+        # Nor is a packed blob that nothing refers to: it is waste, which may outlast a gc.
+        opaque.update(each for each, files in listing.items() if all(f.packed for f in files))
         return find_closure(reader, tags + [Resolved(each) for each in listing.keys() - opaque])
 
     def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:

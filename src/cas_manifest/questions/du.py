@@ -69,6 +69,7 @@ def du(
     That is what gc deletes once the grace period has passed. Work in progress keeps what it uses.
     """
     store = as_store(fs)
+    store.refresh()
     kept = Roots.of(store, timedelta(0))
     targets, _, pinned = kept.read()
     asked: list[str] = flattened(tags)

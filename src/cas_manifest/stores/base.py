@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO, TYPE_CHECKING, Any, cast
 
-from cas_manifest.errors import BusyError, InvalidInputError, MissingObjectError
+from cas_manifest.errors import BusyError, FormatError, InvalidInputError, MissingObjectError
 from cas_manifest.format.hashing import Hashed
-from cas_manifest.format.layout import Layout, dotted
+from cas_manifest.format.layout import INDEX, Layout, dotted
 from cas_manifest.ref import Ref
 from cas_manifest.stores.backend import Backend
 from cas_manifest.stores.config import (
+    CONFIG,
     PACKED,
     PLAIN,
     check_config,
@@ -80,7 +81,7 @@ class Store(HashFS, ABC):
         return self.objects.packed
 
     def refresh(self) -> bool:
-        """Read the format marker again. True if the store has become packed."""
+        """Read the format marker again. True if the store has been packed since it was opened."""
         return self._adopt(check_config(self._objects.backend, self.layout))
 
     def _adopt(self, version: int) -> bool:
@@ -173,8 +174,10 @@ class Store(HashFS, ABC):
         """One file of an object. If there is none, the error says whether it was left out."""
         if stored := self._lookup(file):
             return stored
-        if not self.packed and self.refresh():
-            return self.locate(file)
+        if not self.packed and any(self.backend.list(INDEX)):
+            raise FormatError(
+                f"{self.location} has packs, but {CONFIG} does not say so. `casm pack` mends that."
+            )
         text = _spelling(file)
         raise self.objects.absences.error(self.layout.digest_of(text) or repr(text))
 
@@ -202,9 +205,9 @@ class Store(HashFS, ABC):
     def delete(self, file: ObjectId) -> None:
         """Remove every file of an id, even if something refers to it. gc is the safe way."""
         files = self._files_of(file, every=True)
-        self.objects.delete(files)
-        if any(stored.packed for stored in files):
+        if any(map(self.objects.shares_a_file, files)):
             self._unpack(files[0].id)
+        self.objects.delete(files)
         self._evict(files)
 
     def _unpack(self, object_id: str) -> None:
@@ -283,7 +286,10 @@ class Store(HashFS, ABC):
 
     def _files_of(self, file: ObjectId, *, every: bool) -> tuple[Stored, ...]:
         digest = self.layout.digest_of(_spelling(file))
-        return self.objects.find([digest], every=every).get(digest, ()) if digest else ()
+        files = self.objects.find([digest], every=every).get(digest, ()) if digest else ()
+        if digest and not (files or self.packed) and self.refresh():
+            return self._files_of(file, every=every)
+        return files
 
     def _lookup(self, file: ObjectId) -> Stored | None:
         # A spelling with an extension asks for that file, if the id has several.

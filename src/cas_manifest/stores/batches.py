@@ -39,7 +39,7 @@ def add_blob(store: Store, source: Source, extension: str, meter: Meter) -> Stor
     with store.writing() as writer:
         with _packing(store) as packer:
             stored = packer.add(read_source(source, meter), otherwise) or loose[0]
-        if stored.packed:
+        if stored.packed and not packer.stored_bytes:
             writer.keep([stored])
     return stored
 

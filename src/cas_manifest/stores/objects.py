@@ -97,6 +97,10 @@ class Objects:
         length = self.layout.digest_length
         return sorted(each for each in ids if len(each) == length and is_hex(each))
 
+    def complete(self, found: Files) -> Files:
+        """`found` without the blobs of which part is lost, where that is cheap to tell."""
+        return found
+
     def known_blobs(self, ids: Collection[str]) -> Files:
         """Those of `ids` that are no manifests by the way that they lie, with no need to read."""
         return {}
@@ -145,6 +149,10 @@ class Objects:
     def write(self, stored: Stored, chunks: Iterable[Chunk]) -> None:
         """Write a loose file from chunks that are right, or that raise if they are not."""
         self.backend.write(self.key(stored), chunks, stored.size)
+
+    def shares_a_file(self, stored: Stored) -> bool:
+        """Whether it lies among others, so that `delete` leaves it and only a `Stock` frees it."""
+        return False
 
     def delete(self, files: Iterable[Stored]) -> None:
         self.backend.delete([self.key(stored) for stored in files])

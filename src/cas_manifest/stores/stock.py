@@ -47,6 +47,9 @@ class Stock:
     def plan(self, dead: Collection[str], cutoff: float, pinned: Set[str]) -> None:
         """Decide how to free `dead`. What was written after `cutoff` stays."""
 
+    def require_complete(self) -> None:
+        """Raise if part of a listed blob that is to stay has been lost."""
+
     def prepare(self, progress: ProgressCallback | None) -> list[str]:
         """Write what the plan needs. Gives what, besides the dead, writers must not rely on."""
         return []

@@ -10,7 +10,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +19,13 @@ from cas_manifest.format.layout import INDEX
 from cas_manifest.stores.backend import Backend, Entry
 from cas_manifest.stores.packs.files import Packs
 from cas_manifest.stores.packs.index_table import DamagedTableError, IndexTable
-from cas_manifest.stores.packs.table import MAX_BITS, DamagedError, Place, encode_table
+from cas_manifest.stores.packs.table import (
+    MAX_BITS,
+    DamagedError,
+    Place,
+    encode_table,
+    unreadable_as_damaged,
+)
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log
 
@@ -55,7 +61,9 @@ class ChunkIndex:
     def refresh(self, *, discover: bool = True) -> None:
         """Read the catalog again. If there is none to read, ask the packs."""
         known = {table.name: table for table in self._tables()} if self._catalog else {}
-        content = self._backend.read(CATALOG)
+        content = None
+        with suppress(DamagedError), unreadable_as_damaged():
+            content = self._backend.read(CATALOG)
         rows = _parse_catalog(content.data) if content else None
         tables = [
             known.get(name) or IndexTable(name, count, self._packs.row, self._backend, self._cache)
@@ -91,7 +99,8 @@ class ChunkIndex:
 
         def read(pack: bytes) -> bool:
             try:
-                places = self._packs.table(pack, listed[pack].size)
+                with unreadable_as_damaged():
+                    places = self._packs.table(pack, listed[pack].size)
             except DamagedError:
                 unknown.add(pack)
                 return True
@@ -164,6 +173,17 @@ class ChunkIndex:
         self.refresh(discover=False)
         unused = keys - {table.key for table in self._tables()}
         self._backend.delete([key for key in unused if _IS_TABLE_NAME(key.removeprefix(INDEX))])
+
+    def whole(self, packs: Mapping[bytes, Entry]) -> dict[bytes, Entry]:
+        """Those of `packs` that are as long as when their rows were taken."""
+
+        def check(tables: list[IndexTable]) -> dict[bytes, Entry]:
+            unlisted = {pack: each.size for pack, each in (before | self._unlisted).items()}
+            known = [unlisted, *(table.header.packs for table in tables)]
+            return {p: e for p, e in packs.items() if any(of.get(p) == e.size for of in known)}
+
+        before = self._unlisted.copy()
+        return self._over_tables(check) if packs else {}
 
     def covered(self) -> set[bytes]:
         """The packs that tables have rows for."""

@@ -9,7 +9,14 @@ from functools import cached_property
 from cas_manifest.errors import StoreError
 from cas_manifest.format.layout import INDEX
 from cas_manifest.stores.backend import Backend
-from cas_manifest.stores.packs.table import DamagedError, Header, Place, bucket_of, header_length
+from cas_manifest.stores.packs.table import (
+    DamagedError,
+    Header,
+    Place,
+    bucket_of,
+    header_length,
+    unreadable_as_damaged,
+)
 from cas_manifest.support.parallel import batched, map_parallel
 
 _HEAD_BYTES = 128 * 1024
@@ -100,7 +107,8 @@ class IndexTable:
 
     def _read(self, start: int, length: int) -> bytes:
         source = self._source
-        content = source.read(self.key if source is self._backend else self.name, length, start)
+        with unreadable_as_damaged():
+            content = source.read(self.key if source is self._backend else self.name, length, start)
         if content is None:
             raise DamagedError
         return content.data

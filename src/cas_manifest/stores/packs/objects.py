@@ -23,6 +23,7 @@ from cas_manifest.support.parallel import (
 from cas_manifest.support.streams import CHUNK_BYTES, Chunk
 
 _BLOBS_AT_ONCE = 50_000
+_RECIPES_AT_ONCE = 1000
 _WINDOWS_AHEAD = 4
 
 
@@ -33,9 +34,8 @@ def has_recipe(stored: Stored) -> bool:
 def small_blobs(places: Iterable[Place], packs: Mapping[bytes, Entry]) -> Collection[Stored]:
     """The blobs among `places` that `packs` hold. Each is as young as its youngest pack."""
     blobs: dict[bytes, Stored] = {}
-    for key, pack, offset, stored, size, _ in places:
-        entry = packs.get(pack)
-        if entry and entry.size > offset + stored and key.endswith(BLOB):
+    for key, pack, _, _, size, _ in places:
+        if (entry := packs.get(pack)) and key.endswith(BLOB):
             blob = Stored(key[:-1].hex(), "", size, entry.modified, True)
             blobs[key] = max(blob, blobs.get(key, blob))
     return blobs.values()
@@ -62,7 +62,7 @@ class PackedObjects(Objects):
 
     def _scan_packed(self, id_prefix: str) -> Iterator[Stored]:
         yield from (stored for stored, _ in self.recipes.scan(id_prefix))
-        packs, _ = self.index.discover()
+        packs = self.index.whole(self.index.discover()[0])
         places = self.index.scan(bytes.fromhex(id_prefix[: len(id_prefix) // 2 * 2]))
         yield from (each for each in small_blobs(places, packs) if each.id.startswith(id_prefix))
 
@@ -93,7 +93,31 @@ class PackedObjects(Objects):
     def _indexed(self, ids: Iterable[str]) -> Collection[Stored]:
         known = self.index.lookup(list(map(blob_key, ids))).values()
         places = [place for group in known for place in group]
-        return small_blobs(places, self.packs.existing({place.pack for place in places}))
+        return small_blobs(places, self.whole_packs({place.pack for place in places}))
+
+    def whole_packs(self, packs: Collection[bytes]) -> dict[bytes, Entry]:
+        """Those of `packs` that the storage has now, at their full length."""
+        return self.index.whole(self.packs.existing(packs))
+
+    def lost_chunks(self, keys: Collection[bytes]) -> set[bytes]:
+        """Those of `keys` that no pack holds."""
+        self.index.discover()
+        places = [place for group in self.index.lookup(keys).values() for place in group]
+        packs = self.whole_packs({place.pack for place in places})
+        return set(keys).difference(place.key for place in places if place.pack in packs)
+
+    def complete(self, found: Files) -> Files:
+        large = [stored for files in found.values() for stored in files if has_recipe(stored)]
+        # Recipes are read only if a pack has gone that gc did not take out of the index.
+        if large and self.index.covered() - self.index.whole(self.packs.listed()).keys():
+            for batch in batched(large, _RECIPES_AT_ONCE):
+                recipes = map_parallel(self.recipes.read, batch, self.workers)
+                keys = [{place.key for place in places or ()} for places in recipes]
+                lost = self.lost_chunks(set().union(*keys))
+                for stored, own in zip(batch, keys, strict=True):
+                    if own & lost:
+                        found.pop(stored.id, None)
+        return found
 
     def small_places(self, files: Iterable[Stored]) -> dict[str, Place]:
         """By id, where the index has seen those of `files` that are small and packed."""
@@ -188,8 +212,10 @@ class PackedObjects(Objects):
     def _gone(self, stored: Stored) -> MissingObjectError:
         return MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
 
+    def shares_a_file(self, stored: Stored) -> bool:
+        return stored.packed and not has_recipe(stored)
+
     def delete(self, files: Iterable[Stored]) -> None:
-        """A small packed blob stays. It goes when `PackedStock` rewrites its pack."""
         loose, packed = itertools.tee(files)
         keys = [self.key(stored) for stored in loose if not stored.packed]
         self.backend.delete(keys + [self.recipes.key(each) for each in packed if has_recipe(each)])

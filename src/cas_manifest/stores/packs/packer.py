@@ -53,21 +53,22 @@ class _Pending:
 class Packer:
     """Takes blobs on any thread. They are present once `packing` has ended.
 
-    With `mend`, nothing in the store is relied on before it has been read back.
+    In a folder, or with `mend`, no chunk is relied on before it has been read back.
     """
 
     def __init__(self, objects: PackedObjects, writer: Writer, mend: bool) -> None:
         self._objects = objects
         self._writer = writer
         self._lapses = writer.lapses
-        self._checker = objects.reader(strict=True) if mend else None
+        self._mend = mend
+        self._checker = objects.reader(strict=True) if mend or not objects.remote else None
         self._filler = PackFiller(objects.packs, objects.index, lambda pack: self._pin([pack]))
         self._background: Background[None] = Background(_BATCHES_AT_ONCE)
         self._lock = threading.Lock()
         self._batch: list[_Pending] = []
         self._batch_bytes = 0
         self._places: dict[bytes, Place | None] = {}
-        self._relied: dict[bytes, int] = {}
+        self._relied: dict[bytes, bool] = {}
         self._recipes: dict[Stored, list[_Pending]] = {}
         self._ids: list[str] = []
         self.stored_bytes = 0
@@ -155,8 +156,8 @@ class Packer:
         if packs := {place.pack for place in known if place.pack not in self._relied}:
             self._pin(packs)
             sizes = self._sizes_now(packs)  # only after the pin does presence last
-            self._relied.update((pack, sizes.get(pack, 0)) for pack in packs)
-        whole = [each for each in known if each.offset + each.stored < self._relied[each.pack]]
+            self._relied.update((pack, pack in sizes) for pack in packs)
+        whole = [each for each in known if self._relied[each.pack]]
         if self._checker:
             return {key: read.place for key, read in self._checker.read_at(whole).items()}
         return {place.key: place for place in whole}
@@ -165,7 +166,7 @@ class Packer:
         self._writer.announce([pin_name(pack) for pack in packs])
 
     def _sizes_now(self, packs: Collection[bytes]) -> dict[bytes, int]:
-        return {pack: entry.size for pack, entry in self._objects.packs.existing(packs).items()}
+        return {pack: entry.size for pack, entry in self._objects.whole_packs(packs).items()}
 
     def _close(self) -> None:
         self._store(self._batch)
@@ -174,7 +175,7 @@ class Packer:
         self._writer.confirm()
         if self._writer.lapses != self._lapses:
             packs = {place.pack for place in self._places.values() if place}
-            for pack in packs - self._sizes_now(packs).keys():
+            for pack in packs - self._objects.packs.existing(packs).keys():
                 raise collected_in_silence(pack_key(pack), self._objects.backend.location)
         self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
         self._writer.wrote(self._ids)
@@ -193,8 +194,8 @@ class Packer:
 
     def _stands(self, blob: Stored) -> bool:
         """Whether the recipe that is there can stay. In a folder, a crash may have torn it."""
-        if self._checker or self._objects.remote:
-            return not self._checker
+        if self._mend or self._objects.remote:
+            return not self._mend
         with suppress(IntegrityError):
             return self._objects.recipes.read(blob) is not None
         return False

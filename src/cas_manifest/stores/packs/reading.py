@@ -25,12 +25,19 @@ class Read(NamedTuple):
 
 
 def windows(places: Iterable[Place]) -> list[list[Place]]:
-    """Runs of chunks that are small enough to read at once."""
-    return list(batched_by_size(places, lambda place: place.size, _WINDOW_CHUNKS, _WINDOW_BYTES))
+    """Runs of chunks that are small enough to read at once, with the gaps between neighbours."""
+
+    def cost(place: Place) -> int:
+        gap = place.offset - ends.get(place.pack, place.offset)
+        ends[place.pack] = _end(place)
+        return place.size + (gap if 0 < gap <= _GAP_WORTH_READING else 0)
+
+    ends: dict[bytes, int] = {}
+    return list(batched_by_size(places, cost, _WINDOW_CHUNKS, _WINDOW_BYTES))
 
 
 def in_pack_order(places: Iterable[Place]) -> list[Place]:
-    return sorted(places, key=lambda place: place[1:3])
+    return sorted(places, key=lambda place: place[1:4])
 
 
 class ChunkReader:

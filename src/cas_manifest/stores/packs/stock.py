@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 
-from cas_manifest.errors import StoreError
+from cas_manifest.errors import MissingObjectError, StoreError
 from cas_manifest.stores.objects import Stored, grouped
 from cas_manifest.stores.packs.files import pack_key, pin_name
 from cas_manifest.stores.packs.filling import PackFiller
@@ -36,7 +36,7 @@ class PackedStock(Stock):
         self._rows: defaultdict[bytes, list[Place]] = defaultdict(list)
         self._home: dict[bytes, Place] = {}
         """The one copy of each chunk that counts: the newest, as that of a repair would be."""
-        known = self._packs.keys() - unknown
+        known = objects.index.whole(self._packs)
         places = [place for place in objects.index.scan() if place.pack in known]
         for place in sorted(places, key=lambda each: (self._packs[each.pack].modified, each.pack)):
             self._rows[place.pack].append(place)
@@ -90,6 +90,14 @@ class PackedStock(Stock):
         if len(small) >= _SMALL_PACKS_TO_MERGE:
             self._doomed.update(small)
 
+    def require_complete(self) -> None:
+        unseen = self._needed - self._home.keys()  # lost, or newer than the listing of packs
+        if lost := unseen and self._objects.lost_chunks(unseen):
+            for each, keys in self._chunks_of(list(self._read)):
+                if not lost.isdisjoint(keys):
+                    where = self._objects.backend.location
+                    raise MissingObjectError(f"A pack with part of {each} is not in {where}.")
+
     def prepare(self, progress: ProgressCallback | None) -> list[str]:
         objects = self._objects
         self._filler = PackFiller(objects.packs, objects.index)
@@ -104,7 +112,7 @@ class PackedStock(Stock):
         runs = windows(place for place in homes if place.key not in self._secured)
         try:
             for found in map_ahead(objects.reader().read, runs, _WINDOWS_AHEAD):
-                reads = sorted(found.values(), key=lambda read: read.place[1:3])
+                reads = sorted(found.values(), key=lambda read: read.place[1:4])
                 moved += self._filler.add((at.key, at.size, at.codec, raw) for at, raw, _ in reads)
                 meter.add(sum(read.place.size for read in reads))
             self._filler.close()
@@ -112,6 +120,9 @@ class PackedStock(Stock):
             if error.errno not in NO_ROOM:
                 raise
             self.notes.append("There was no room to rewrite packs. Run gc again to free more.")
+        else:
+            if len(moved) < sum(map(len, runs)):
+                self.notes.append("Packs with damaged chunks were kept. See `casm verify`.")
         self._secured.update(place.key for place in moved if place.pack in self._filler.written)
         if self._doomed:
             objects.backend.sync()  # the copies must outlast a power cut before the originals go

@@ -3,9 +3,11 @@
 import itertools
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from cas_manifest.errors import StoreError, UnreachableError
 from cas_manifest.format.layout import Layout
 
 MAX_CHUNK_BYTES = 256 * 1024
@@ -23,6 +25,17 @@ MAX_BITS = 16
 
 class DamagedError(Exception):
     """Bytes that are not the table or the chunk that they should be."""
+
+
+@contextmanager
+def unreadable_as_damaged() -> Iterator[None]:
+    """Around the read of a file that the store can do without."""
+    try:
+        yield
+    except UnreachableError:
+        raise
+    except StoreError as error:
+        raise DamagedError from error
 
 
 class Place(NamedTuple):
