@@ -8,8 +8,7 @@ from typing import Any, Generic, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from cas_manifest.errors import MissingObjectError
-from cas_manifest.format.class_title import title_of
-from cas_manifest.format.manifest import Link, encode_manifest, find_links
+from cas_manifest.format.manifest import Link, encode_manifest, find_links, title_of
 from cas_manifest.models.encoding import check_refs_kept, encode_fields
 from cas_manifest.models.pydantic_1 import (
     make_fields_optional,

@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from cas_manifest.errors import InvalidInputError, ManifestError
-from cas_manifest.format.class_title import title_of
 from cas_manifest.format.hashing import corrupt
-from cas_manifest.format.manifest import Manifest, parse_manifest
+from cas_manifest.format.manifest import Manifest, parse_manifest, title_of
 from cas_manifest.format.shapes import OUTPUT, shape_of, value_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node

@@ -1,8 +1,10 @@
-"""The list of commands, and what becomes of an error in one."""
+"""The list of commands, and what becomes of an error or a signal in one."""
 
 import io
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from gc import freeze
 from typing import Annotated, Any
 
@@ -28,10 +30,8 @@ from cas_manifest.cli.commands import (
     verify,
     why,
 )
-from cas_manifest.cli.options import STORE_HELP
+from cas_manifest.cli.options import STORE_HELP, StrictCommand, StrictGroup
 from cas_manifest.cli.output import discard, warn
-from cas_manifest.cli.repeated import StrictCommand, StrictGroup
-from cas_manifest.cli.signals import stopping_cleanly
 from cas_manifest.errors import CasError
 
 _INTERRUPTED = 130
@@ -58,6 +58,7 @@ COMMANDS: list[Callable[..., None]] = [
     cache.cache,
     unlock.unlock,
 ]
+_BY_SIGNAL = 128
 
 
 class _Commands(StrictGroup):
@@ -127,3 +128,29 @@ def main() -> None:
             app(prog_name="casm")
     finally:
         freeze()  # spares the interpreter a last search for cycles, which is slow
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """End on SIGTERM or SIGHUP as cleanly as on Ctrl-C, then exit with 128 plus its number."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        if not received:  # They often come in pairs, and the second would cut the cleaning short.
+            received.append(number)
+            raise KeyboardInterrupt
+
+    # A signal that is being ignored, as under `nohup`, stays ignored.
+    numbers = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
+    ]
+    try:
+        for number in numbers:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            discard(sys.stdout)  # Python's last flush would hang if the reader has stalled.
+            sys.exit(_BY_SIGNAL + received[0])

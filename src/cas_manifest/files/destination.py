@@ -6,8 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cas_manifest.errors import CasError, InvalidInputError
-from cas_manifest.files.scratch import remove_tree
-from cas_manifest.files.staging import NEW, OLD, PREFIX
+from cas_manifest.files.scratch import NEW, OLD, PREFIX, remove_tree
 from cas_manifest.stores.base import Store
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.permissions import inherit_permissions

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cas_manifest.errors import SourceError
 from cas_manifest.files.file_names import local_name, stored_name
-from cas_manifest.files.staging import PREFIX, is_staging
+from cas_manifest.files.scratch import PREFIX, is_staging
 from cas_manifest.format.shapes import Entry
 from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.progress import Meter

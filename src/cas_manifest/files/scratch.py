@@ -1,7 +1,10 @@
-"""Temporary files and folders."""
+"""Temporary files and folders: in TMPDIR, or under a hidden name beside their destination."""
 
 import os
+import re
+import stat
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,12 @@ from cas_manifest.support.local_errors import explain
 _BYTES_IN_MEMORY = 64 * 1024 * 1024
 _WHERE = "the temporary folder (TMPDIR)"
 _opened: dict[Path, str] = {}
+PREFIX = ".casm-"
+NEW, OLD = "new", "old"
+"""What a staging folder holds: what is being written, and what that replaces."""
+
+_FILE = re.compile(r"\.casm-[0-9a-f]{32}\.tmp").fullmatch
+_FOLDER = re.compile(r"\.casm-[a-z0-9_]{8}").fullmatch  # as `mkdtemp` names it
 
 
 @contextmanager
@@ -84,3 +93,15 @@ def _remove_tree(root: str) -> None:
     for folder in reversed(folders):
         with suppress(OSError):
             os.rmdir(folder)
+
+
+def staging_file_name() -> str:
+    return f"{PREFIX}{uuid.uuid4().hex}.tmp"
+
+
+def is_staging(path: str) -> bool:
+    """Whether this is the unfinished work of a process that is still writing, or was killed."""
+    name, mode = os.path.basename(path), os.lstat(path).st_mode
+    if _FOLDER(name) and stat.S_ISDIR(mode):
+        return set(os.listdir(path)) <= {NEW, OLD}
+    return bool(_FILE(name)) and stat.S_ISREG(mode)

@@ -5,8 +5,7 @@ Manifests travel with a thin copy and blobs need not, so such details belong in 
 
 from typing import Any
 
-from cas_manifest.format.fields import as_dict
-from cas_manifest.format.manifest import Manifest
+from cas_manifest.format.manifest import Manifest, as_dict
 from cas_manifest.format.shapes import shape_of
 
 _BLANKS = (None, 0, {"float": "nan"}, {"NA": None}, {"NaT": None})

@@ -1,8 +1,9 @@
-"""The wire format of a manifest, and how to find the Refs in one without its class."""
+"""The wire format of a manifest, and how to read its Refs and fields, whatever their shape."""
 
 import json
 import re
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, Generic, NamedTuple
 
 from cas_manifest.errors import LimitError
 from cas_manifest.format.ids import digest_of
@@ -16,6 +17,8 @@ _DECODER = json.JSONDecoder()
 _OPENS_AN_OBJECT = re.compile(rb"\s*\{").match
 _TOKEN = re.compile(rb'\s*("(?:[^"\\]|\\.)*+"|[{:,])')
 _OPENINGS = (("{", "class", ":", None, ",", "value", ":", "{"), ("{", "value", ":", "{"))
+ABSENT: Any = object()
+"""Stands for a field that is not there, which is not the same as null."""
 
 
 class Link(NamedTuple):
@@ -192,3 +195,51 @@ def too_deep() -> LimitError:
 
 def _number_too_long() -> LimitError:
     return LimitError("The manifest holds an integer with more digits than Python will convert.")
+
+
+def title_of(cls: type[Any]) -> str:
+    """The name that a pydantic model has in its manifests, found without importing pydantic."""
+    extra = cls.model_config.get("schema_extra")  # 0.4.1 took the title from the JSON schema
+    title = (extra.get("title") if isinstance(extra, dict) else None) or cls.model_config.get(
+        "title"
+    )
+    if title:
+        return str(title)
+    origin: type = getattr(cls, "__pydantic_generic_metadata__", {}).get("origin") or cls
+    # Only a `GenericModel`, now another name of `BaseModel`, had its arguments in its name.
+    named = any(
+        (parent.__module__, parent.__name__) == ("pydantic.main", "BaseModel")
+        for base in origin.__mro__
+        if Generic in base.__mro__
+        for parent in base.__bases__
+    )
+    return cls.__name__ if named else origin.__name__
+
+
+def ref_target(value: Any, digest_length: int) -> str | None:
+    """The id that `value` refers to, if it is a Ref and nothing more."""
+    if isinstance(value, dict) and value.keys() <= {"hash_str", "blob_size"}:
+        text = value.get("hash_str")
+        if isinstance(text, str):
+            return digest_of(text, digest_length) or text
+    return None
+
+
+def as_dict(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def flattened(value: Any, path: str, digest_length: int) -> Iterator[tuple[str, Any]]:
+    """The path and value of each leaf of nested dicts. A Ref is a leaf, and gives its id."""
+    if target := ref_target(value, digest_length):
+        yield path, target
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from flattened(item, field_path(path, key), digest_length)
+    else:
+        yield path, value
+
+
+def spelled(value: Any) -> str:
+    """A value as a cell of a table."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

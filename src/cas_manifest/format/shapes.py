@@ -8,9 +8,8 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cas_manifest.format.fields import as_dict, ref_target
 from cas_manifest.format.ids import digest_of
-from cas_manifest.format.manifest import Link, Manifest
+from cas_manifest.format.manifest import Link, Manifest, as_dict, ref_target
 
 FILE = "cas.File"
 DIRECTORY = "cas.Directory"

@@ -1,7 +1,9 @@
 """Reading objects to learn whether they are manifests, and what they refer to."""
 
+import gc
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
@@ -26,7 +28,6 @@ from cas_manifest.format.manifest import (
 from cas_manifest.stores.absences import Absence
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.objects import Files, Stored
-from cas_manifest.support.bulk import cycle_collector_paused
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 
@@ -217,3 +218,19 @@ def read_node(store: Store, object_id: str) -> Node:
     if node.size is None:
         raise reader.error(object_id)
     return node
+
+
+@contextmanager
+def cycle_collector_paused() -> Iterator[None]:
+    """Hold off Python's cycle collector for one bounded batch of work.
+
+    Parsed JSON has no cycles, yet searching it for them again and again is a third of a large walk.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

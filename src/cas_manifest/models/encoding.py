@@ -4,6 +4,7 @@ Pydantic 2 writes times and floats differently and drops a subclass's fields, so
 about fields that have a serializer of their own, and about types that are unknown here.
 """
 
+import copy
 import dataclasses
 import datetime as dt
 import decimal
@@ -13,7 +14,7 @@ import re
 import sys
 import uuid
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import PurePath
@@ -32,12 +33,13 @@ from pydantic_core import PydanticSerializationError
 from cas_manifest.errors import UnstorableError
 from cas_manifest.format.ids import digest_of
 from cas_manifest.format.manifest import MAX_NESTING, Link, field_path, too_deep
-from cas_manifest.models.stored_fields import Exclusion, stored_fields
 from cas_manifest.ref import BlobRef, Ref
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _SEQUENCES = (list, tuple, deque)
 _SETS = (set, frozenset)
+Exclusion = Collection[Any] | None
+"""Names of fields, or as in pydantic a dict from each to True or to what to leave out inside it."""
 
 
 class _UnknownTypeError(UnstorableError):
@@ -255,3 +257,57 @@ def _refs_in(value: Any) -> Iterator[Ref]:
             pending += [item for _, item in _dataclass_fields(value)]
         elif not isinstance(value, type | enum.Enum) and not callable(value):
             pending += getattr(value, "__dict__", {}).values()
+
+
+def stored_fields(model: BaseModel, exclude: Exclusion = ()) -> Iterator[tuple[str, Any]]:
+    """The name and value of each field that is stored, in order."""
+    return _without(_fields(model), [exclude]) if exclude else _fields(model)
+
+
+def _fields(model: BaseModel) -> Iterator[tuple[str, Any]]:
+    values = model.__dict__
+    for name in _names(type(model)):
+        if name in values:
+            yield name, values[name]
+    if model.__pydantic_extra__:
+        yield from model.__pydantic_extra__.items()
+
+
+@lru_cache(maxsize=1024)
+def _names(cls: type[BaseModel]) -> tuple[str, ...]:
+    settings: Any = cls.model_config.get("fields") or {}  # pydantic 1's other place for `exclude`
+    hidden = {name for name, each in settings.items() if type(each) is dict and each.get("exclude")}
+    return tuple(
+        name for name, field in cls.model_fields.items() if not (field.exclude or name in hidden)
+    )
+
+
+def _without(items: Iterable[tuple[Any, Any]], rules: list[Any], length: int = 0) -> Iterator[Any]:
+    """`items` less what any of `rules` leaves out. `length` is a list's, for negative indexes."""
+    for key, item in items:
+        spellings = (key, "__all__", key - length) if length else (key, "__all__")
+        inner = [
+            rule[each] if isinstance(rule, Mapping) else True
+            for rule in rules
+            for each in spellings
+            if each in rule
+        ]
+        if not any(each is True or each is ... for each in inner):
+            yield key, _pruned(item, [each for each in inner if each])
+
+
+def _pruned(value: Any, rules: list[Any]) -> Any:
+    if not rules:
+        return value
+    if isinstance(value, BaseModel):
+        kept = dict(_without(_fields(value), rules))
+        value = copy.copy(value)  # still a model, so that its serializers apply
+        for values in (value.__dict__, value.__pydantic_extra__ or {}):
+            remaining = {name: kept[name] for name in values if name in kept}
+            values.clear()
+            values.update(remaining)
+    elif isinstance(value, Mapping):
+        return dict(_without(value.items(), rules))
+    elif isinstance(value, list | tuple | deque):
+        return [item for _, item in _without(enumerate(value), rules, len(value))]
+    return value

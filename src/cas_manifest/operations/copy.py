@@ -17,8 +17,7 @@ from cas_manifest.operations.transfer import transfer_on
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.batches import write_from
 from cas_manifest.stores.opening import as_store
-from cas_manifest.stores.tags.changing import change_tag
-from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag
+from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag
 from cas_manifest.stores.tags.merging import events_to_add
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback

@@ -6,8 +6,7 @@ from cas_manifest.errors import TagConflictError, UnknownTagError
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.ref import Ref
 from cas_manifest.stores.opening import as_store
-from cas_manifest.stores.tags.changing import change_tag
-from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag, readable_tags
+from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag, readable_tags
 from cas_manifest.support.hashfs_types import HashFS
 
 

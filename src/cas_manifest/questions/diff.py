@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
-from cas_manifest.format.fields import ABSENT, ref_target
+from cas_manifest.format.manifest import ABSENT, ref_target
 from cas_manifest.format.shapes import Entry, Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import Node, Reader

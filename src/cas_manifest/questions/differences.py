@@ -7,9 +7,8 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from cas_manifest.files.repeats import ENTRIES_TO_COMPARE, check_repeats
-from cas_manifest.format.fields import ABSENT, ref_target, spelled
 from cas_manifest.format.ids import is_hex, short
-from cas_manifest.format.manifest import field_path
+from cas_manifest.format.manifest import ABSENT, field_path, ref_target, spelled
 from cas_manifest.format.shapes import Entry
 from cas_manifest.support.reports import Report, Table
 

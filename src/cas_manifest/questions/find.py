@@ -9,10 +9,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.format.class_title import title_of
-from cas_manifest.format.fields import ABSENT, as_dict, ref_target, spelled
 from cas_manifest.format.ids import short
-from cas_manifest.format.manifest import field_path
+from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target, spelled, title_of
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.index import Index, open_index
 from cas_manifest.graph.names import resolve

@@ -6,8 +6,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.format.fields import as_dict, flattened
-from cas_manifest.format.manifest import field_path
+from cas_manifest.format.manifest import as_dict, field_path, flattened
 from cas_manifest.format.shapes import Shape
 from cas_manifest.questions.find import Matches, find
 from cas_manifest.support.hashfs_types import HashFS

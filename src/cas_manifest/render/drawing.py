@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, RenderError
-from cas_manifest.files.staging import staging_file_name
+from cas_manifest.files.scratch import staging_file_name
 from cas_manifest.render.formats.dot import to_dot
 from cas_manifest.render.formats.layout import DEFAULT_TIMEOUT, LayoutError, lay_out
 from cas_manifest.render.formats.mermaid import to_mermaid

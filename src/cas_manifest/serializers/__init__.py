@@ -3,12 +3,18 @@
 Importing them loads none of pandas, NumPy and pyarrow.
 """
 
+import os
+import sys
+from typing import Any
+
+from cas_manifest.errors import UnstorableError
+from cas_manifest.files.scan import is_folder
+from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
-from cas_manifest.serializers.choice import BUILTINS, serializer_for
 from cas_manifest.serializers.directory import Directory
 from cas_manifest.serializers.file import File
 from cas_manifest.serializers.frame import Frame
-from cas_manifest.serializers.json_data import Json
+from cas_manifest.serializers.json_data import Json, plain_json
 from cas_manifest.serializers.paths import get_path, put_path
 from cas_manifest.serializers.pickled import Pickled
 
@@ -24,3 +30,29 @@ __all__ = [
     "put_path",
     "serializer_for",
 ]
+
+BUILTINS: list[type[Serializable[Any]]] = [File, Directory, Frame, Array, Json]
+"""The serializers whose loading runs no code from the store: all but `Pickled`."""
+
+
+def serializer_for(value: object) -> type[Serializable[Any]]:
+    """The built-in for a DataFrame, an array, a `Path` or plain JSON data. Never `Pickled`."""
+    if isinstance(value, os.PathLike):
+        return Directory if is_folder(value) else File
+    # A value of a library's type means that the library has been imported.
+    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
+        return Frame
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+        return Array
+    try:
+        plain_json(value)
+    except UnstorableError as error:
+        if isinstance(value, dict | list | tuple):
+            raise
+        is_series = pandas and isinstance(value, pandas.Series)
+        raise UnstorableError(
+            f"No built-in serializer is chosen for a {type(value).__name__}. "
+            f"{'Call its to_frame(), or name' if is_series else 'Name'} a serializer: "
+            "Pickled stores any object, or write a Serializable of your own."
+        ) from error
+    return Json

@@ -15,6 +15,7 @@ _MOVED = {
     "graph.usage": "questions.du",
     "progress": "support.progress",
     "render.view": "render.lineage",
+    "serializers.choice": "serializers",
     "stores.layout": "format.layout",
     "stores.local": "stores.local.store",
     "stores.s3": "stores.s3.store",

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cas_manifest.stores.s3.parts import Parts
+from cas_manifest.stores.s3.multipart import Parts
 
 
 @pytest.mark.parametrize("in_memory", [True, False])

@@ -11,9 +11,9 @@ from cas_manifest.cli.options import (
     PackedOption,
     StoreOption,
     open_location,
+    was_given,
 )
 from cas_manifest.cli.output import progress_bar, say, say_json
-from cas_manifest.cli.repeated import was_given
 from cas_manifest.support.text import counted, format_bytes
 
 

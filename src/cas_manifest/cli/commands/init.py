@@ -4,9 +4,14 @@ from typing import Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, PackedOption, StoreOption, open_location
+from cas_manifest.cli.options import (
+    JsonOption,
+    PackedOption,
+    StoreOption,
+    note_value,
+    open_location,
+)
 from cas_manifest.cli.output import say, say_json
-from cas_manifest.cli.repeated import note_value
 
 
 def init(

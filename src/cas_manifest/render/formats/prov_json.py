@@ -7,10 +7,10 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.formats.node_link import strict_json
 from cas_manifest.render.model.objects import Object, Objects
 from cas_manifest.render.model.view import View
-from cas_manifest.support.bulk import cycle_collector_paused
 
 _PREFIXES = {
     "id": "urn:cas-manifest:id:",

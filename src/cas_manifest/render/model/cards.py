@@ -1,19 +1,24 @@
-"""Which objects get a card, and which fold into the card of what holds them."""
+"""Which objects get a card and what it says, and which fold into the card of what holds them."""
 
+import json
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
+from typing import Any
 
+from cas_manifest.format import shapes
 from cas_manifest.format.ids import short
-from cas_manifest.render.model.facts import describe
+from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.objects import Object, Objects
-from cas_manifest.render.model.wording import in_natural_order
-from cas_manifest.support.bulk import cycle_collector_paused
+from cas_manifest.render.model.wording import clip, in_natural_order
 from cas_manifest.support.text import counted, printable
 
 _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endless repeats, can come to this.
+_LEVELS_TO_FLATTEN = 3
+_ITEMS_TO_LIST = 12
+_CHARACTERS_IN_A_VALUE = 200
 
 
 @dataclass(slots=True)
@@ -146,3 +151,78 @@ def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
     for each, run in runs.items():
         if run in flow.cards and outputs[run] == 1 and objects[run].is_run:
             flow.cards[each].metrics, flow.cards[run].metrics = flow.cards[run].metrics, {}
+
+
+def describe(object_id: str, found: Object) -> Card:
+    """A card for one object alone, without its title."""
+    card = Card(
+        object_id, "artifact", "", printable(found.name), type=_type_of(found), size=found.size
+    )
+    if found.is_run:
+        card.role, card.type, card.size = "step", "step", None
+        card.params = plain_fields(found.field("params", dict) or {})
+        card.metrics = plain_fields(found.field("metrics", dict) or {})
+        card.commit = _commit(found.field("code", dict) or {})
+        return card
+    if found.is_data:
+        card.role = "folder" if found.is_folder else "artifact"
+        card.notes = [printable(note)] if (note := _note(found)) else []
+    elif found.value and not found.is_output:
+        card.params = plain_fields(found.value)
+        if found.field("name", str) is not None:
+            del card.params["name"]
+    return card
+
+
+def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:
+    """Numbers and printable text under dotted names. Refs are left to the arrows."""
+    flat: dict[str, object] = {}
+    for key, value in fields.items():
+        name = prefix + printable(key)
+        if _is_ref(value) or (type(value) is list and value and _holds_ref(value[0])):
+            continue
+        if type(value) is dict and value and level < _LEVELS_TO_FLATTEN:
+            flat |= plain_fields(value, f"{name}.", level + 1)
+        elif type(value) in (int, float):
+            flat[name] = value
+        elif type(value) in (list, dict) and len(value) > _ITEMS_TO_LIST:
+            flat[name] = f"({counted(len(value), 'item')})"
+        else:
+            text = value if type(value) is str and value else json.dumps(value, ensure_ascii=False)
+            flat[name] = printable(clip(text, _CHARACTERS_IN_A_VALUE))
+    return flat
+
+
+def _is_ref(value: object) -> bool:
+    return type(value) is dict and "hash_str" in value
+
+
+def _holds_ref(value: object) -> bool:
+    return _is_ref(value) or (type(value) is dict and any(map(_is_ref, value.values())))
+
+
+def _type_of(found: Object) -> str:
+    if found.type is None:
+        return "blob" if found.kind in ("blob", "omitted") else "object"
+    built_in = found.is_data or found.is_output
+    return found.type.removeprefix("cas.") if built_in else printable(found.type)
+
+
+def _note(found: Object) -> str:
+    rows, columns = found.field("rows", int), found.field("columns", list)
+    shape, files = found.field("shape", list), found.field("files", int)
+    if found.is_frame and rows is not None and columns is not None:
+        return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
+    if found.type == shapes.ARRAY and shape is not None:
+        lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)
+        return f"{lengths or 'scalar'} {found.field('dtype', str) or ''}".strip()
+    if found.type == shapes.PICKLED:
+        return str(found.field("type", str) or "").rpartition(".")[2]
+    return counted(files, "file") if found.is_folder and files is not None else ""
+
+
+def _commit(code: dict[str, Any]) -> str:
+    commit = code.get("commit")
+    if type(commit) is not str:
+        return ""
+    return f"commit {printable(commit[:7])}{' (dirty)' if code.get('dirty') else ''}"

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.shapes import Shaped
-from cas_manifest.graph.reader import Node
+from cas_manifest.graph.reader import Node, cycle_collector_paused
 from cas_manifest.graph.walker import fields_by_target, node_facts
-from cas_manifest.support.bulk import cycle_collector_paused
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cas_manifest.serializers.parquet.cells import cell_text
 from cas_manifest.serializers.parquet.dtypes import (
     MASKED,
     Spec,
@@ -17,8 +18,12 @@ from cas_manifest.serializers.parquet.dtypes import (
     encode_index,
     index_traits,
 )
-from cas_manifest.serializers.parquet.nesting import check_type
-from cas_manifest.serializers.parquet.objects import decode_objects, encode_objects
+from cas_manifest.serializers.parquet.objects import (
+    check_type,
+    decode_objects,
+    encode_objects,
+    same_objects,
+)
 from cas_manifest.serializers.parquet.zones import zone_name
 
 _LABELS_WORTH_LISTING = 100
@@ -175,3 +180,34 @@ def whole(array: Any) -> Any:
 
 def _numpy(array: Any) -> Any:
     return array.to_numpy(zero_copy_only=False, writable=True)
+
+
+def same_values(left: Any, right: Any) -> bool:
+    """Whether an array that was read back is the one written. Stricter than pandas' `equals`."""
+    dtype = left.dtype
+    if dtype != right.dtype or len(left) != len(right):
+        return False
+    if isinstance(dtype, pd.CategoricalDtype):
+        same_codes = np.array_equal(left.codes, right.codes)
+        return same_codes and same_index(left.categories, right.categories)
+    if isinstance(dtype, pd.SparseDtype):
+        return same_values(np.asarray(left), np.asarray(right))
+    if not isinstance(dtype, np.dtype):
+        # Arrow takes a NaN as unequal to itself, so `equals` can be false for the same cells.
+        return bool(left.equals(right)) or cell_text(left.tolist()) == cell_text(right.tolist())
+    if dtype.kind == "O":
+        return same_objects(left, right)
+    return np.array_equal(left, right, equal_nan=dtype.kind in "fcmM")
+
+
+def same_index(left: Any, right: Any) -> bool:
+    if type(left) is not type(right) or cell_text(list(left.names)) != cell_text(list(right.names)):
+        return False
+    if isinstance(left, pd.RangeIndex):
+        return bool(left.equals(right))
+    if isinstance(left, pd.MultiIndex):
+        return all(map(same_index, left.levels, right.levels)) and all(
+            map(np.array_equal, left.codes, right.codes)
+        )
+    same_frequency = getattr(left, "freq", None) == getattr(right, "freq", None)
+    return same_frequency and same_values(values_of(left), values_of(right))

@@ -17,6 +17,8 @@ from cas_manifest.serializers.parquet.columns import (
     decode_column,
     encode_coded,
     encode_column,
+    same_index,
+    same_values,
     values_of,
     whole,
 )
@@ -29,8 +31,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     index_traits,
     multi_index,
 )
-from cas_manifest.serializers.parquet.equality import same_index, same_values
-from cas_manifest.serializers.parquet.nesting import MAX_DEPTH
+from cas_manifest.serializers.parquet.objects import MAX_DEPTH
 
 CODEC_ERRORS = (
     pa.ArrowException,

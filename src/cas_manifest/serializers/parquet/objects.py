@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from cas_manifest.serializers.parquet.cells import cell_text, decode_cell, object_array
 from cas_manifest.serializers.parquet.dtypes import Spec
-from cas_manifest.serializers.parquet.nesting import check_cells, check_type
 
 EXACT_TYPES = {
     str: pa.large_string(),
@@ -25,6 +24,9 @@ EXACT_TYPES = {
 _OFTEN_EXACT = (list, dict, Decimal, dt.datetime, dt.time, dt.timedelta)
 _MISSING = {"-": None, "n": np.nan, "a": pd.NA, "t": pd.NaT}
 _LETTERS = {type(value): letter for letter, value in _MISSING.items()}
+_PARQUET_LEVELS = 98  # readers refuse a schema over 100 deep, counting its root and its leaf
+MAX_DEPTH = _PARQUET_LEVELS // 2
+"""Any value this deep can be stored. A list takes two of Parquet's levels, and a dict one."""
 
 
 def encode_objects(values: Any) -> tuple[Any, Spec]:
@@ -109,3 +111,27 @@ def _is_exact(array: Any, cells: Any) -> bool:
     pq.write_table(pa.table([array], [""]), sink, compression="none")
     back = pq.ParquetFile(sink.getvalue()).read().column(0).to_pylist()
     return same_objects(cells, object_array(back))
+
+
+def check_cells(cells: Any) -> None:
+    """Raise `RecursionError` for cells on which Arrow would use up the stack or the memory."""
+    for _ in range(_PARQUET_LEVELS + 1):
+        containers = {id(cell): cell for cell in cells if isinstance(cell, list | tuple | dict)}
+        if not containers:
+            return
+        cells = (
+            item
+            for each in containers.values()
+            for item in (each.values() if isinstance(each, dict) else each)
+        )
+    raise RecursionError
+
+
+def check_type(kind: Any, levels: int = 0) -> None:
+    """Raise `RecursionError` for an Arrow type that Parquet would write, but not read."""
+    if levels > _PARQUET_LEVELS:
+        raise RecursionError
+    # The entries of a map are a struct, which counts for its second level.
+    step = 1 if pa.types.is_struct(kind) or pa.types.is_map(kind) else 2
+    for position in range(kind.num_fields):
+        check_type(kind.field(position).type, levels + step)

@@ -5,16 +5,17 @@ boto3's transfer manager keeps whole parts in memory, and parts grow with the ob
 
 from __future__ import annotations
 
+import mmap
+import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import IO, Any
 
 from cas_manifest.stores.backend import Abandoned
 from cas_manifest.stores.s3.connection import Connection
 from cas_manifest.stores.s3.errors import BOTO_ERRORS, code_of
-from cas_manifest.stores.s3.parts import Parts
 from cas_manifest.stores.s3.requests import adds_checksums
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.streams import Chunk
@@ -22,6 +23,7 @@ from cas_manifest.support.streams import Chunk
 PART_BYTES = 8 * 1024 * 1024
 MAX_PARTS = 10_000
 _PARTS_AT_ONCE = 3
+Body = mmap.mmap | IO[bytes] | bytes
 
 
 def download(read: Callable[[int, int], Iterable[Chunk]], size: int) -> Iterator[Chunk]:
@@ -115,3 +117,46 @@ def abort_abandoned(connection: Connection, bucket: str, prefix: str, abandoned:
             if code_of(error) != "NoSuchUpload":
                 raise
     return sum(key in dead for key, _ in uploads)
+
+
+class Parts(ExitStack):
+    """Cuts parts of `size` bytes into a few reused buffers: temporary files unless `in_memory`."""
+
+    def __init__(self, size: int, *, in_memory: bool) -> None:
+        super().__init__()
+        self._size = size
+        self._in_memory = in_memory
+        self._spare: list[mmap.mmap | IO[bytes]] = []
+
+    def cut(self, chunks: Iterable[Chunk]) -> Iterator[Body]:
+        """All but the last are of one size, which some servers demand."""
+        part = None
+        for chunk in chunks:
+            rest = memoryview(chunk)
+            while rest:
+                if part is None:
+                    part = self._empty_buffer()
+                rest = rest[part.write(rest[: self._size - part.tell()]) :]
+                if part.tell() == self._size:
+                    part.seek(0)
+                    yield part
+                    part = None
+        if isinstance(part, mmap.mmap):
+            yield part[: part.tell()]
+        elif part is not None:
+            part.truncate()
+            part.seek(0)
+            yield part
+
+    def sent(self, part: Body) -> None:
+        """Let a part's buffer be used again."""
+        if not isinstance(part, bytes):
+            part.seek(0)
+            self._spare.append(part)
+
+    def _empty_buffer(self) -> mmap.mmap | IO[bytes]:
+        if self._spare:
+            return self._spare.pop()
+        if self._in_memory:  # mapped, because malloc would keep a freed part for each thread
+            return self.enter_context(mmap.mmap(-1, self._size, access=mmap.ACCESS_COPY))
+        return self.enter_context(tempfile.TemporaryFile())

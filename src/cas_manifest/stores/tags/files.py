@@ -1,4 +1,4 @@
-"""The stored form of a tag: one file with its name and its whole history.
+"""Reading and changing a tag, which is stored as one file with its name and its whole history.
 
 Deleting a tag adds an event and keeps the file. Every change is thus one conditional write, which
 S3 servers honour more reliably than a conditional delete.
@@ -6,6 +6,7 @@ S3 servers honour more reliably than a conditional delete.
 
 import json
 import uuid
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.names import check_tag_name, tag_key
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log, whoami
+
+_REFUSALS_WITHOUT_A_RIVAL = 5
 
 
 class TagEvent(NamedTuple):
@@ -138,3 +141,41 @@ def _read(store: Store, key: str) -> TagFile | None:
             "or remove it and set the tag again."
         ) from error
     return file
+
+
+def change_tag(
+    store: Store, name: str, target: str | None, decide: Callable[[TagFile], list[TagEvent]]
+) -> str | None:
+    """Add the events that `decide` gives, the last of which is to `target`. Gives the old value.
+
+    `decide` may raise to refuse, and is asked again if someone else changes the tag meanwhile.
+    """
+    check_tag_name(name, store.layout)
+    with store.writing() as writer:
+        file = read_tag(store, name)
+        events = decide(file)
+        if target is not None:
+            writer.announce({target, file.id or target})
+            writer.require([target], allow_omitted=False)
+        store.mark()
+        writer.flush()
+        refusals = 0
+        while events:
+            if file.id is not None:
+                writer.claim([file.id])
+            writer.confirm()
+            data = file._replace(events=(*file.events, *events)).encode()
+            if store.backend.swap(tag_key(name), data, file.version):
+                break
+            current = read_tag(store, name)
+            if any(each.token == events[-1].token for each in current.events):
+                break  # it was written, and the answer was lost
+            refusals += current.version == file.version
+            if refusals == _REFUSALS_WITHOUT_A_RIVAL:
+                raise StoreError(
+                    f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
+                    "write, though nobody else has changed it. Check that the server "
+                    "supports If-Match."
+                )
+            file, events = current, decide(current)
+    return file.id
