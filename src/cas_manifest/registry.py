@@ -74,7 +74,7 @@ class Registry(Generic[T]):
                 f"Add the class of {object_id} to the registry."
             )
         cls, fields = by_title[manifest.title], manifest.value
-        if not manifest.title.startswith("cas."):  # Pydantic 1 never wrote a built-in class.
+        if not shape_of(manifest).is_built_in:  # Pydantic 1 never wrote a built-in class.
             with suppress(RecursionError):  # Pydantic can still read what is this deep.
                 fields = decode_fields(cls, fields)
         return _validate(cls, fields)

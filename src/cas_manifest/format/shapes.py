@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cas_manifest.format.ids import digest_of
 from cas_manifest.format.manifest import Link, Manifest, as_dict, ref_target
 
+_PREFIX = "cas."
 FILE = "cas.File"
 DIRECTORY = "cas.Directory"
 FRAME = "cas.Frame"
@@ -19,6 +20,8 @@ JSON = "cas.Json"
 PICKLED = "cas.Pickled"
 RUN = "cas.Run"
 OUTPUT = "cas.Output"
+OUTPUT_VALUE, OUTPUT_RUN = "value", "run"
+"""The fields that hold an Output's two Refs."""
 
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
 EXTENSIONS[PICKLED] = ".pkl"
@@ -61,6 +64,11 @@ class Shaped:
     is_file = property(lambda self: self.type == FILE)
     is_frame = property(lambda self: self.type == FRAME)
     is_data = property(lambda self: self.type in EXTENSIONS)
+    is_array = property(lambda self: self.type == ARRAY)
+    is_pickled = property(lambda self: self.type == PICKLED)
+    is_built_in = property(lambda self: self.type.startswith(_PREFIX))
+    short_type = property(lambda self: self.type.removeprefix(_PREFIX))
+    content_field = property(lambda self: OUTPUT_VALUE if self.is_output else "data")
 
     def field(self, name: str, expected: object) -> Any:
         """A top-level field, or None if it is not of the `expected` type."""
@@ -81,7 +89,7 @@ class Shaped:
 
     def run(self, digest_length: int) -> str | None:
         """The Run that made an Output."""
-        return ref_target(self.field("run", dict), digest_length) if self.is_output else None
+        return ref_target(self.field(OUTPUT_RUN, dict), digest_length) if self.is_output else None
 
     def inputs(self, digest_length: int) -> list[str]:
         """The inputs of a Run that can have a history, which BlobRefs cannot."""
@@ -97,7 +105,7 @@ class Shaped:
         """The name of an input, an output or a folder's entry; of any other Ref, its path."""
         if self.is_run and (match := _INPUT(path)):
             return match[1] or str(json.loads(match[2]))
-        if self.is_output and path == "run":
+        if self.is_output and path == OUTPUT_RUN:
             return self.name
         if self.is_folder and (match := _ENTRY(path)) and self.field("entries", list):
             return str(self.field("entries", list)[int(match[1])].get("name", path))
@@ -115,6 +123,11 @@ class Shape(Shaped):
         self.type, self.value = title, fields
 
 
+def built_in_title(word: str) -> str:
+    """The title that someone who types `run` or `cas.run` may mean."""
+    return _PREFIX + word.removeprefix(_PREFIX).capitalize()
+
+
 def shape_of(manifest: Manifest | None) -> Shape:
     return Shape(manifest.title, manifest.value) if manifest else Shape(None)
 
@@ -122,7 +135,7 @@ def shape_of(manifest: Manifest | None) -> Shape:
 def content_of(manifest: Manifest | None) -> Link | None:
     """The Ref to an Output's value, or to the one blob of a class that has one."""
     shape = shape_of(manifest)
-    field = "value" if shape.is_output else "data" if shape.is_data else None
+    field = shape.content_field if shape.is_output or shape.is_data else None
     return next((link for link in manifest.links if link.path == field), None) if manifest else None
 
 

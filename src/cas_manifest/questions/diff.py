@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 from cas_manifest.format.manifest import ABSENT, ref_target
-from cas_manifest.format.shapes import Entry, Shape, shape_of
+from cas_manifest.format.shapes import OUTPUT_VALUE, Entry, Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.differences import (
@@ -97,7 +97,7 @@ class _Comparison:
     def _value_of(self, object_id: str) -> Any:
         """The Ref of an Output's value, or of any other object itself."""
         shape, itself = self._shape(object_id), {"hash_str": object_id}
-        return shape.value.get("value", itself) if shape.is_output else itself
+        return shape.value.get(OUTPUT_VALUE, itself) if shape.is_output else itself
 
     def _entries(self, object_id: str) -> list[Entry] | None:
         shape = self._shape(object_id)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cas_manifest.errors import InvalidInputError, UnknownNameError
 from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target, spelled, title_of
-from cas_manifest.format.shapes import Shape
+from cas_manifest.format.shapes import Shape, built_in_title
 from cas_manifest.graph.index import Index, open_index
 from cas_manifest.graph.names import resolve
 from cas_manifest.graph.walker import tags_by_id
@@ -152,7 +152,7 @@ def _titles(wanted: str | type[Any] | None) -> set[str]:
     if wanted is None:
         return set()
     if isinstance(wanted, str):
-        return {wanted, f"cas.{wanted.removeprefix('cas.').capitalize()}"}
+        return {wanted, built_in_title(wanted)}
     if isinstance(wanted, type) and hasattr(wanted, "model_config"):
         return {title_of(wanted)}
     raise InvalidInputError(f"A type is a Registerable class or its title, not {wanted!r:.80}.")

@@ -107,7 +107,7 @@ def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
             "Open it with its class, or get one of the objects that `casm show` lists in it."
         )
     if link is None:
-        field = "value" if shape.is_output else "data"
+        field = shape.content_field
         raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
     size = max(link.blob_size or 0, 0)
     if shape.is_file and blobs.store.layout.digest_of(link.id):

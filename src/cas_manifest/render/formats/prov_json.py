@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.formats.node_link import strict_json
 from cas_manifest.render.model.objects import Object, Objects
@@ -43,7 +44,7 @@ def _relation(objects: Objects, holder_id: str, path: str, target_id: str) -> tu
     holder, target = objects[holder_id], objects[target_id]
     holder_name, name = _qualified("id", holder_id), _qualified("id", target_id)
     role = holder.name_of_link(path)
-    if holder.is_output and path == "run" and target.is_run:
+    if holder.is_output and path == OUTPUT_RUN and target.is_run:
         ends = {"prov:entity": holder_name, "prov:activity": name}
         return "wasGeneratedBy", ends | {"prov:role": role}
     if holder.works_from(path) and not target.is_run:
@@ -51,7 +52,7 @@ def _relation(objects: Objects, holder_id: str, path: str, target_id: str) -> tu
     if holder.is_run or target.is_run:
         ends = {"prov:influencee": holder_name, "prov:influencer": name}
         return "wasInfluencedBy", ends | {"cas:field": path}
-    if holder.is_output and path == "value":
+    if holder.is_output and path == OUTPUT_VALUE:
         return "specializationOf", {"prov:specificEntity": holder_name, "prov:generalEntity": name}
     if holder.is_folder:
         return "hadMember", {"prov:collection": holder_name, "prov:entity": name}

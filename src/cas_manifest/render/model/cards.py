@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 from typing import Any
 
-from cas_manifest.format import shapes
 from cas_manifest.format.ids import short
+from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.objects import Object, Objects
@@ -95,7 +95,7 @@ def _with_a_card(objects: Objects, roots: Collection[str]) -> set[str]:
 
 
 def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
-    if holder.is_output and paths == ["value"]:
+    if holder.is_output and paths == [OUTPUT_VALUE]:
         return not (child.is_output or child.is_run)
     if child.tags or any(map(holder.works_from, paths)):
         return False
@@ -107,7 +107,7 @@ def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
 def _whole_card(each: str, objects: Objects, contents: _Contents, shown: set[str]) -> Card:
     """The card of an object with all that folds into it. An Output is shown as its value."""
     found = objects[each]
-    value_id = found.target_of("value") if found.is_output else None
+    value_id = found.target_of(OUTPUT_VALUE) if found.is_output else None
     if value_id is None or objects[value_id].is_run:
         card = describe(each, found)
     else:
@@ -146,7 +146,8 @@ def _in_order_of_names(sources: dict[str, list[str]]) -> dict[str, list[str]]:
 
 def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
     """A run's metrics go with its output if only one is shown, and else stay on the step."""
-    runs = {each: objects[each].target_of("run") for each in flow.cards if objects[each].is_output}
+    made = (each for each in flow.cards if objects[each].is_output)
+    runs = {each: objects[each].target_of(OUTPUT_RUN) for each in made}
     outputs = Counter(runs.values())
     for each, run in runs.items():
         if run in flow.cards and outputs[run] == 1 and objects[run].is_run:
@@ -204,8 +205,7 @@ def _holds_ref(value: object) -> bool:
 def _type_of(found: Object) -> str:
     if found.type is None:
         return "blob" if found.kind in ("blob", "omitted") else "object"
-    built_in = found.is_data or found.is_output
-    return found.type.removeprefix("cas.") if built_in else printable(found.type)
+    return printable(found.short_type if found.is_data or found.is_output else found.type)
 
 
 def _note(found: Object) -> str:
@@ -213,10 +213,10 @@ def _note(found: Object) -> str:
     shape, files = found.field("shape", list), found.field("files", int)
     if found.is_frame and rows is not None and columns is not None:
         return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
-    if found.type == shapes.ARRAY and shape is not None:
+    if found.is_array and shape is not None:
         lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)
         return f"{lengths or 'scalar'} {found.field('dtype', str) or ''}".strip()
-    if found.type == shapes.PICKLED:
+    if found.is_pickled:
         return str(found.field("type", str) or "").rpartition(".")[2]
     return counted(files, "file") if found.is_folder and files is not None else ""
 
