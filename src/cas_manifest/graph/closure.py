@@ -1,7 +1,7 @@
 """The walker: everything that some roots reach, as plain adjacency."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from cas_manifest.format.ids import short
@@ -29,23 +29,25 @@ class Closure:
             error = self.reader.error(each)
             raise type(error)(f"{error} It is reached by: {self.describe_path(each)}.")
 
-    def describe_path(self, target: str) -> str:
-        """A shortest path from a root to `target`, in words."""
+    def shortest_path(self, target: str, onward: Callable[[Node], Iterable[str]]) -> list[str]:
+        """The ids from a root to `target`, by the edges that `onward` gives of each node."""
         parents: dict[str, str | None] = {root.id: None for root in self.roots}
         queue = deque(parents)
         while target not in parents:
             current = queue.popleft()
-            for child in self.nodes[current].children:
+            for child in onward(self.nodes[current]):
                 if child not in parents:
                     parents[child] = current
                     queue.append(child)
-        path = [target]
-        while (parent := parents[path[-1]]) is not None:
-            path.append(parent)
-        steps = [f"{self.nodes[each].type or ''} {short(each)}".strip() for each in reversed(path)]
+        return followed(parents, target)[::-1]
+
+    def describe_path(self, target: str) -> str:
+        """A shortest path from a root to `target`, in words."""
+        path = self.shortest_path(target, lambda node: node.children)
+        steps = [f"{self.nodes[each].type or ''} {short(each)}".strip() for each in path]
         if len(steps) > _STEPS_TO_SHOW:
             steps[_STEPS_TO_SHOW // 2 : -_STEPS_TO_SHOW // 2] = ["..."]
-        tags = [f"tag {root.tag!r}" for root in self.roots if root.id == path[-1] and root.tag]
+        tags = [f"tag {root.tag!r}" for root in self.roots if root.id == path[0] and root.tag]
         return " -> ".join(tags[:1] + steps)
 
 
@@ -71,6 +73,14 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
         nodes.update((each, reader.absent(each)) for each in gone)
     nodes.update(reader.locate(blobs))
     return Closure(reader, roots, nodes)
+
+
+def followed(following: Mapping[str, str | None], start: str) -> list[str]:
+    """The path from `start`, given each id's next step."""
+    path = [start]
+    while (step := following[path[-1]]) is not None:
+        path.append(step)
+    return path
 
 
 def reachable(nodes: Mapping[str, Node], roots: Iterable[str]) -> set[str]:

@@ -1,14 +1,14 @@
 """Why one artifact depends on another, and why gc keeps one."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Literal, NamedTuple
 
 from cas_manifest.format.ids import short
 from cas_manifest.format.shapes import shape_of
-from cas_manifest.graph.closure import find_closure
+from cas_manifest.graph.closure import find_closure, followed
 from cas_manifest.graph.index import open_index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
@@ -104,7 +104,8 @@ def _between(
     for start, end in (ids, ids[::-1]):
         closure = find_closure(reader, [Resolved(start)])
         if end in closure.nodes and closure.nodes[start].kind != "missing":
-            hops = _hops(_shortest(closure.nodes, start, end), closure.nodes.__getitem__)
+            path = closure.shortest_path(end, partial(_onward, end))
+            hops = _hops(path, closure.nodes.__getitem__)
             yield Route("depends", tuple(tags_by_id(store).get(start, ())), hops)
             return
         closures.append(closure)
@@ -115,17 +116,9 @@ def _between(
         closure.require_readable(allow_missing=True)
 
 
-def _shortest(nodes: Mapping[str, Node], start: str, end: str) -> list[str]:
-    before: dict[str, str | None] = {start: None}
-    queue = deque(before)
-    while end not in before:
-        current = queue.popleft()
-        node = nodes[current]
-        for child in (end,) if end in node.blobs else node.refs:
-            if child not in before:
-                before[child] = current
-                queue.append(child)
-    return _followed(before, end)[::-1]
+def _onward(end: str, node: Node) -> Sequence[str]:
+    """A BlobRef reaches its target and nothing beyond, so it can only be the last step."""
+    return (end,) if end in node.blobs else node.refs
 
 
 def _keepers(
@@ -144,20 +137,13 @@ def _keepers(
             recent |= roots.recent(store.objects.find(towards, every=True))
 
         def route(reason: Reason, start: str, names: Sequence[str] = ()) -> Route:
-            return Route(reason, tuple(names), _hops(_followed(towards, start), index.node))
+            return Route(reason, tuple(names), _hops(followed(towards, start), index.node))
 
         yield from (route("tag", each, tags[each]) for each in towards if each in tags)
         if start := next((each for each in towards if each in in_use), None):
             yield route("in use", start)
         if start := next((each for each in towards if each in recent), None):
             yield route("recent", start)
-
-
-def _followed(following: Mapping[str, str | None], start: str) -> list[str]:
-    path = [start]
-    while (step := following[path[-1]]) is not None:
-        path.append(step)
-    return path
 
 
 def _hops(path: Sequence[str], node_of: Callable[[str], Node]) -> tuple[Hop, ...]:
