@@ -17,8 +17,8 @@ from pandas.testing import assert_frame_equal
 
 from cas_manifest import Frame, Registry, walk
 from cas_manifest.errors import UnstorableError
-from cas_manifest.format.cells import holds_cells
 from cas_manifest.format.manifest import Manifest, parse_manifest
+from cas_manifest.format.shapes import holds_cells
 from cas_manifest.serializers.parquet import frames
 from cas_manifest.serializers.parquet.cells import object_array
 from tests.support.values import round_trip

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.format.cells import holds_cells
 from cas_manifest.format.manifest import Manifest, find_links
+from cas_manifest.format.shapes import holds_cells
 from cas_manifest.graph.closure import (
     Closure,
     built_in_blobs,

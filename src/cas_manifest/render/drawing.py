@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, RenderError
 from cas_manifest.files.scratch import staging_file_name
-from cas_manifest.render.formats.dot import to_dot
-from cas_manifest.render.formats.layout import DEFAULT_TIMEOUT, LayoutError, lay_out
+from cas_manifest.render.formats.dot import DEFAULT_TIMEOUT, LayoutError, lay_out, to_dot
 from cas_manifest.render.formats.mermaid import to_mermaid
 from cas_manifest.render.formats.node_link import to_node_link
 from cas_manifest.render.formats.page import to_page

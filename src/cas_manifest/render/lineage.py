@@ -5,8 +5,7 @@ from itertools import islice
 from cas_manifest.errors import InvalidInputError, RenderError
 from cas_manifest.graph.names import Names
 from cas_manifest.graph.walker import tags_by_id, trace
-from cas_manifest.render.formats.dot import to_dot
-from cas_manifest.render.formats.layout import lay_out
+from cas_manifest.render.formats.dot import lay_out, to_dot
 from cas_manifest.render.formats.tree import tree_lines
 from cas_manifest.render.model.objects import from_nodes
 from cas_manifest.render.model.view import View

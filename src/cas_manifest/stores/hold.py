@@ -1,7 +1,7 @@
 """Keeping objects from gc across many operations, for days if need be."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import closing
 
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.guards.pins import Pin, collected_in_silence
@@ -43,11 +43,6 @@ class Hold:
         self._pin.close()
 
 
-@contextmanager
-def holding(store: Store) -> Iterator[Hold]:
+def holding(store: Store) -> closing[Hold]:
     """A `Hold` for the length of the block. What it held then stays for the grace period."""
-    hold = Hold(store)
-    try:
-        yield hold
-    finally:
-        hold.close()
+    return closing(Hold(store))

@@ -10,7 +10,7 @@ _MOVED = {
     **{f"graph.{each}": f"questions.{each}" for each in ("diff", "differences", "frames")},
     **{f"graph.{each}": f"questions.{each}" for each in ("impact", "why")},
     **{f"render.{each}": f"render.model.{each}" for each in ("flow", "objects")},
-    **{f"stores.s3_{each}": f"stores.s3.{each}" for each in ("backend", "connection", "fast")},
+    **{f"stores.s3_{each}": f"stores.s3.{each}" for each in ("backend", "fast")},
     "graph.query": "questions.find",
     "graph.usage": "questions.du",
     "progress": "support.progress",
@@ -19,6 +19,7 @@ _MOVED = {
     "stores.layout": "format.layout",
     "stores.local": "stores.local.store",
     "stores.s3": "stores.s3.store",
+    "stores.s3_connection": "stores.s3.requests",
     "stores.tag_files": "stores.tags.files",
     "stores.tags": "operations.tag",
 }

@@ -1,19 +1,32 @@
-"""A lineage in Graphviz's language."""
+"""A lineage in Graphviz's language, and the picture that Graphviz makes of that."""
 
 import html
+import shutil
+import subprocess
+import sys
 from collections import Counter
+from importlib.util import find_spec
 
+from cas_manifest.errors import RenderError
 from cas_manifest.format.ids import is_hex
-from cas_manifest.render.formats.palette import COLOURS, look_of
 from cas_manifest.render.model.flow import Card, Flow
 from cas_manifest.render.model.view import View
-from cas_manifest.render.model.wording import picture_label, picture_lines
+from cas_manifest.render.model.wording import COLOURS, look_of, picture_label, picture_lines
+from cas_manifest.support.text import printable
 
 # These fonts have the same letter widths, so the text fits its boxes whichever a viewer has.
 _FONT = "Arial,Liberation Sans,Helvetica,sans-serif"
 _POINTS = {"title": 14, "plain": 12, "metric": 12, "alert": 12, "quiet": 11}
 _ARROWS_IN_A_CROSSING = 4
 _FOR_PIXELS = {"dpi": "144", "size": "60,60"}  # in inches, so at most 8,640 pixels a side
+DEFAULT_TIMEOUT = 60.0
+
+# pygraphviz bundles Graphviz as a library, without the `dot` program.
+_BUNDLED_DOT = """
+import sys, pygraphviz
+graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode())
+sys.stdout.buffer.write(graph.draw(format=sys.argv[1], prog="dot"))
+"""
 
 
 def to_dot(view: View, *, for_pixels: bool = False) -> str:
@@ -94,3 +107,41 @@ def _escape(text: str) -> str:
 
 def _colour(name: str) -> str:
     return COLOURS[name].light
+
+
+class LayoutError(RenderError):
+    """Graphviz is there, but failed or ran out of time."""
+
+
+def lay_out(source: str, image_format: str, timeout: float = DEFAULT_TIMEOUT) -> bytes:
+    """The `svg`, `png` or `pdf`, by another process, because only that can be stopped in time."""
+    commands = []
+    if find_spec("pygraphviz"):  # First, because a system's Graphviz is often years older.
+        commands.append([sys.executable, "-P", "-c", _BUNDLED_DOT, image_format])
+    if program := shutil.which("dot"):
+        commands.append([program, f"-T{image_format}"])
+    if not commands:
+        raise RenderError(
+            "Pictures need Graphviz. Install this package's extra `render` "
+            "(pip install 'pygraphviz>=2'), or the `dot` program (apt install graphviz, "
+            "brew install graphviz). Text, .dot, .mmd and .json need neither."
+        )
+    complaint = ""
+    for command in commands:  # A build of Graphviz can lack the plugin for a format.
+        try:
+            done = subprocess.run(
+                command, input=source.encode(), capture_output=True, timeout=timeout
+            )
+        except subprocess.TimeoutExpired:
+            raise LayoutError(
+                f"Graphviz did not finish the layout in {timeout:g} seconds. "
+                "Allow it more time, or draw less with a depth limit."
+            ) from None
+        except OSError as error:
+            complaint = str(error)
+            continue
+        if done.returncode == 0 and done.stdout:
+            return done.stdout
+        said = done.stderr.decode(errors="replace").strip().splitlines()
+        complaint = said[-1] if said else f"exit code {done.returncode}"
+    raise LayoutError(f"Graphviz could not make the {image_format}: {printable(complaint[:300])}.")

@@ -2,11 +2,10 @@
 
 import re
 
-from cas_manifest.render.formats.palette import COLOURS, look_of
 from cas_manifest.render.model.flow import Card, Flow
 from cas_manifest.render.model.folding import fold_layers
 from cas_manifest.render.model.view import View
-from cas_manifest.render.model.wording import picture_label, picture_lines
+from cas_manifest.render.model.wording import COLOURS, look_of, picture_label, picture_lines
 from cas_manifest.support.waiting import log
 
 # A label passes through Mermaid's grammar, Markdown and HTML, so all but plain words is an entity.

@@ -10,10 +10,9 @@ from string import Template
 from typing import Any
 from xml.etree import ElementTree
 
-from cas_manifest.render.formats.palette import COLOURS
 from cas_manifest.render.model.flow import Card
 from cas_manifest.render.model.view import View
-from cas_manifest.render.model.wording import arrow_label, beyond_of, size_of, spell
+from cas_manifest.render.model.wording import COLOURS, arrow_label, beyond_of, size_of, spell
 from cas_manifest.support.text import printable
 
 MEMBERS_ON_A_PAGE = 1000

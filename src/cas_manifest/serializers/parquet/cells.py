@@ -10,16 +10,18 @@ import json
 import math
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
+from importlib import import_module
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
 from cas_manifest.serializers.json_data import has_surrogate_pair
-from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone
 
 
 class Codec(NamedTuple):
@@ -171,3 +173,44 @@ def add_codec(kind: type, codec: Codec) -> None:
 
 _FAMILIES = (np.generic, np.dtype, ExtensionArray, ExtensionDtype)
 _DECODERS = {codec.tag: codec.decode for codec in _CODECS.values()}
+
+
+def encode_zone(zone: Any) -> Any:
+    """A library, since pandas tells zones apart by that too, and a name or an offset in seconds."""
+    if zone is None:
+        return None
+    library, kind = type(zone).__module__.partition(".")[0], type(zone).__name__
+    name = getattr(zone, "key", None) or getattr(zone, "zone", None)
+    if name == "UTC" or kind == "tzutc" or zone is dt.UTC:
+        return "UTC"
+    if library == "dateutil" and not name:
+        name = getattr(zone, "_filename", "").rpartition("zoneinfo/")[2]
+    if name and library in ("zoneinfo", "dateutil", "pytz"):
+        return [library, name]
+    offset = zone.utcoffset(None)
+    if offset is None or library not in ("datetime", "dateutil", "pytz") or kind == "tzlocal":
+        raise TypeError(f"its time zone {zone!r} has no name, which tz_convert would give it")
+    return [library, offset.total_seconds()]
+
+
+def decode_zone(encoded: Any) -> Any:
+    if encoded in (None, "UTC"):
+        return encoded and dt.UTC
+    library, zone = encoded
+    named = isinstance(zone, str)
+    with suppress(ImportError):  # the standard library's zone then gives the same times
+        if library == "pytz":
+            pytz = import_module("pytz")
+            return pytz.timezone(zone) if named else pytz.FixedOffset(int(zone // 60))
+        if library == "dateutil":
+            tz = import_module("dateutil.tz")
+            if found := tz.gettz(zone) if named else tz.tzoffset(None, zone):
+                return found
+    return ZoneInfo(zone) if named else dt.timezone(dt.timedelta(seconds=zone))
+
+
+def zone_name(zone: Any) -> str | None:
+    """None for a fixed offset."""
+    encoded = encode_zone(zone)
+    name = encoded if isinstance(encoded, str) else encoded[1]
+    return name if isinstance(name, str) else None

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cas_manifest.serializers.parquet.cells import cell_text
+from cas_manifest.serializers.parquet.cells import cell_text, zone_name
 from cas_manifest.serializers.parquet.dtypes import (
     MASKED,
     Spec,
@@ -24,7 +24,6 @@ from cas_manifest.serializers.parquet.objects import (
     encode_objects,
     same_objects,
 )
-from cas_manifest.serializers.parquet.zones import zone_name
 
 _LABELS_WORTH_LISTING = 100
 _NOT_A_TIME = np.iinfo(np.int64).min

@@ -14,10 +14,12 @@ from cas_manifest.serializers.parquet.cells import (
     Codec,
     add_codec,
     decode_cell,
+    decode_zone,
     encode_cell,
+    encode_zone,
     object_array,
+    zone_name,
 )
-from cas_manifest.serializers.parquet.zones import decode_zone, encode_zone, zone_name
 
 Spec = dict[str, Any]
 MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)

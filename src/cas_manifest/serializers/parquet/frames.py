@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cas_manifest.errors import UnstorableError
-from cas_manifest.format.cells import has_cells
+from cas_manifest.format.shapes import has_cells
 from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell
 from cas_manifest.serializers.parquet.columns import (
     decode_coded,

@@ -11,8 +11,8 @@ from typing import Any
 from cas_manifest.errors import AccessDeniedError, InvalidInputError, MissingObjectError, StoreError
 from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Tidied
 from cas_manifest.stores.s3 import multipart, requests, search
-from cas_manifest.stores.s3.connection import Connection
 from cas_manifest.stores.s3.errors import BOTO_ERRORS, code_of, explain
+from cas_manifest.stores.s3.requests import Connection
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.streams import Chunk
 

@@ -19,8 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cas_manifest.stores.backend import Content, Entry
 from cas_manifest.stores.s3.backend import S3Backend
-from cas_manifest.stores.s3.connection import Connection
-from cas_manifest.stores.s3.requests import adds_checksums
+from cas_manifest.stores.s3.requests import Connection, adds_checksums
 from cas_manifest.stores.s3.search import PAGE
 from cas_manifest.support.parallel import interruptibly
 from cas_manifest.support.streams import Chunk

@@ -14,9 +14,8 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 from cas_manifest.stores.backend import Abandoned
-from cas_manifest.stores.s3.connection import Connection
 from cas_manifest.stores.s3.errors import BOTO_ERRORS, code_of
-from cas_manifest.stores.s3.requests import adds_checksums
+from cas_manifest.stores.s3.requests import Connection, adds_checksums
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.streams import Chunk
 

@@ -14,9 +14,9 @@ from cas_manifest.errors import (
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.config import CONFIG, detect_layout, read_config
 from cas_manifest.stores.s3.backend import S3Backend
-from cas_manifest.stores.s3.connection import Connection
 from cas_manifest.stores.s3.fast import FastS3Backend
 from cas_manifest.stores.s3.options import S3Options
+from cas_manifest.stores.s3.requests import Connection
 from cas_manifest.stores.s3.store import S3HashFS
 from cas_manifest.support.streams import FilePath
 

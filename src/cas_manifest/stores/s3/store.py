@@ -18,10 +18,10 @@ from cas_manifest.stores.local.cache import Cache
 from cas_manifest.stores.local.ingest import ingest, ingest_file
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.stores.s3.backend import S3Backend
-from cas_manifest.stores.s3.connection import Connection
 from cas_manifest.stores.s3.guard import S3Guard
 from cas_manifest.stores.s3.multipart import PART_BYTES
 from cas_manifest.stores.s3.options import S3Options
+from cas_manifest.stores.s3.requests import Connection
 from cas_manifest.support.local_paths import local_path, user_cache_folder
 from cas_manifest.support.parallel import batched, map_by_size
 from cas_manifest.support.progress import SILENT, Meter
