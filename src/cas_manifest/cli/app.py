@@ -3,62 +3,26 @@
 import io
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from gc import freeze
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
-from cas_manifest.cli.commands import (
-    cache,
-    copy,
-    diff,
-    du,
-    gc,
-    get,
-    impact,
-    init,
-    lineage,
-    ls,
-    pack,
-    put,
-    run,
-    show,
-    tag,
-    unlock,
-    verify,
-    why,
-)
 from cas_manifest.cli.options import STORE_HELP, StrictCommand, StrictGroup
 from cas_manifest.cli.output import discard, warn
 from cas_manifest.errors import CasError
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
-
-COMMANDS: list[Callable[..., None]] = [
-    init.init,
-    put.put,
-    get.get,
-    ls.ls,
-    show.show,
-    show.cat,
-    tag.tag,
-    run.run,
-    lineage.lineage,
-    impact.impact,
-    why.why,
-    diff.diff,
-    du.du,
-    copy.copy,
-    gc.gc,
-    verify.verify,
-    pack.pack,
-    cache.cache,
-    unlock.unlock,
-]
 _BY_SIGNAL = 128
+
+COMMANDS = (
+    "init put get ls show cat tag run lineage impact why diff du copy gc verify pack cache unlock"
+)
+"""In the order of `--help`. Each is a function in the module of its name in `commands/`."""
 
 
 class _Commands(StrictGroup):
@@ -91,8 +55,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in COMMANDS:
-    app.command(cls=StrictCommand)(command)
+for name in COMMANDS.split():
+    app.command(cls=StrictCommand)(getattr(import_module(f"{__package__}.commands.{name}"), name))
 
 
 def _show_version(asked: bool) -> None:

@@ -1,11 +1,11 @@
-"""`casm show` and `casm cat`."""
+"""`casm show`."""
 
 from typing import Annotated
 
 import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
-from cas_manifest.cli.output import say, say_bytes, say_json
+from cas_manifest.cli.output import say, say_json
 from cas_manifest.support.text import format_bytes
 
 
@@ -53,19 +53,3 @@ def show(
             say()
             say(f"Its value is a {value.title}.")
             say_fields(value, len(object_id), everything=everything)
-
-
-def cat(name: NameArgument, store: StoreOption = None) -> None:
-    """Write an object's stored bytes to standard output.
-
-    The last of them are written only if the whole hashes to its id. For the content of a
-    stored file, use `casm get NAME -`.
-
-    \b
-    Example:
-      casm cat 3b8b1f > manifest.json
-    """
-    from cas_manifest.graph.names import resolve
-
-    fs = open_location(store)
-    say_bytes(fs.objects.chunks(fs.locate(resolve(fs, name).id)))
