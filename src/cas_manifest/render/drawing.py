@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, RenderError
+from cas_manifest.files.destination import inherit_permissions
 from cas_manifest.files.scratch import staging_file_name
 from cas_manifest.render.formats.dot import DEFAULT_TIMEOUT, LayoutError, lay_out, to_dot
 from cas_manifest.render.formats.mermaid import to_mermaid
@@ -15,7 +16,6 @@ from cas_manifest.render.formats.page import to_page
 from cas_manifest.render.formats.prov_json import to_prov_json
 from cas_manifest.render.lineage import Lineage
 from cas_manifest.support.local_paths import local_path
-from cas_manifest.support.permissions import inherit_permissions
 
 if TYPE_CHECKING:
     import networkx as nx

@@ -3,7 +3,7 @@
 import errno
 import os
 import sys
-from typing import Self
+from contextlib import AbstractContextManager, suppress
 
 if sys.platform != "win32":
     import fcntl
@@ -15,7 +15,7 @@ class LocksUnsupportedError(OSError):
     """The file system has no locks. Never leaves the package: callers decide what follows."""
 
 
-class FileLock:
+class FileLock(AbstractContextManager["FileLock"]):
     """An open file that can be locked. Each instance is its own holder, even in one thread."""
 
     def __init__(self, path: str, flags: int = os.O_RDWR) -> None:
@@ -40,14 +40,10 @@ class FileLock:
 
     def close(self) -> None:
         try:
-            self.release()  # closing is not enough while a forked child shares the descriptor
-        except OSError:
-            pass
+            with suppress(OSError):
+                self.release()  # closing is not enough while a forked child shares the descriptor
         finally:
             os.close(self._descriptor)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
