@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from cas_manifest.errors import InvalidInputError, ManifestError
-from cas_manifest.format.class_title import title_of
 from cas_manifest.format.hashing import corrupt
-from cas_manifest.format.manifest import Manifest, parse_manifest
+from cas_manifest.format.manifest import Manifest, parse_manifest, title_of
 from cas_manifest.format.shapes import OUTPUT, shape_of, value_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
@@ -75,7 +74,7 @@ class Registry(Generic[T]):
                 f"Add the class of {object_id} to the registry."
             )
         cls, fields = by_title[manifest.title], manifest.value
-        if not manifest.title.startswith("cas."):  # Pydantic 1 never wrote a built-in class.
+        if not shape_of(manifest).is_built_in:  # Pydantic 1 never wrote a built-in class.
             with suppress(RecursionError):  # Pydantic can still read what is this deep.
                 fields = decode_fields(cls, fields)
         return _validate(cls, fields)

@@ -1,63 +1,28 @@
-"""The list of commands, and what becomes of an error in one."""
+"""The list of commands, and what becomes of an error or a signal in one."""
 
 import io
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from gc import freeze
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 
-from cas_manifest.cli.commands import (
-    cache,
-    copy,
-    diff,
-    du,
-    gc,
-    get,
-    impact,
-    init,
-    lineage,
-    ls,
-    pack,
-    put,
-    run,
-    show,
-    tag,
-    unlock,
-    verify,
-    why,
-)
-from cas_manifest.cli.options import STORE_HELP
+from cas_manifest.cli.options import STORE_HELP, StrictCommand, StrictGroup
 from cas_manifest.cli.output import discard, warn
-from cas_manifest.cli.repeated import StrictCommand, StrictGroup
-from cas_manifest.cli.signals import stopping_cleanly
 from cas_manifest.errors import CasError
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
+_BY_SIGNAL = 128
 
-COMMANDS: list[Callable[..., None]] = [
-    init.init,
-    put.put,
-    get.get,
-    ls.ls,
-    show.show,
-    show.cat,
-    tag.tag,
-    run.run,
-    lineage.lineage,
-    impact.impact,
-    why.why,
-    diff.diff,
-    du.du,
-    copy.copy,
-    gc.gc,
-    verify.verify,
-    pack.pack,
-    cache.cache,
-    unlock.unlock,
-]
+COMMANDS = (
+    "init put get ls show cat tag run lineage impact why diff du copy gc verify pack cache unlock"
+)
+"""In the order of `--help`. Each is a function in the module of its name in `commands/`."""
 
 
 class _Commands(StrictGroup):
@@ -90,8 +55,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in COMMANDS:
-    app.command(cls=StrictCommand)(command)
+for name in COMMANDS.split():
+    app.command(cls=StrictCommand)(getattr(import_module(f"{__package__}.commands.{name}"), name))
 
 
 def _show_version(asked: bool) -> None:
@@ -127,3 +92,29 @@ def main() -> None:
             app(prog_name="casm")
     finally:
         freeze()  # spares the interpreter a last search for cycles, which is slow
+
+
+@contextmanager
+def stopping_cleanly() -> Iterator[None]:
+    """End on SIGTERM or SIGHUP as cleanly as on Ctrl-C, then exit with 128 plus its number."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        if not received:  # They often come in pairs, and the second would cut the cleaning short.
+            received.append(number)
+            raise KeyboardInterrupt
+
+    # A signal that is being ignored, as under `nohup`, stays ignored.
+    numbers = [
+        each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL
+    ]
+    try:
+        for number in numbers:
+            signal.signal(number, interrupt)
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
+        if received:
+            discard(sys.stdout)  # Python's last flush would hang if the reader has stalled.
+            sys.exit(_BY_SIGNAL + received[0])

@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cas_manifest.format.fields import as_dict, ref_target
 from cas_manifest.format.ids import digest_of
-from cas_manifest.format.manifest import Link, Manifest
+from cas_manifest.format.manifest import Link, Manifest, as_dict, ref_target
 
+_PREFIX = "cas."
 FILE = "cas.File"
 DIRECTORY = "cas.Directory"
 FRAME = "cas.Frame"
@@ -20,6 +20,8 @@ JSON = "cas.Json"
 PICKLED = "cas.Pickled"
 RUN = "cas.Run"
 OUTPUT = "cas.Output"
+OUTPUT_VALUE, OUTPUT_RUN = "value", "run"
+"""The fields that hold an Output's two Refs."""
 
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
 EXTENSIONS[PICKLED] = ".pkl"
@@ -28,6 +30,7 @@ EXTENSIONS[PICKLED] = ".pkl"
 _GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
 _INPUT = re.compile(r'inputs(?:\.(\w+)|\[("(?:[^"\\]|\\.)*")\])').fullmatch
 _ENTRY = re.compile(r"entries\[(\d+)\]\.ref").fullmatch
+_BLANKS = (None, 0, {"float": "nan"}, {"NA": None}, {"NaT": None})
 
 
 class Entry(NamedTuple):
@@ -62,6 +65,11 @@ class Shaped:
     is_file = property(lambda self: self.type == FILE)
     is_frame = property(lambda self: self.type == FRAME)
     is_data = property(lambda self: self.type in EXTENSIONS)
+    is_array = property(lambda self: self.type == ARRAY)
+    is_pickled = property(lambda self: self.type == PICKLED)
+    is_built_in = property(lambda self: self.type.startswith(_PREFIX))
+    short_type = property(lambda self: self.type.removeprefix(_PREFIX))
+    content_field = property(lambda self: OUTPUT_VALUE if self.is_output else "data")
 
     def field(self, name: str, expected: object) -> Any:
         """A top-level field, or None if it is not of the `expected` type."""
@@ -82,7 +90,7 @@ class Shaped:
 
     def run(self, digest_length: int) -> str | None:
         """The Run that made an Output."""
-        return ref_target(self.field("run", dict), digest_length) if self.is_output else None
+        return ref_target(self.field(OUTPUT_RUN, dict), digest_length) if self.is_output else None
 
     def inputs(self, digest_length: int) -> list[str]:
         """The inputs of a Run that can have a history, which BlobRefs cannot."""
@@ -98,7 +106,7 @@ class Shaped:
         """The name of an input, an output or a folder's entry; of any other Ref, its path."""
         if self.is_run and (match := _INPUT(path)):
             return match[1] or str(json.loads(match[2]))
-        if self.is_output and path == "run":
+        if self.is_output and path == OUTPUT_RUN:
             return self.name
         if self.is_folder and (match := _ENTRY(path)) and self.field("entries", list):
             return str(self.field("entries", list)[int(match[1])].get("name", path))
@@ -116,6 +124,11 @@ class Shape(Shaped):
         self.type, self.value = title, fields
 
 
+def built_in_title(word: str) -> str:
+    """The title that someone who types `run` or `cas.run` may mean."""
+    return _PREFIX + word.removeprefix(_PREFIX).capitalize()
+
+
 def shape_of(manifest: Manifest | None) -> Shape:
     return Shape(manifest.title, manifest.value) if manifest else Shape(None)
 
@@ -123,7 +136,7 @@ def shape_of(manifest: Manifest | None) -> Shape:
 def content_of(manifest: Manifest | None) -> Link | None:
     """The Ref to an Output's value, or to the one blob of a class that has one."""
     shape = shape_of(manifest)
-    field = "value" if shape.is_output else "data" if shape.is_data else None
+    field = shape.content_field if shape.is_output or shape.is_data else None
     return next((link for link in manifest.links if link.path == field), None) if manifest else None
 
 
@@ -148,3 +161,54 @@ def _entry(entry: dict[str, Any], digest_length: int) -> Entry:
     target = (digest_of(text, digest_length) or text) if isinstance(text, str) else None
     size = size if type(size) is int and size >= 0 else None
     return Entry(name, kind, target, size, entry.get("executable") is True)
+
+
+def holds_cells(manifest: Manifest) -> bool:
+    """Whether this is a Frame, as the first release wrote it, with values from its rows."""
+    return shape_of(manifest).is_frame and has_cells(as_dict(manifest.value.get("details")))
+
+
+def has_cells(details: dict[str, Any]) -> bool:
+    """Whether a Frame's `details` hold any value from the rows or their index.
+
+    Manifests travel with a thin copy and blobs need not, so such details belong in the blob.
+    """
+    specs = [details.get("index"), *as_dict(details.get("columns")).values()]
+    return any(map(_column_has_cells, specs)) or _has_unused(as_dict(details.get("labels")))
+
+
+def _column_has_cells(spec: Any) -> bool:
+    if not isinstance(spec, dict):
+        return False
+    return (
+        ("labels" in spec and as_dict(spec["labels"]).get("values") != [])
+        or _items(spec.get("range"))[::2] not in ([], [0, 1])  # any but the rows' own numbers
+        or len(str(spec.get("missing", ""))) > 1  # a letter for each missing cell
+        or not _is_blank(as_dict(spec.get("dtype")).get("fill"))
+        or any(map(_column_has_cells, [spec.get("dense"), spec.get("sorted")]))
+        or any(map(_column_has_cells, _items(spec.get("levels"))))
+    )
+
+
+def _is_blank(fill: Any) -> bool:
+    """Whether the value that a sparse column leaves out is zero or missing."""
+    match fill:
+        case {"numpy": [str(dtype), _, [item]]}:
+            return item in _BLANKS or ("8[" in dtype and item == -(2**63))  # the last is NaT
+    return fill in _BLANKS
+
+
+def _has_unused(labels: dict[str, Any], codes: Any = None) -> bool:
+    """Whether the column labels list more than the columns' names, as a part of a pivot does."""
+    if "levels" in labels:
+        levels = zip(_items(labels["levels"]), _items(labels.get("codes")), strict=False)
+        return any(_has_unused(as_dict(level), used) for level, used in levels)
+    categories = as_dict(as_dict(labels.get("dtype")).get("categories"))
+    if categories and _has_unused(categories, labels.get("codes")):
+        return True
+    used = {code for code in _items(codes) if type(code) is int and code >= 0}
+    return codes is not None and len(used) < len(_items(labels.get("codes", labels.get("values"))))
+
+
+def _items(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
