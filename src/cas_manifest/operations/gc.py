@@ -99,7 +99,8 @@ def collect_garbage(
     with store.guard.sweep() as sweep:
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.plan()
-        doomed = [*candidates, *collection.unneeded_absences, *collection.stock.prepare(progress)]
+        packs = collection.stock.prepare(store.flush, progress)
+        doomed = [*candidates, *collection.unneeded_absences, *packs]
         collection.spared |= sweep.exclude_writers(doomed, collection.listing)
         garbage = collection.mark(among=candidates) if doomed else {}
         collection.delete(garbage, sweep)

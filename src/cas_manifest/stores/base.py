@@ -132,6 +132,11 @@ class Store(HashFS, ABC):
         """
         return writing(self.guard, self.objects, sync, self.durable)
 
+    def flush(self) -> None:
+        """Make all that is in the store survive a power cut."""
+        with self.writing() as writer:
+            writer.flush()
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.location}>"
 
@@ -219,7 +224,7 @@ class Store(HashFS, ABC):
             pins.expire(self.objects.now(), -math.inf)
             stock = self.stock(thorough=True)
             stock.plan(dead, math.inf, frozenset())
-            sweep.exclude_writers([object_id, *stock.prepare(None)], stock.listing)
+            sweep.exclude_writers([object_id, *stock.prepare(self.flush, None)], stock.listing)
             pins.read()
             stock.settle(dead, pins.packs)
             stock.finish(sweep.confirm)

@@ -50,8 +50,11 @@ class Stock:
     def require_complete(self) -> None:
         """Raise if part of a listed blob that is to stay has been lost."""
 
-    def prepare(self, progress: ProgressCallback | None) -> list[str]:
-        """Write what the plan needs. Gives what, besides the dead, writers must not rely on."""
+    def prepare(self, flush: Callable[[], None], progress: ProgressCallback | None) -> list[str]:
+        """Write and `flush` what the plan needs.
+
+        Gives what, besides the dead, writers must not rely on.
+        """
         return []
 
     def settle(self, dead: Collection[str], pinned: Set[str]) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import pandas as pd
@@ -196,9 +197,12 @@ def _table(columns: list[Any], names: list[str], levels: list[Any], level_names:
 
 
 def _write_table(table: Any, file: Any) -> None:
+    write = partial(pq.write_table, table, version="2.6", row_group_size=1024 * 1024)
+    # A cheap rehearsal. When it cuts by content, pyarrow aborts the process at a value that it
+    # cannot convert, where otherwise it raises.
+    write(pa.MockOutputStream(), compression="none", use_dictionary=False, write_statistics=False)
     # Pages that end where the content says stay the same when rows before them come or go.
-    options = {"row_group_size": 1024 * 1024, "use_content_defined_chunking": True}
-    pq.write_table(table, file, version="2.6", compression="zstd", **options)
+    write(file, compression="zstd", use_content_defined_chunking=True)
 
 
 def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:

@@ -98,7 +98,7 @@ class PackedStock(Stock):
                     where = self._objects.backend.location
                     raise MissingObjectError(f"A pack with part of {each} is not in {where}.")
 
-    def prepare(self, progress: ProgressCallback | None) -> list[str]:
+    def prepare(self, flush: Callable[[], None], progress: ProgressCallback | None) -> list[str]:
         objects = self._objects
         self._filler = PackFiller(objects.packs, objects.index)
         keys = {place.key for pack in self._doomed for place in self._rows[pack]} & self._needed
@@ -125,8 +125,7 @@ class PackedStock(Stock):
                 self.notes.append("Packs with damaged chunks were kept. See `casm verify`.")
         self._secured.update(place.key for place in moved if place.pack in self._filler.written)
         if self._doomed:
-            objects.backend.sync()  # the copies must outlast a power cut before the originals go
-            objects.index.publish()
+            flush()  # the copies must be on disk, and in the index, before the originals go
         return [pin_name(pack) for pack in self._doomed]
 
     def settle(self, dead: Collection[str], pinned: Set[str]) -> None:
