@@ -341,6 +341,7 @@ def test_a_cell_that_is_too_deep_is_refused_with_its_column_and_the_limit(local,
 def test_so_are_an_arrow_list_a_level_and_a_cell_that_holds_itself(local):
     loop = []
     loop += [loop, loop]
+    gc.collect()  # or other tests' leftovers could be finalised at the recursion limit
     arrow = pd.arrays.ArrowExtensionArray(pa.array(list(nested(lambda it: [it], 55))))
     level = pd.Index(nested(lambda it: (it,), 400), tupleize_cols=False)
     levels = pd.MultiIndex([level, [1]], [[0], [0]], verify_integrity=False)
@@ -393,3 +394,9 @@ def test_a_frame_without_such_cells_is_stored_as_ever(name, local, monkeypatch):
 @given(details=st.dictionaries(st.sampled_from(["index", "columns", "labels"]), NESTED))
 def test_details_of_any_shape_can_be_asked_about(details):
     assert not holds_cells(Manifest("cas.Frame", {"details": details}, []))
+
+
+def test_a_full_disk_is_an_error_and_not_the_end_of_the_process():
+    frame = pd.DataFrame({"x": np.arange(1_000_000) / 7})
+    with open("/dev/full", "wb", buffering=0) as full, pytest.raises(OSError, match="No space"):
+        frames.write_frame(frame, full)

@@ -198,11 +198,12 @@ def _table(columns: list[Any], names: list[str], levels: list[Any], level_names:
 
 def _write_table(table: Any, file: Any) -> None:
     write = partial(pq.write_table, table, version="2.6", row_group_size=1024 * 1024)
-    # A cheap rehearsal. When it cuts by content, pyarrow aborts the process at a value that it
-    # cannot convert, where otherwise it raises.
-    write(pa.MockOutputStream(), compression="none", use_dictionary=False, write_statistics=False)
     # Pages that end where the content says stay the same when rows before them come or go.
-    write(file, compression="zstd", use_content_defined_chunking=True)
+    # But pyarrow then aborts the process where it would raise. So a cheap rehearsal finds the
+    # values that it cannot convert, and it writes to memory, where no disk fills up.
+    write(pa.MockOutputStream(), compression="none", use_dictionary=False, write_statistics=False)
+    write(buffer := pa.BufferOutputStream(), compression="zstd", use_content_defined_chunking=True)
+    file.write(buffer.getvalue())
 
 
 def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:
