@@ -1,3 +1,4 @@
+import gc
 import datetime as dt
 import fractions
 import uuid
