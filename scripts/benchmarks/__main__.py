@@ -4,7 +4,16 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import graph_work, memory_work, put_work, s3_work, scale_work
+from benchmarks import (
+    graph_work,
+    memory_work,
+    packed_bytes_work,
+    packed_scale_work,
+    packed_speed_work,
+    put_work,
+    s3_work,
+    scale_work,
+)
 from benchmarks.harness import Bench
 from support.s3_server import point_boto3_at, running_s3_server
 
@@ -18,6 +27,16 @@ WORK = {
     "start": graph_work.start,
     "memory": memory_work.memory,
     "scale": scale_work.scale,
+    "packed-small": packed_speed_work.small_files,
+    "packed-large": packed_speed_work.large_file,
+    "packed-last-layer": packed_bytes_work.last_layer,
+    "packed-every-weight": packed_bytes_work.every_weight,
+    "packed-frame": packed_bytes_work.frame,
+    "packed-three-files": packed_scale_work.three_files,
+    "packed-more-files": packed_scale_work.more_files,
+    "packed-more-bytes": packed_scale_work.more_bytes,
+    "packed-memory-bytes": packed_scale_work.memory_for_bytes,
+    "packed-memory-files": packed_scale_work.memory_for_files,
     "scale-s3": scale_work.scale_s3,
 }
 BY_DEFAULT = [name for name in WORK if name != "scale-s3"]
@@ -31,6 +50,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", default="output", help="where to work; needs 30 GB")
     parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER")
+    parser.add_argument(
+        "--shrink", type=int, default=1, metavar="N", help="try packed work at 1/N of its size"
+    )
     options = parser.parse_args()
     if unknown := set(options.work) - set(WORK):
         parser.error(f"no such work: {', '.join(unknown)}")
@@ -40,6 +62,9 @@ def main() -> None:
     base = Path(options.folder).resolve()
     base.mkdir(exist_ok=True)
     os.environ.update(DVC_NO_ANALYTICS="1", CI="true")  # under CI, DVC looks for no update
+    for name in [name for name in os.environ if name.startswith("RESTIC_")]:
+        del os.environ[name]
+    os.environ["RESTIC_PASSWORD"] = "benchmark"
     for name in options.work or BY_DEFAULT:
         with (
             tempfile.TemporaryDirectory(prefix="benchmark-", dir=base) as folder,
@@ -47,7 +72,8 @@ def main() -> None:
         ):
             point_boto3_at(server.endpoint)
             os.environ.update(CASM_CACHE_DIR=f"{folder}/cache", DVC_SITE_CACHE_DIR=f"{folder}/site")
-            WORK[name](Bench(Path(folder), server, options.repeats, set(options.skip)))
+            skipped = set(options.skip)
+            WORK[name](Bench(Path(folder), server, options.repeats, skipped, options.shrink))
 
 
 main()

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 from datetime import timedelta
+from functools import cache, reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -86,6 +87,26 @@ def gc(location: str, count: str) -> None:
     with timed():
         report = collect_garbage(store, grace=timedelta(0))
     expect(len(report.garbage), count)
+
+
+def read_files(location: str, original: str, log: str, *names: str) -> None:
+    """Read files of the folder tagged `data`. `log` gets the sizes of the manifests on the way."""
+    store, sizes = cas.open_store(location), []
+
+    @cache
+    def entries(folder: str) -> dict[str, str]:
+        manifest = Path(store.get(folder).abspath).read_bytes()
+        sizes.append(len(manifest))
+        listed = cas.Directory.model_validate(json.loads(manifest)["value"]).entries
+        return {each.name: each.ref.hash_str for each in listed}
+
+    with timed():
+        top = cas.Tags(store)["data"]
+        for name in names:
+            blob = reduce(lambda folder, part: entries(folder)[part], name.split("/"), top)
+            found = Path(store.get(blob).abspath).read_bytes()
+            expect(found == Path(original, name).read_bytes(), True)
+    Path(log).write_text(" ".join(map(str, sizes)))
 
 
 if __name__ == "__main__":

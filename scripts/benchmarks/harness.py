@@ -84,7 +84,11 @@ class Bench:
     server: S3Server
     repeats: int
     skipped: set[str]
+    shrink: int = 1
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
+
+    def sized(self, amount: int) -> int:
+        return max(amount // self.shrink, 1)
 
     def unique(self) -> str:
         return f"run{next(self._numbers)}"
@@ -99,10 +103,10 @@ class Bench:
         run("cp", "-a", template, path)
         return path
 
-    def store(self, path: Path | str | None = None) -> Path | str:
+    def store(self, path: Path | str | None = None, *, packed: bool = False) -> Path | str:
         """A new, empty store."""
         path = path or self.fresh()
-        run(CASM, "init", path)
+        run(CASM, "init", path, *["--packed"] * packed)
         return path
 
     def dvc_project(self, path: Path | None = None, *contents: Path) -> Path:
@@ -123,6 +127,13 @@ class Bench:
     def clear_scratch(self) -> None:
         shutil.rmtree(self.folder / "scratch", ignore_errors=True)
 
+    def use_cold_cache(self) -> None:
+        os.environ["CASM_CACHE_DIR"] = str(self.fresh())
+
+    def warm(self, path: Path | str) -> None:
+        """Read an input, because a virtual machine may drop idle cached pages."""
+        run("sh", "-c", 'find "$0" -type f -exec cat {} + >/dev/null', path)
+
     def compare(
         self,
         title: str,
@@ -132,7 +143,7 @@ class Bench:
     ) -> dict[str, Sample]:
         """Print each contender's median time and highest peak memory, and the ratios.
 
-        `inputs` are read before each turn, because a virtual machine may drop idle cached pages.
+        `inputs` are read before each turn.
         """
         samples: dict[str, list[Sample]] = {
             name: [] for name in contenders if name not in self.skipped
@@ -140,7 +151,7 @@ class Bench:
         for _ in range(self.repeats):
             for name, taken in samples.items():
                 for path in inputs:
-                    run("sh", "-c", 'find "$0" -type f -exec cat {} + >/dev/null', path)
+                    self.warm(path)
                 taken.append(contenders[name]())
         print(f"\n{title}")
         results = {}
@@ -158,6 +169,6 @@ class Bench:
         return results
 
 
-def print_verdict(label: str, value: float, limit: float) -> None:
+def print_verdict(label: str, value: float, limit: float, *, digits: int = 2) -> None:
     verdict = "met" if value <= limit else "MISSED"
-    print(f"  {label} = {value:.2f}, target {limit:g}: {verdict}", flush=True)
+    print(f"  {label} = {value:.{digits}f}, target {limit:g}: {verdict}", flush=True)
