@@ -104,5 +104,5 @@ def three_files(bench: Bench) -> None:
     moved = traffic.sent + traffic.received
     print(f"  in all, from opening the store: {len(traffic.requests)} requests, {moved:,} bytes")
     print(f"  their folders' manifests: {len(manifests)} requests, {sum(manifests):,} bytes")
-    print_verdict("other requests", len(traffic.requests) - len(manifests), 30)
+    print_verdict("other requests", len(traffic.requests) - len(manifests), 30, digits=0)
     print_verdict("other MiB", (moved - sum(manifests)) / 2**20, 2)
