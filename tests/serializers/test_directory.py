@@ -278,3 +278,14 @@ def test_names_that_the_file_system_confuses_write_nothing(local, tmp_path, monk
     with pytest.raises(InvalidInputError, match="'file' for another entry.*differ only in case"):
         get_path(local, address, tmp_path / "out")
     assert os.listdir(tmp_path) == ["in"]
+
+
+@pytest.mark.parametrize("per_round", [1, 2, 3, 4])
+def test_the_id_does_not_depend_on_the_rounds(local, tmp_path, monkeypatch, per_round):
+    for name in ("a/1", "a/2", "a/3", "a/4", "b", "c/1", "c/2"):
+        (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(name)
+    (tmp_path / "in" / "empty").mkdir()
+    expected = Directory.dump(tmp_path / "in", local).id
+    monkeypatch.setattr("cas_manifest.files.manifests.ENTRIES_PER_ROUND", per_round)
+    assert Directory.dump(tmp_path / "in", local).id == expected

@@ -1,6 +1,6 @@
-import gc
 import datetime as dt
 import fractions
+import gc
 import uuid
 from decimal import Decimal
 from pathlib import Path

@@ -3,9 +3,11 @@
 They are built as text: a model for each entry would cost more than its file does.
 """
 
+import io
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from os.path import join
 
 from cas_manifest.files.file_names import local_name
@@ -16,6 +18,7 @@ from cas_manifest.format.shapes import DIRECTORY, Entry
 from cas_manifest.stores.objects import Stored
 
 ENTRIES_PER_ROUND = 50_000
+_HEAD = encode_manifest(DIRECTORY, {"entries": []}).removesuffix(b"]}}")
 
 Levels = list[dict[Stored, bytes]]
 """Manifests, in levels that each refer only to those before."""
@@ -32,7 +35,7 @@ def build_tree(
     `identify` is given the paths and sizes of files, and `keep` the subfolders' manifests.
     """
     ids: dict[int, str] = {}
-    texts: list[bytes] = []
+    text = io.BytesIO()  # which grows in place, where joining parts would hold them twice
     for parts in _rounds(folders):
         files = [(at, each) for at, entries, _ in parts for each in entries if each.kind == "file"]
         paths = [join(folders[at].path, local_name(each.name)) for at, each in files]
@@ -50,9 +53,11 @@ def build_tree(
                     folder.files, folder.size = folder.files + inner.files, folder.size + inner.size
                     folder.height = max(folder.height, inner.height + 1)
                 encoded.append(each.encoded())
-            texts.append(b", " * bool(texts) + json.dumps(encoded)[1:-1].encode())
+            if encoded:
+                text.write(b", " if text.tell() else _HEAD)
+                text.write(json.dumps(encoded)[1:-1].encode())
             if is_last:
-                data, texts = _manifest(folder, texts), []
+                data, text = _finished(folder, text), io.BytesIO()
                 if at:
                     ids[at] = layout.new_hash(data).hexdigest()
                     levels[folder.height][Stored(ids[at], "", len(data))] = data
@@ -61,21 +66,22 @@ def build_tree(
     return data
 
 
-def _manifest(folder: Folder, texts: list[bytes]) -> bytes:
+def _finished(folder: Folder, text: io.BytesIO) -> bytes:
     fields = {"entries": [], "files": folder.files, "size": folder.size}
-    head, _, tail = encode_manifest(DIRECTORY, fields).partition(b"[]")
-    check_size(len(data := b"".join([head, b"[", *texts, b"]", tail])))
-    return data
+    whole = encode_manifest(DIRECTORY, fields)
+    text.write(whole[len(_HEAD) :] if text.tell() else whole)
+    check_size(text.tell())
+    return text.getvalue()
 
 
 def _rounds(folders: list[Folder]) -> Iterator[list[tuple[int, list[Entry], bool]]]:
     """Parts of folders, subfolders first: the folder, some entries, and whether they end it."""
     parts, room = [], ENTRIES_PER_ROUND
     for at in reversed(range(len(folders))):
-        entries, is_last = folders[at].entries, False
+        entries, is_last = folders[at].take_entries(), False
         while not is_last:
-            taken, entries[:room] = entries[:room], []
-            parts.append((at, taken, is_last := not entries))
+            taken = list(islice(entries, room))
+            parts.append((at, taken, is_last := len(taken) < room))
             if not (room := room - len(taken)):
                 yield parts
                 parts, room = [], ENTRIES_PER_ROUND

@@ -1,7 +1,9 @@
 """Looking at a file or folder that is to be stored or matched."""
 
+import marshal
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from cas_manifest.errors import SourceError
@@ -9,9 +11,11 @@ from cas_manifest.files.file_names import local_name, stored_name
 from cas_manifest.files.scratch import PREFIX, is_staging
 from cas_manifest.format.shapes import Entry
 from cas_manifest.support.local_paths import local_path
+from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter
 from cas_manifest.support.waiting import log
 
+_ENTRIES_PER_BLOCK = 10_000
 _SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
 
 
@@ -21,10 +25,15 @@ class Folder:
 
     path: str
     parent: int
-    entries: list[Entry] = field(default_factory=list)
+    blocks: list[bytes] = field(default_factory=list)
+    """Its entries, marshalled: as objects, a million would take six times the memory."""
     files: int = 0
     size: int = 0
     height: int = 0
+
+    def take_entries(self) -> Iterator[Entry]:
+        while self.blocks:
+            yield from map(Entry._make, marshal.loads(self.blocks.pop(0)))
 
 
 @dataclass
@@ -60,8 +69,9 @@ def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks:
         raise SourceError(f"{root!r} is a file, not a folder. Store it as a File.")
     scanner = _Scanner(root, store_folder, follow_symlinks)
     for index, folder in enumerate(scanner.scan.folders):  # which grows meanwhile
-        scanner.read_folder(index)
-        meter.add(len(folder.entries))
+        for block in batched(scanner.read_folder(index), _ENTRIES_PER_BLOCK):
+            folder.blocks.append(marshal.dumps(list(map(tuple, block))))
+            meter.add(len(block))
     return scanner.scan
 
 
@@ -77,9 +87,9 @@ class _Scanner:
                 f"{root!r} is the store's own folder. `casm copy` moves artifacts between stores."
             )
 
-    def read_folder(self, index: int) -> None:
+    def read_folder(self, index: int) -> Iterator[Entry]:
         scan, follow = self.scan, self._follow
-        path, entries = scan.folders[index].path, scan.folders[index].entries
+        path = scan.folders[index].path
         try:
             inside = os.path.join(path, "")
             for name in sorted(map(stored_name, os.listdir(path))):
@@ -102,7 +112,7 @@ class _Scanner:
                 else:
                     entry = Entry(name, "folder", len(scan.folders))
                     self._add_folder(Folder(path, index), status)
-                entries.append(entry)
+                yield entry
         except SourceError:
             raise
         except OSError as error:

@@ -9,6 +9,7 @@ import typer
 
 from cas_manifest.cli.options import JsonOption, StoreOption, open_location
 from cas_manifest.cli.output import progress_bar, say, say_json
+from cas_manifest.support.memory import share_one_heap
 
 _STDIN = "-"
 _STDIN_BYTES = 1024 * 1024
@@ -55,6 +56,7 @@ def put(
         raise typer.BadParameter("a folder is stored without a name.", param_hint="--name")
     if path == _STDIN and sys.stdin is None:
         raise typer.BadParameter("standard input is closed.", param_hint="PATH")
+    share_one_heap()
     fs = open_location(store)
     for tag in tags:
         check_tag_name(tag, fs.layout)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -27,8 +27,8 @@ class Writer:
         self._pid = os.getpid()
         self._ended = False
         self._followers: list[Writer] = []
-        self.lapses = 0
-        """How often its protection has had to be set up again."""
+        self.rechecks: list[Callable[[], None]] = []
+        """Each raises if something besides objects went while the protection had lapsed."""
 
     def announce(self, ids: Collection[str]) -> None:
         """Protect `ids` from now on, whether or not they are present."""
@@ -69,6 +69,11 @@ class Writer:
         self._filled.update(ids)
         self._unsynced = True
 
+    def forget(self, ids: Iterable[str]) -> None:
+        """Save the memory of written objects that something else keeps, as their packs' pins do."""
+        self._end_absences()
+        self._present.difference_update(ids)
+
     def flush(self) -> None:
         """Make all that is in the store survive a power cut, as it must before a tag names it."""
         self._end_absences()
@@ -97,7 +102,8 @@ class Writer:
     def confirm(self) -> None:
         """Call before writing a manifest or tag: raises if a long silence cost an object."""
         if self._protection.renew():
-            self.lapses += 1
+            for recheck in self.rechecks:
+                recheck()
             known, self._present = self._present, set()
             if lost := known - self.claim(known).keys():
                 raise collected_in_silence(min(lost), self._objects.backend.location)

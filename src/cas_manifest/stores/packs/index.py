@@ -35,7 +35,7 @@ CATALOG = f"{INDEX}current"
 _IS_TABLE_NAME = re.compile("[0-9a-f]{24}").fullmatch
 _ROWS_PER_BUCKET = 128
 _MOST_ROWS_TO_MERGE = 1 << 20
-_MOST_UNLISTED_ROWS = 100_000
+_MOST_UNLISTED_ROWS = 64_000
 _MOST_UNLISTED_PACKS = 64
 _MOST_BUCKETS_IN_MEMORY = 12_000
 _ATTEMPTS = 8
@@ -55,6 +55,7 @@ class ChunkIndex:
         self._cache = cache
         self._catalog: tuple[object, list[IndexTable]] | None = None
         self._broken: set[str] = set()
+        self._publishing = False
         self._unlisted: dict[bytes, _Unlisted] = {}
         """The packs that were written or discovered here, and that no table covers yet."""
 
@@ -140,7 +141,8 @@ class ChunkIndex:
         self._note(pack, size, places)
         unlisted = self._unlisted.copy().values()
         rows = sum(len(each.places) for each in unlisted)
-        if rows >= _MOST_UNLISTED_ROWS or len(unlisted) >= _MOST_UNLISTED_PACKS:
+        many = rows >= _MOST_UNLISTED_ROWS or len(unlisted) >= _MOST_UNLISTED_PACKS
+        if many and not self._publishing:
             self.publish()
 
     def _note(self, pack: bytes, size: int, places: Iterable[Place]) -> None:
@@ -151,11 +153,14 @@ class ChunkIndex:
         if not self._unlisted:
             return
         try:
+            self._publishing = True
             self._replace(self._smallest)
         except UnreachableError:
             raise
         except StoreError as error:
             log.info("The index of %s was not updated. %s", self._backend.location, error)
+        finally:
+            self._publishing = False
 
     def compact(self, deleted: Set[bytes]) -> None:
         """For gc: take the rows of `deleted` packs out, and delete the tables not in use."""
@@ -241,6 +246,8 @@ class ChunkIndex:
             return {}
         new = sorted(row.pack(*place) for each in fresh.values() for place in each.places.values())
         count = len(new) + sum(table.rows for table in old)
+        for table in old:
+            table.buckets.clear()
         merged = heapq.merge(new, *(table.scan() for table in old))
         rows: Iterable[bytes] = (each for each, _ in itertools.groupby(merged))
         if deleted:

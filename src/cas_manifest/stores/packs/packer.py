@@ -23,6 +23,7 @@ from cas_manifest.stores.packs.filling import Encoded, PackFiller
 from cas_manifest.stores.packs.objects import PackedObjects, has_recipe
 from cas_manifest.stores.packs.reading import ChunkReader, in_pack_order
 from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, PIECE, Place
+from cas_manifest.support.memory import release_freed_memory
 from cas_manifest.support.parallel import Background, map_parallel
 from cas_manifest.support.progress import Meter
 from cas_manifest.support.streams import Chunk
@@ -30,6 +31,7 @@ from cas_manifest.support.streams import Chunk
 _BATCH_BYTES = 4 * 1024 * 1024
 _BATCH_CHUNKS = 4096
 _BATCHES_AT_ONCE = 5
+_IDS_WORTH_REMEMBERING = 25_000
 
 
 @dataclass(slots=True)
@@ -59,7 +61,6 @@ class Packer:
     def __init__(self, objects: PackedObjects, writer: Writer, mend: bool) -> None:
         self._objects = objects
         self._writer = writer
-        self._lapses = writer.lapses
         self._mend = mend
         self._checker = objects.reader(strict=True) if mend or not objects.remote else None
         self._filler = PackFiller(objects.packs, objects.index, lambda pack: self._pin([pack]))
@@ -69,6 +70,7 @@ class Packer:
         self._batch_bytes = 0
         self._places: dict[bytes, Place | None] = {}
         self._relied: dict[bytes, bool] = {}
+        writer.rechecks.append(partial(_recheck, objects, self._relied, self._filler.written))
         self._recipes: dict[Stored, list[_Pending]] = {}
         self._ids: list[str] = []
         self.stored_bytes = 0
@@ -173,12 +175,10 @@ class Packer:
         list(self._background.finish())
         self._filler.close()
         self._writer.confirm()
-        if self._writer.lapses != self._lapses:
-            packs = {place.pack for place in self._places.values() if place}
-            for pack in packs - self._objects.packs.existing(packs).keys():
-                raise collected_in_silence(pack_key(pack), self._objects.backend.location)
         self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
         self._writer.wrote(self._ids)
+        if len(self._ids) > _IDS_WORTH_REMEMBERING:
+            self._writer.forget(set(self._ids).difference(blob.id for blob in self._recipes))
 
     def _write_recipes(self) -> int:
         def write(blob: Stored) -> int:
@@ -199,6 +199,12 @@ class Packer:
         with suppress(IntegrityError):
             return self._objects.recipes.read(blob) is not None
         return False
+
+
+def _recheck(objects: PackedObjects, relied: dict[bytes, bool], written: dict[bytes, int]) -> None:
+    packs = {*written, *(pack for pack, was_there in relied.copy().items() if was_there)}
+    if lost := packs - objects.packs.existing(packs).keys():
+        raise collected_in_silence(pack_key(min(lost)), objects.backend.location)
 
 
 def _encoded(sources: dict[bytes, Chunk | _Borrowed]) -> Iterator[Encoded]:
@@ -223,3 +229,6 @@ def packing(objects: PackedObjects, writer: Writer, *, mend: bool = False) -> It
         packer._close()
     finally:
         packer._background.abandon()
+    del packer._filler  # which refers back, so that all would wait for the cycle collector
+    if len(packer._ids) > _IDS_WORTH_REMEMBERING:
+        release_freed_memory()
