@@ -18,13 +18,24 @@ from cas_manifest import Tags, collect_garbage, open_store
 from support import invariants
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
-from support.stress_workers import Bundle, Job, collector, writer
+from support.stress_packed import dump_folder
+from support.stress_workers import Bundle, Job, collector, reader, writer
 
 WRITERS = 4
 COLLECTOR = WRITERS  # its slot
+READERS = 2  # of a packed store, in the slots after it
 _KILLS_PER_ROUND = 25
 _SECONDS_WITHOUT_PROGRESS = 120
 _NO_SERVER = "http://127.0.0.1:1"
+_PRELOADED = ["stress", "cas_manifest.stores.s3.opening"]
+_PRELOADED_FOR_PACKS = [
+    "numpy",
+    "pyfastcdc",
+    "cas_manifest.registry",
+    "cas_manifest.serializers",
+    "cas_manifest.stores.packs.packer",
+    "cas_manifest.stores.packs.stock",
+]
 
 processes = multiprocessing.get_context("forkserver")
 
@@ -43,13 +54,18 @@ class Stress:
         self._snapshot, self._proxies, self._options = snapshot, proxies, options
         self._chance = random.Random(options.seed)
         self._kills = processes.RawValue("q", 0)
-        self._steps = processes.RawArray("q", WRITERS + 1)
+        self._works = [writer] * WRITERS + [collector] + [reader] * READERS * options.packed
+        self._steps = processes.RawArray("q", len(self._works))
         self._job = partial(Job, location, scratch=scratch, kills=self._kills, steps=self._steps)
         self._journal = self._job_for(0).journal
         self._running: dict[int, multiprocessing.process.BaseProcess] = {}
         self._counts: Counter[str] = Counter()
-        self._store = open_store(location, create=True, cache=scratch / "cache")
-        anchor = Bundle.dump([b"gc refuses a store with no tags"], self._store).id
+        cache = os.environ["CASM_CACHE_DIR"] = str(scratch / "cache")
+        self._store = open_store(location, create=True, packed=options.packed, cache=cache)
+        if options.packed:
+            anchor = dump_folder([0, 1], scratch / "anchor", self._store).id
+        else:
+            anchor = Bundle.dump([b"gc refuses a store with no tags"], self._store).id
         self._journal.note("trying", "anchor", anchor)
         Tags(self._store)["anchor"] = anchor
         self._journal.note("acknowledged", "anchor", anchor)
@@ -58,7 +74,7 @@ class Stress:
         """Kill in rounds, and check the store at rest after each. Gives the first violations."""
         while self._kills.value < self._options.kills:
             try:
-                for slot in range(WRITERS + 1):
+                for slot in range(len(self._works)):
                     self._start(slot)
                 for _ in range(min(_KILLS_PER_ROUND, self._options.kills - self._kills.value)):
                     self._kill_one()
@@ -84,10 +100,11 @@ class Stress:
     def _job_for(self, slot: int) -> Job:
         endpoint = self._proxies[slot == COLLECTOR].endpoint if self._proxies else _NO_SERVER
         seed = f"{self._options.seed} {slot} {self._kills.value}"
-        return self._job(endpoint, slot=slot, seed=seed, unprotected=self._options.unprotected)
+        unprotected, packed = self._options.unprotected, self._options.packed
+        return self._job(endpoint, slot=slot, seed=seed, unprotected=unprotected, packed=packed)
 
     def _start(self, slot: int) -> None:
-        work = collector if slot == COLLECTOR else writer
+        work = self._works[slot]
         process = processes.Process(target=work, args=(self._job_for(slot),), daemon=True)
         process.start()
         self._running[slot] = process
@@ -103,7 +120,7 @@ class Stress:
     def _kill_one(self) -> None:
         # The pace follows the work, so that on a slow machine kills do not all hit start-up.
         started = time.monotonic()
-        watched = slice(WRITERS) if self._chance.random() < 0.5 else slice(COLLECTOR, None)
+        watched = slice(WRITERS) if self._chance.random() < 0.5 else slice(COLLECTOR, COLLECTOR + 1)
         before = sum(self._steps[watched])
         while sum(self._steps[watched]) == before:
             if time.monotonic() - started > _SECONDS_WITHOUT_PROGRESS:
@@ -161,6 +178,9 @@ def main() -> None:
     parser.add_argument("--faults", type=float, default=0.02, help="the share of faulty requests")
     parser.add_argument("--folder", help="where to put the temporary stores")
     parser.add_argument(
+        "--packed", action="store_true", help="a packed store, with shared chunks and two readers"
+    )
+    parser.add_argument(
         "--unprotected", action="store_true", help="writers take no lock or pin: this must fail"
     )
     options = parser.parse_args()
@@ -169,7 +189,7 @@ def main() -> None:
     # Older Pythons do not hand sys.path to the fork server before it preloads.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    processes.set_forkserver_preload(["stress", "cas_manifest.stores.s3.opening"])
+    processes.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_PACKS * options.packed)
     backends = [options.only] if options.only else ["folder", "s3"]
     results = [stress(backend, options) for backend in backends]
     sys.exit(0 if all(results) else 1)

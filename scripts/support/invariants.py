@@ -7,8 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from support import raw_packs
+
 _OBJECT = re.compile(r"([0-9a-f]{2})/([0-9a-f]{62})(\.[^/]*)?")
 _REF = re.compile(rb'"hash_str": "([0-9a-f]{64})"')
+_PACK = re.compile(r"\.cas/packs/[0-9a-f]{24}")
+_RECIPE = re.compile(r"\.cas/recipes/([0-9a-f]{2})/([0-9a-f]{62})\.(\d+)")
 _TAGS = ".cas/tags/"
 
 Snapshot = Mapping[str, bytes]
@@ -17,7 +21,7 @@ Snapshot = Mapping[str, bytes]
 
 def matters(key: str) -> bool:
     """Whether the checks look at this key."""
-    return key.startswith(_TAGS) or bool(_OBJECT.fullmatch(key))
+    return key.startswith(_TAGS) or any(each.fullmatch(key) for each in (_OBJECT, _PACK, _RECIPE))
 
 
 def folder_snapshot(folder: str) -> Snapshot:
@@ -41,13 +45,14 @@ def tag_histories(snapshot: Snapshot) -> dict[str, list[str | None]]:
 
 
 def violations(snapshot: Snapshot) -> Iterator[str]:
-    """Bytes that are not their id's, and manifests and tags that lack what they refer to."""
+    """Bytes that are not their id's, and recipes, manifests and tags that lack a part."""
     objects = [
         (match[1] + match[2], data)
         for key, data in snapshot.items()
         if (match := _OBJECT.fullmatch(key))
     ]
     present = {object_id for object_id, _ in objects}
+    yield from _packed_violations(snapshot, present)
     for object_id, data in objects:
         if hashlib.sha256(data).hexdigest() != object_id:
             yield f"the bytes of {object_id} do not hash to it"
@@ -57,3 +62,29 @@ def violations(snapshot: Snapshot) -> Iterator[str]:
     for name, history in tag_histories(snapshot).items():
         if history[-1] is not None and history[-1] not in present:
             yield f"the tag {name} lacks {history[-1]}"
+
+
+def _packed_violations(snapshot: Snapshot, present: set[str]) -> Iterator[str]:
+    """It adds the packed blobs to `present`."""
+    chunks: dict[tuple[bytes, bytes], bytes] = {}
+    for key in filter(_PACK.fullmatch, snapshot):
+        try:
+            for row, data in raw_packs.chunks(key, snapshot[key]):
+                chunks[row.digest, row.kind] = data
+                if (hashlib.sha256(data).digest(), len(data)) != (row.digest, row.size):
+                    yield f"the bytes of {row.digest.hex()} do not hash to it"
+        except ValueError:
+            yield f"{key} is damaged"
+    present.update(digest.hex() for digest, kind in chunks if kind == b"b")
+    for match in filter(None, map(_RECIPE.fullmatch, snapshot)):
+        present.add(object_id := match[1] + match[2])
+        try:
+            rows = raw_packs.rows(match[0], snapshot[match[0]])
+            data = b"".join(chunks[row.digest, row.kind] for row in rows)
+        except ValueError:
+            yield f"{match[0]} is damaged"
+        except KeyError as error:
+            yield f"the recipe {object_id} lacks {error.args[0][0].hex()}"
+        else:
+            if (hashlib.sha256(data).hexdigest(), len(data)) != (object_id, int(match[3])):
+                yield f"the bytes of {object_id} do not hash to it"

@@ -1,7 +1,10 @@
 """The processes of the stress run. They are forked from one that has imported this module."""
 
 import io
+import os
 import random
+import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +16,7 @@ from typing import Any
 import boto3
 import botocore.loaders
 import botocore.session
+from hashfs import HashAddress
 
 import cas_manifest as cas
 from cas_manifest import Tags, collect_garbage, copy_closure, open_store
@@ -21,9 +25,11 @@ from cas_manifest.stores.local import guard as local_guard
 from cas_manifest.stores.s3 import guard as s3_guard
 from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
+from support.stress_packed import dump_folder, read_folder
 
 _LEAVES_IN_USE = 6
 _TAGS_PER_WRITER = 2
+_SECONDS_BETWEEN_READS = 0.02
 _STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
 
 
@@ -54,6 +60,7 @@ class Job:
     slot: int
     seed: str
     unprotected: bool
+    packed: bool
     kills: Any
     steps: Any
 
@@ -64,6 +71,8 @@ class Job:
     def open(self) -> cas.Store:
         point_boto3_at(self.endpoint)
         cache = self.scratch / f"cache-{self.slot}"
+        os.environ["CASM_CACHE_DIR"] = f"{cache}-tables"
+        tempfile.tempdir = str(self.scratch)  # a killed reader leaves its folder behind
         if self.location.startswith("s3://") and self.slot == 0:
             info = cas.S3CasInfo(*self.location.removeprefix("s3://").split("/"))
             client = S3Server("proxy", self.endpoint).client(retries={"mode": "standard"})
@@ -86,8 +95,14 @@ class Job:
 
 def collector(job: Job) -> None:
     def collect(store: cas.Store) -> None:
+        repacked: set[str] = set()
+
+        def watch(progress: cas.Progress) -> None:
+            if progress.stage == "Repacking" and progress.total:
+                repacked.add(progress.stage)
+
         try:
-            report = collect_garbage(store, grace=timedelta(0))
+            report = collect_garbage(store, grace=timedelta(0), progress=watch)
         except BusyError:
             # There is one collector at a time, so the holder is a dead one.
             if (holder := store.guard.holder()) and store.guard.unlock(holder):
@@ -95,8 +110,30 @@ def collector(job: Job) -> None:
         else:
             job.journal.note("count", "collections finished", 1)
             job.journal.note("count", "objects that they deleted", len(report.garbage))
+            if repacked:
+                job.journal.note("count", "collections that moved needed chunks", 1)
 
     job.repeat(collect)
+
+
+def reader(job: Job) -> None:
+    def read(store: cas.Store) -> None:
+        time.sleep(_SECONDS_BETWEEN_READS)
+        tags = Tags(store)
+        history = tags.history(name := chance.choice(list(tags)))
+        if (root := history[-1].id) is None:
+            return
+        try:
+            read_folder(root, store)
+        except MissingObjectError:
+            if tags.history(name) == history:
+                raise
+            job.journal.note("count", "reads of what was untagged and collected meanwhile", 1)
+        else:
+            job.journal.note("count", "artifacts read back", 1)
+
+    chance = random.Random(job.seed)
+    job.repeat(read)
 
 
 def writer(job: Job) -> None:
@@ -116,13 +153,17 @@ class _Writer:
         moves = [self._dump_and_tag, self._dump_then_tag, self._copy, self._revive, self._untag]
         self._chance.choice(moves)(store, name)
 
-    def _value(self) -> list[Any]:
+    def _leaves(self) -> list[int]:
         # All writers draw from the same few leaves, so most of what they write is old garbage.
         # The few move on with each kill, because a dead writer's pin keeps its own for a day.
         first = self._job.kills.value
-        leaves = self._chance.sample(range(first, first + _LEAVES_IN_USE), 2)
-        one, other = (f"leaf {number}\n".encode() * 50 for number in leaves)
-        return [[one], other]
+        return self._chance.sample(range(first, first + _LEAVES_IN_USE), 2)
+
+    def _store_value(self, store: cas.Store) -> HashAddress:
+        if self._job.packed:
+            return dump_folder(self._leaves(), self._job.scratch / f"work-{self._job.slot}", store)
+        one, other = (f"leaf {number}\n".encode() * 50 for number in self._leaves())
+        return Bundle.dump([[one], other], store)
 
     def _dump_and_tag(self, store: cas.Store, name: str) -> None:
         with store.writing():
@@ -137,8 +178,10 @@ class _Writer:
                 self._tag_if_still_there(store, name, self._chance.choice(targets))
 
     def _copy(self, store: cas.Store, name: str) -> None:
-        source = open_store(self._job.scratch / f"source-{self._job.slot}", create=True)
-        Tags(source)[name] = root = Bundle.dump(self._value(), source).id
+        packed = self._job.packed and self._chance.random() < 0.75
+        location = self._job.scratch / f"source-{self._job.slot}-{'packed' if packed else 'plain'}"
+        source = open_store(location, create=True, packed=packed)
+        Tags(source)[name] = root = self._store_value(source).id
         self._job.journal.note("trying", name, root)
         report = copy_closure(source, store, name, force=True)
         self._job.journal.note("acknowledged", name, root)
@@ -149,7 +192,7 @@ class _Writer:
             self._tag(store, name, None)
 
     def _dump(self, store: cas.Store) -> str:
-        address = Bundle.dump(self._value(), store)
+        address = self._store_value(store)
         self._job.journal.note("count", "objects reused", int(address.is_duplicate))
         return address.id
 
