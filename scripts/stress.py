@@ -1,6 +1,7 @@
 """Four writers and a collector on one store, killed at random. Run it with `scripts/stress`."""
 
 import argparse
+import math
 import multiprocessing
 import os
 import random
@@ -72,7 +73,8 @@ class Stress:
 
     def run(self) -> list[str]:
         """Kill in rounds, and check the store at rest after each. Gives the first violations."""
-        while self._kills.value < self._options.kills:
+        deadline = time.monotonic() + 60 * self._options.minutes
+        while self._kills.value < self._options.kills and time.monotonic() < deadline:
             try:
                 for slot in range(len(self._works)):
                     self._start(slot)
@@ -120,7 +122,9 @@ class Stress:
     def _kill_one(self) -> None:
         # The pace follows the work, so that on a slow machine kills do not all hit start-up.
         started = time.monotonic()
-        watched = slice(WRITERS) if self._chance.random() < 0.5 else slice(COLLECTOR, COLLECTOR + 1)
+        # A collection that repacks a bucket is slow, so fewer kills wait for one.
+        on_writers = self._chance.random() < (0.8 if self._options.packed else 0.5)
+        watched = slice(WRITERS) if on_writers else slice(COLLECTOR, COLLECTOR + 1)
         before = sum(self._steps[watched])
         while sum(self._steps[watched]) == before:
             if time.monotonic() - started > _SECONDS_WITHOUT_PROGRESS:
@@ -173,6 +177,7 @@ def stress(backend: str, options: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/stress", description=__doc__)
     parser.add_argument("--kills", type=int, default=1000, help="on each backend")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="then start no new round")
     parser.add_argument("--only", choices=["folder", "s3"], help="the one backend to run on")
     parser.add_argument("--seed", type=int, default=0, help="for all choices; timing still varies")
     parser.add_argument("--faults", type=float, default=0.02, help="the share of faulty requests")

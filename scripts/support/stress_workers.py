@@ -29,7 +29,7 @@ from support.stress_packed import dump_folder, read_folder
 
 _LEAVES_IN_USE = 6
 _TAGS_PER_WRITER = 2
-_SECONDS_BETWEEN_READS = 0.02
+_SECONDS_BETWEEN_READS = 0.2
 _STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
 
 
