@@ -20,9 +20,8 @@ from support import invariants
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
 from support.stress_packed import dump_folder
-from support.stress_workers import Bundle, Job, collector, reader, writer
+from support.stress_workers import WRITERS, Bundle, Job, collector, reader, writer
 
-WRITERS = 4
 COLLECTOR = WRITERS  # its slot
 READERS = 2  # of a packed store, in the slots after it
 _KILLS_PER_ROUND = 25

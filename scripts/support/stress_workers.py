@@ -27,9 +27,10 @@ from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
 from support.stress_packed import dump_folder, read_folder
 
+WRITERS = 4
 _LEAVES_IN_USE = 6
 _TAGS_PER_WRITER = 2
-_SECONDS_BETWEEN_READS = 0.2
+_SECONDS_BETWEEN_READS = 0.1
 _STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
 
 
@@ -118,9 +119,11 @@ def collector(job: Job) -> None:
 
 def reader(job: Job) -> None:
     def read(store: cas.Store) -> None:
-        time.sleep(_SECONDS_BETWEEN_READS)
-        tags = Tags(store)
-        history = tags.history(name := chance.choice(list(tags)))
+        tags, name = Tags(store), chance.choice(names)
+        try:
+            history = tags.history(name)
+        except UnknownTagError:
+            return
         if (root := history[-1].id) is None:
             return
         try:
@@ -132,8 +135,15 @@ def reader(job: Job) -> None:
         else:
             job.journal.note("count", "artifacts read back", 1)
 
+    def read_and_rest(store: cas.Store) -> None:
+        started = time.monotonic()
+        read(store)
+        time.sleep(time.monotonic() - started + _SECONDS_BETWEEN_READS)
+
     chance = random.Random(job.seed)
-    job.repeat(read)
+    names = [f"writer-{slot}/{at}" for slot in range(WRITERS) for at in range(_TAGS_PER_WRITER)]
+    names.append("anchor")
+    job.repeat(read_and_rest)
 
 
 def writer(job: Job) -> None:
@@ -181,8 +191,10 @@ class _Writer:
         packed = self._job.packed and self._chance.random() < 0.75
         location = self._job.scratch / f"source-{self._job.slot}-{'packed' if packed else 'plain'}"
         source = open_store(location, create=True, packed=packed)
-        Tags(source)[name] = root = self._store_value(source).id
+        root = self._store_value(source).id
+        # Before the source has it: if this process is killed, a later copy brings that history.
         self._job.journal.note("trying", name, root)
+        Tags(source)[name] = root
         report = copy_closure(source, store, name, force=True)
         self._job.journal.note("acknowledged", name, root)
         self._job.journal.note("count", "objects reused", len(report.present))
