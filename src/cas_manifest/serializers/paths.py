@@ -64,7 +64,8 @@ def get_path(
             write_tree(blobs, content.value, staged, progress)
         else:
             chunks = blobs.chunks(content.target, content.size or 0)
-            write_file(content, chunks, staged, Meter(progress, "Writing", content.size, "bytes"))
+            meter = Meter(progress, "Writing", content.size, "bytes")
+            write_file(content, chunks, staged, meter, eager=True)
 
     if isinstance(content, Entry) and (os.path.isdir(text) or names_a_folder(text)):
         if not content.name:
@@ -107,7 +108,7 @@ def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
             "Open it with its class, or get one of the objects that `casm show` lists in it."
         )
     if link is None:
-        field = "value" if shape.is_output else "data"
+        field = shape.content_field
         raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
     size = max(link.blob_size or 0, 0)
     if shape.is_file and blobs.store.layout.digest_of(link.id):

@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from cas_manifest.errors import UnstorableError
-from cas_manifest.format.cells import has_cells
+from cas_manifest.format.shapes import has_cells
 from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell
 from cas_manifest.serializers.parquet.columns import (
     decode_coded,
     decode_column,
     encode_coded,
     encode_column,
+    same_index,
+    same_values,
     values_of,
     whole,
 )
@@ -29,8 +31,7 @@ from cas_manifest.serializers.parquet.dtypes import (
     index_traits,
     multi_index,
 )
-from cas_manifest.serializers.parquet.equality import same_index, same_values
-from cas_manifest.serializers.parquet.nesting import MAX_DEPTH
+from cas_manifest.serializers.parquet.objects import MAX_DEPTH
 
 CODEC_ERRORS = (
     pa.ArrowException,

@@ -11,12 +11,19 @@ from cas_manifest.stores.backend import Backend, Entry
 from cas_manifest.stores.objects import Files, Objects, Stored, Use, grouped
 from cas_manifest.stores.packs.files import Packs, Recipes, damaged
 from cas_manifest.stores.packs.index import ChunkIndex
-from cas_manifest.stores.packs.reading import ChunkReader, Read, in_pack_order, windows
+from cas_manifest.stores.packs.reading import ChunkReader, in_pack_order, windows
 from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
-from cas_manifest.support.parallel import batched, map_ahead, map_by_size, map_parallel
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.parallel import (
+    batched,
+    batched_by_size,
+    map_ahead,
+    map_by_size,
+    map_parallel,
+)
+from cas_manifest.support.streams import CHUNK_BYTES, Chunk
 
 _BLOBS_AT_ONCE = 50_000
+_RECIPES_AT_ONCE = 1000
 _WINDOWS_AHEAD = 4
 
 
@@ -27,9 +34,8 @@ def has_recipe(stored: Stored) -> bool:
 def small_blobs(places: Iterable[Place], packs: Mapping[bytes, Entry]) -> Collection[Stored]:
     """The blobs among `places` that `packs` hold. Each is as young as its youngest pack."""
     blobs: dict[bytes, Stored] = {}
-    for key, pack, offset, stored, size, _ in places:
-        entry = packs.get(pack)
-        if entry and entry.size > offset + stored and key.endswith(BLOB):
+    for key, pack, _, _, size, _ in places:
+        if (entry := packs.get(pack)) and key.endswith(BLOB):
             blob = Stored(key[:-1].hex(), "", size, entry.modified, True)
             blobs[key] = max(blob, blobs.get(key, blob))
     return blobs.values()
@@ -56,7 +62,7 @@ class PackedObjects(Objects):
 
     def _scan_packed(self, id_prefix: str) -> Iterator[Stored]:
         yield from (stored for stored, _ in self.recipes.scan(id_prefix))
-        packs, _ = self.index.discover()
+        packs = self.index.whole(self.index.discover()[0])
         places = self.index.scan(bytes.fromhex(id_prefix[: len(id_prefix) // 2 * 2]))
         yield from (each for each in small_blobs(places, packs) if each.id.startswith(id_prefix))
 
@@ -87,7 +93,31 @@ class PackedObjects(Objects):
     def _indexed(self, ids: Iterable[str]) -> Collection[Stored]:
         known = self.index.lookup(list(map(blob_key, ids))).values()
         places = [place for group in known for place in group]
-        return small_blobs(places, self.packs.existing({place.pack for place in places}))
+        return small_blobs(places, self.whole_packs({place.pack for place in places}))
+
+    def whole_packs(self, packs: Collection[bytes]) -> dict[bytes, Entry]:
+        """Those of `packs` that the storage has now, at their full length."""
+        return self.index.whole(self.packs.existing(packs))
+
+    def lost_chunks(self, keys: Collection[bytes]) -> set[bytes]:
+        """Those of `keys` that no pack holds."""
+        self.index.discover()
+        places = [place for group in self.index.lookup(keys).values() for place in group]
+        packs = self.whole_packs({place.pack for place in places})
+        return set(keys).difference(place.key for place in places if place.pack in packs)
+
+    def complete(self, found: Files) -> Files:
+        large = [stored for files in found.values() for stored in files if has_recipe(stored)]
+        # Recipes are read only if a pack has gone that gc did not take out of the index.
+        if large and self.index.covered() - self.index.whole(self.packs.listed()).keys():
+            for batch in batched(large, _RECIPES_AT_ONCE):
+                recipes = map_parallel(self.recipes.read, batch, self.workers)
+                keys = [{place.key for place in places or ()} for places in recipes]
+                lost = self.lost_chunks(set().union(*keys))
+                for stored, own in zip(batch, keys, strict=True):
+                    if own & lost:
+                        found.pop(stored.id, None)
+        return found
 
     def small_places(self, files: Iterable[Stored]) -> dict[str, Place]:
         """By id, where the index has seen those of `files` that are small and packed."""
@@ -119,15 +149,16 @@ class PackedObjects(Objects):
         workers: int,
         failed: list[int],
     ) -> None:
-        runs = windows(in_pack_order(users))
-        for run, found in zip(runs, map_ahead(reader.read, runs, _WINDOWS_AHEAD), strict=True):
-            ready: list[tuple[int, Read]] = []
-            for place in run:
-                if read := found.get(place.key):
-                    ready += [(at, read) for at in users[place]]
-                else:
-                    failed += users[place]
+        def read(run: list[Place]) -> None:
+            found = reader.read(run)
+            failed.extend(at for place in run if place.key not in found for at in users[place])
+            ready = [
+                (at, found[each.key]) for each in run if each.key in found for at in users[each]
+            ]
             map_parallel(lambda each: use(each[0], iter([each[1].data])), ready, workers)
+
+        # Creating a file mostly waits for the file system, so runs are used on threads too.
+        map_parallel(read, windows(in_pack_order(users)), _WINDOWS_AHEAD if workers == 1 else 1)
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         return self._chunks(stored, self.reader())
@@ -159,14 +190,15 @@ class PackedObjects(Objects):
             raise self._gone(stored)
 
     def _joined(self, stored: Stored, places: list[Place], reader: ChunkReader) -> Iterator[bytes]:
-        def join(run: list[Place]) -> bytes:
+        def read(run: list[Place]) -> list[Chunk]:
             found = reader.read(run)
             for place in run:
                 if place.key not in found:
                     raise self.loss(stored, place, reader)
-            return b"".join([found[place.key].data for place in run])
+            return [found[place.key].data for place in run]
 
-        return map_ahead(join, windows(places), _WINDOWS_AHEAD)
+        chunks = itertools.chain.from_iterable(map_ahead(read, windows(places), _WINDOWS_AHEAD))
+        return map(b"".join, batched_by_size(chunks, len, len(places), CHUNK_BYTES))
 
     def loss(self, stored: Stored, place: Place, reader: ChunkReader) -> CasError:
         """The error for a blob one of whose chunks `reader` could not find."""
@@ -180,8 +212,10 @@ class PackedObjects(Objects):
     def _gone(self, stored: Stored) -> MissingObjectError:
         return MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
 
+    def shares_a_file(self, stored: Stored) -> bool:
+        return stored.packed and not has_recipe(stored)
+
     def delete(self, files: Iterable[Stored]) -> None:
-        """A small packed blob stays. It goes when `PackedStock` rewrites its pack."""
         loose, packed = itertools.tee(files)
         keys = [self.key(stored) for stored in loose if not stored.packed]
         self.backend.delete(keys + [self.recipes.key(each) for each in packed if has_recipe(each)])
