@@ -1,10 +1,10 @@
 """Reading one table of the index, by the bucket where that is cheaper than all of it."""
 
 import struct
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property
 
 from cas_manifest.errors import StoreError
 from cas_manifest.format.layout import INDEX
@@ -41,9 +41,18 @@ class IndexTable:
         self._cache = cache
         self._head = b""
         self._requests = 0
+        self._header: Header | None = None
+        self._reading_header = threading.Lock()
 
-    @cached_property
+    @property
     def header(self) -> Header:
+        # In Python 3.11 a `cached_property` has one lock for all instances, so one slow request
+        # would stall the tables of every store in the process.
+        with self._reading_header:
+            self._header = self._header or self._read_header()
+            return self._header
+
+    def _read_header(self) -> Header:
         with suppress(StoreError):
             if self._cache and self._cache.read(self.name, 1):
                 self._source = self._cache
