@@ -172,13 +172,18 @@ class Packer:
         self._store(self._batch)
         list(self._background.finish())
         self._filler.close()
+        self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
+        # Later checks see only that a recipe is there, even if its packs went while it was written.
+        self._confirm()
+        self._writer.wrote(self._ids)
+
+    def _confirm(self) -> None:
+        """Raise if a long silence has cost a pack."""
         self._writer.confirm()
         if self._writer.lapses != self._lapses:
             packs = {place.pack for place in self._places.values() if place}
             for pack in packs - self._objects.packs.existing(packs).keys():
                 raise collected_in_silence(pack_key(pack), self._objects.backend.location)
-        self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
-        self._writer.wrote(self._ids)
 
     def _write_recipes(self) -> int:
         def write(blob: Stored) -> int:
@@ -190,6 +195,7 @@ class Packer:
         recipes, ids = self._objects.recipes, [blob.id for blob in self._recipes]
         self._writer.announce(ids)
         present = {(blob.id, blob.size) for blob in recipes.find(ids)}
+        self._confirm()
         return sum(map_parallel(write, list(self._recipes), self._objects.workers))
 
     def _stands(self, blob: Stored) -> bool:
