@@ -193,7 +193,9 @@ class Packer:
             return recipes.write(blob, filter(None, places))
 
         recipes, ids = self._objects.recipes, [blob.id for blob in self._recipes]
-        self._writer.announce(ids)
+        # Mending relies on no recipe, and the pin of a killed `casm pack` would keep these loose.
+        if not self._mend:
+            self._writer.announce(ids)
         present = {(blob.id, blob.size) for blob in recipes.find(ids)}
         self._confirm()
         return sum(map_parallel(write, list(self._recipes), self._objects.workers))
