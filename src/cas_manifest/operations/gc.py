@@ -97,6 +97,8 @@ def collect_garbage(
     with _refusing():
         collection.tags(store)  # refuse before any file is added to a folder that is no store
     with store.guard.sweep() as sweep:
+        if not store.packed:
+            store.refresh()  # a `casm pack` that held the sweep until now has moved blobs
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.plan()
         doomed = [*candidates, *collection.unneeded_absences, *collection.stock.prepare(progress)]
