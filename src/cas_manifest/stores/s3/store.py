@@ -180,6 +180,13 @@ class S3HashFS(Store):
         meter.add(stored.size)
 
     def local_file(self, stored: Stored, *, verify: bool = True) -> str:
+        was_packed = self.packed
+        try:
+            return self.cache.fetch(stored, self.objects.chunks(stored), verify=verify)
+        except MissingObjectError:
+            # `casm pack` may have moved it, and another thread may have noticed that already.
+            if was_packed or not (self.refresh() or self.packed):
+                raise
         return self.cache.fetch(stored, self.objects.chunks(stored), verify=verify)
 
     def prefetch(self, files: Sequence[Stored]) -> None:
