@@ -5,11 +5,12 @@ every order of the steps but for those that differ only in steps that commute (d
 partial-order reduction with sleep sets).
 """
 
+import math
 import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_SECONDS_BEFORE_DEADLOCK = 120
+_SECONDS_BEFORE_DEADLOCK = 15
 _here = threading.local()
 
 
@@ -37,7 +38,8 @@ def current_actor():
 
 
 class Actor:
-    def __init__(self, work):
+    def __init__(self, name, work):
+        self.name = name
         self.next = self.last = self.error = None
         self.steps = 0
         self.dead = self.waiting = self.inside_step = False
@@ -87,7 +89,7 @@ class Play:
     """One run of some actors. `after_step` is called with each step once it is done."""
 
     def __init__(self, works, after_step):
-        self.actors = {name: Actor(work) for name, work in works.items()}
+        self.actors = {name: Actor(name, work) for name, work in works.items()}
         self.trace = []
         self._after_step = after_step
 
@@ -106,6 +108,18 @@ class Play:
         if actor.error:
             raise actor.error
         self._after_step(step)
+
+    def run(self, name, steps=math.inf):
+        """Advance one actor until it has made so many steps, has ended or must wait."""
+        while name in self.ready() and self.actors[name].steps < steps:
+            self.advance(name)
+
+    def run_all(self, *names):
+        """Let each go as far as it can, in turn, until all have ended."""
+        while self.unfinished():
+            assert self.ready(), "deadlock"
+            for name in names:
+                self.run(name)
 
     def kill(self, name):
         self.trace.append((name, Step("is killed")))
@@ -185,3 +199,42 @@ def _note_races(play, path):
         for (other, step), choice in zip(play.trace, path, strict=True):
             if other != name and step.conflicts(coming):
                 choice.to_try.update(choice.ready)
+
+
+def explore_pauses(start, names, finish, *, twice=False, ignoring=()):
+    """`explore` for two actors with too many orders: only those with one pause, or two.
+
+    One actor pauses, and the other runs as far as it can. With `twice` that one pauses as well, and
+    the first goes on to its end. Pauses that differ only in steps that commute count as one, as do
+    those that differ only in keys under `ignoring`.
+    """
+
+    def next_pause(steps, at, others):
+        """How many of `steps` are done once one more that matters to `others` is."""
+        for count, step in enumerate(steps[at:], at + 1):
+            ignored = all(prefix.startswith(ignoring) for prefix in step.prefixes)
+            if not ignored and any(map(step.conflicts, others)):
+                return count
+        return None
+
+    def steps_of(name, trace):
+        return [step for actor, step in trace if actor == name]
+
+    orders = 0
+    for first, second in (names, names[::-1]):
+        pause = 0
+        while pause is not None:
+            later, seen = (0 if twice else math.inf), set()
+            while later is not None:
+                with start() as play:
+                    play.run(first, pause)
+                    play.run(second, later)
+                    resumed = len(play.trace)
+                    play.run_all(first, second)
+                    finish(play)
+                orders += 1
+                seen.update(steps := steps_of(second, play.trace))
+                rest = steps_of(first, play.trace[resumed:])
+                later = next_pause(steps, later, rest) if twice else None
+            pause = next_pause(steps_of(first, play.trace), pause, seen)
+    return orders

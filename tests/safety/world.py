@@ -23,6 +23,7 @@ _OBJECTS = tuple("0123456789abcdef")
 _STEPS = {
     "list": lambda prefix, descend=None: ((prefix,) if prefix else _OBJECTS, False),
     "find": lambda stems, every: (tuple(stems), False),
+    "find_in": lambda folder, stems, every: (tuple(folder + stem for stem in stems), False),
     "read": lambda key, limit=None, start=0: ((key,), False),
     "stream": lambda key, size: ((key,), False),
     "write": lambda key, chunks, size: ((key,), True),
@@ -45,13 +46,11 @@ _FOLDER_STEPS = {name: step for name, step in _STEPS.items() if name != "write"}
 class World:
     """A store with the tag `kept` and the garbage `parent` -> `leaf`."""
 
+    _CHANGING = (".cas/tags/",)
+
     def __init__(self, kind, make_store, monkeypatch):
         self.kind = kind
-        self.store = memory_store() if kind == "memory" else make_store(kind)
-        self.leaf = blob(self.store, OLD_LEAF)
-        self.parent = item(self.store, "old parent", self.leaf)
-        Tags(self.store)["kept"] = self.kept = blob(self.store, b"kept")
-        self.source = make_store("local")
+        self._furnish(make_store)
         self.acknowledged = {}
         self._backend = self.store.backend
         self._stores = {}
@@ -61,22 +60,29 @@ class World:
         for name in ("try_acquire", "release"):
             monkeypatch.setattr(FileLock, name, _lock_step(getattr(FileLock, name)))
 
+    def _furnish(self, make_store):
+        self.store = memory_store() if self.kind == "memory" else make_store(self.kind)
+        self.leaf = blob(self.store, OLD_LEAF)
+        self.parent = item(self.store, "old parent", self.leaf)
+        Tags(self.store)["kept"] = self.kept = blob(self.store, b"kept")
+        self.source = make_store("local")
+
     def remember(self):
         """Make the present state the one that each play starts from."""
         keys = [entry.key for entry in self._backend.list("") if "/pins/" not in entry.key]
         self._start = {key: self._backend.read(key).data for key in keys}
 
-    def start(self, **works):
+    def start(self, *, watched=True, **works):
         """A `Play` from the starting state. Each work is called with this world and a store."""
         present = {entry.key for entry in self._backend.list("")}
         self._backend.delete(list(present - self._start.keys()))
         for key, data in self._start.items():
-            if key not in present or key.startswith(".cas/tags/"):
+            if key not in present or key.startswith(self._CHANGING):
                 self._backend.write(key, [data], len(data))
         self.acknowledged = {"kept": self.kept}
         self._seen = dict(self._start)
         bound = {name: partial(work, self, self._store_for(name)) for name, work in works.items()}
-        return Play(bound, self._after)
+        return Play(bound, self._after if watched else lambda step: None)
 
     def _after(self, step):
         """Check invariants 1 and 2 after each step that wrote or deleted an object or a tag."""
@@ -100,13 +106,15 @@ class World:
         if found := list(invariants.violations(snapshot)):
             raise DataLostError(found[0])
 
+    def open(self):
+        """The store as another process would have it."""
+        if self.kind == "memory":
+            return memory_store(self._backend.files)
+        return open_store(self.store.location)
+
     def _store_for(self, name):
         if name not in self._stores:
-            if self.kind == "memory":
-                store = memory_store(self._backend.files)
-            else:
-                store = open_store(self.store.location)
-            self._stores[name] = store
+            self._stores[name] = store = self.open()
             self._intercept(store.backend)
         return self._stores[name]
 

@@ -72,3 +72,12 @@ def memory_store(files=None, timeout=60):
     """The real S3 store, with its pins, sweep and cache, over a `MemoryBackend`."""
     cache = user_cache_folder("objects", uuid.uuid4().hex)
     return S3HashFS.over(MemoryBackend(files), Layout(), cache, timeout)
+
+
+def remote_memory_store(files=None, *, packed=False):
+    """One that also reads as a bucket does, with a cache of index tables that is its own."""
+    store = memory_store(files)
+    store._s3.remote, store._table_cache = True, MemoryBackend
+    if packed:
+        store.mark(packed=True)
+    return store
