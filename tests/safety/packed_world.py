@@ -10,6 +10,7 @@ import types
 from collections import defaultdict
 
 from cas_manifest import Directory, File, SerializableRegistry, Tags, copy_closure
+from cas_manifest.files.blobs import Blobs
 from cas_manifest.stores.packs import filling, objects, packer
 from tests.safety.scheduler import current_actor
 from tests.safety.world import World
@@ -27,6 +28,11 @@ FOLDERS = {
 
 def content(name):
     return b"".join(letter.encode() * _PIECE_BYTES for letter in name)
+
+
+def built_in_blob(store, data):
+    """Store bytes as a built-in class does, and give their id."""
+    return Blobs(store).add(io.BytesIO(data)).hash_str
 
 
 def shrink_chunks(monkeypatch):

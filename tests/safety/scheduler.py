@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_SECONDS_BEFORE_DEADLOCK = 15
+_SECONDS_BEFORE_DEADLOCK = 120
 _here = threading.local()
 
 

@@ -15,11 +15,12 @@ from hypothesis.stateful import (
 
 from cas_manifest import Tags, collect_garbage, copy_closure, verify
 from cas_manifest.errors import MissingObjectError, UnsafeCollectionError
+from tests.safety.packed_world import built_in_blob, content, shrink_chunks
 from tests.safety.test_state_machine import failing_if
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item
-from tests.support.memory_backend import memory_store
+from tests.support.memory_backend import memory_store, remote_memory_store
 
-CONTENTS = [b"one", b"two", b"three"]
+CONTENTS = [content(name) for name in ("a", "AB", "AC")]
 sides = st.integers(1, 2)
 names = st.sampled_from(["a", "b", "both"])
 
@@ -41,9 +42,10 @@ class ThinStores(RuleBasedStateMachine):
 
     def __init__(self, stores):
         super().__init__()
+        self.put = built_in_blob if stores[0].packed else blob
         self.stores, self.models = stores, [Model() for _ in stores]
         full = stores[0]
-        one, two, three = self.blobs = [blob(full, each) for each in CONTENTS]
+        one, two, three = self.blobs = [self.put(full, each) for each in CONTENTS]
         a, b = item(full, "a", one, two), item(full, "b", two, three)
         tags = {"a": a, "b": b, "both": item(full, "both", a, b)}
         self.children = {a: [one, two], b: [two, three], tags["both"]: [a, b]}
@@ -85,7 +87,7 @@ class ThinStores(RuleBasedStateMachine):
 
     @rule(side=sides, data=st.sampled_from(CONTENTS))
     def refill(self, side, data):
-        self.models[side].receive([blob(self.stores[side], data)])
+        self.models[side].receive([self.put(self.stores[side], data)])
 
     @rule(side=sides, number=st.integers(0, 5))
     def lose(self, side, number):
@@ -127,14 +129,19 @@ class ThinStores(RuleBasedStateMachine):
             assert report.omitted == self.reach(model.present, model.present) & model.chosen
 
 
-@pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05)])
-def test_verify_is_content_exactly_when_nothing_is_lost(make_store, kind, share):
+@pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05), ("packed", 0.4)])
+def test_verify_is_content_exactly_when_nothing_is_lost(make_store, monkeypatch, kind, share):
     def machine():
+        if kind == "packed":
+            return ThinStores(
+                [make_store(kind), make_store(kind), remote_memory_store(packed=True)]
+            )
         bucket = memory_store() if kind == "memory" else make_store(kind)
         return ThinStores([make_store(), make_store(), bucket])
 
+    shrink_chunks(monkeypatch)
     examples = int(share * settings.default.max_examples)
-    phases = list(Phase) if kind == "memory" else [Phase.generate]  # shrinking takes minutes
+    phases = list(Phase) if kind != "s3" else [Phase.generate]  # shrinking takes minutes
     run_state_machine_as_test(
         machine, settings=settings(max_examples=examples, stateful_step_count=25, phases=phases)
     )

@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from cas_manifest.errors import (
 from support import fault_proxy
 from support.fault_proxy import CUT, CUT_ANSWER, DENIED, FLIP, TRANSIENT, Fault
 from support.s3_server import ACCESS_KEY, SECRET_KEY, free_port
+from tests.safety.packed_world import built_in_blob, content, shrink_chunks
 from tests.support.artifacts import NO_GRACE, Item, blob, ids_in, item
 from tests.support.command import casm
 from tests.support.faults import through
@@ -53,6 +55,46 @@ def test_one_fault_at_any_request_changes_no_result(proxy, s3, local, tmp_path, 
     proxy.rule = lambda request: None
     assert [event.id for event in Tags(s3).history("model")] == [root]
     assert (ids_in(s3), s3.guard.holder()) == ({root, leaf}, None)
+
+
+@pytest.mark.parametrize("fault", TRANSIENT, ids=lambda fault: fault.name)
+def test_one_fault_at_any_request_changes_no_result_in_a_packed_store(
+    proxy, make_store, tmp_path, monkeypatch, fault
+):
+    shrink_chunks(monkeypatch)
+    direct, local = make_store("packed-s3"), make_store("packed")
+    store = through(proxy, direct, tmp_path / "cache")
+    garbage = built_in_blob(direct, content("AB"))
+    proxy.rule = first_tries(fault, 1)
+    leaves = [built_in_blob(store, content(name)) for name in ("AC", "d")]
+    Tags(store)["model"] = root = item(store, "root", *leaves)
+    assert collect_garbage(store, grace=NO_GRACE).garbage == {garbage}
+    assert copy_closure(store, local, "model").copied == {root, *leaves}
+    assert proxy.faults[fault.name] > 40
+    proxy.rule = lambda request: None
+    assert (ids_in(direct), direct.guard.holder()) == ({root, *leaves}, None)
+    assert (verify(direct).ok, verify(local).ok) == (True, True)
+
+
+@pytest.mark.parametrize("fault", [CUT, DENIED], ids=lambda fault: fault.name)
+@pytest.mark.parametrize("part", ["/.cas/packs/", "/.cas/recipes/", "/.cas/index/"])
+def test_gc_loses_no_chunk_that_it_cannot_read(
+    proxy, make_store, tmp_path, monkeypatch, fault, part
+):
+    def rule(request):
+        refused = request.method == "GET" and part in request.target.partition("?")[0]
+        return fault if refused else None
+
+    shrink_chunks(monkeypatch)
+    direct = make_store("packed-s3")
+    built_in_blob(direct, content("AB"))
+    Tags(direct)["model"] = item(direct, "root", built_in_blob(direct, content("AC")))
+    store, proxy.rule = through(proxy, direct, tmp_path / "cache"), rule
+    with suppress(StoreError, UnsafeCollectionError):
+        collect_garbage(store, grace=NO_GRACE, allow_missing=True)
+    assert proxy.faults
+    proxy.rule = lambda request: None
+    assert (verify(direct).ok, direct.guard.holder()) == (True, None)
 
 
 @pytest.mark.parametrize("fault", [CUT_ANSWER, fault_proxy.TRUNCATE], ids=lambda fault: fault.name)

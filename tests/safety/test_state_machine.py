@@ -22,8 +22,9 @@ from cas_manifest.errors import (
     UnknownTagError,
     UnsafeCollectionError,
 )
+from tests.safety.packed_world import built_in_blob, content, shrink_chunks
 from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in, item, overwrite
-from tests.support.memory_backend import memory_store
+from tests.support.memory_backend import memory_store, remote_memory_store
 
 sides = st.integers(0, 1)
 names = st.sampled_from(["a", "b"])
@@ -159,6 +160,31 @@ class TwoStores(RuleBasedStateMachine):
             report = verify(store)
             expected = self.survey(model, [*model.sound, *model.tags.values()])[1:]
             assert (report.missing, report.corrupt) == expected
+
+
+class TwoPackedStores(TwoStores):
+    """Blobs lie in packs, and some share chunks. Only manifests are truncated."""
+
+    @rule(side=sides, number=picks)
+    def put(self, side, number):
+        data = content(["a", "AB", "b", "AC", "CB", "A", "ABC", "c"][number])
+        assert built_in_blob(self.stores[side], data) == self.learn(data)
+        self.models[side].sound[id_of(data)] = True
+
+    @rule(side=sides, number=picks, truncate=st.booleans())
+    def damage(self, side, number, truncate):
+        super().damage(side, number, truncate and bool(self.children[self.pick(number)]))
+
+
+def test_a_packed_folder_and_bucket_agree_with_the_same_model(make_store, monkeypatch):
+    def machine():
+        return TwoPackedStores([make_store("packed"), remote_memory_store(packed=True)])
+
+    shrink_chunks(monkeypatch)
+    examples = settings.default.max_examples // 2
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=examples, stateful_step_count=30)
+    )
 
 
 @pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05)])

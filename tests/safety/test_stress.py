@@ -8,21 +8,27 @@ from pathlib import Path
 import pytest
 
 from cas_manifest import Tags
-from support import invariants
+from cas_manifest.format.layout import PACKS, RECIPES
+from support import invariants, raw_packs
 from support.stress_journal import Journal
+from support.stress_packed import dump_folder
 from tests.support.artifacts import blob, flip_a_byte, item
 
 SCRIPT = Path(__file__).parents[2] / "scripts" / "stress.py"
 
 
-@pytest.mark.parametrize(("backend", "kills"), [("folder", 25), ("s3", 8)])
-def test_random_kills_lose_nothing(tmp_path, backend, kills):
+@pytest.mark.parametrize(
+    ("backend", "kills", "packed"),
+    [("folder", 25, False), ("s3", 8, False), ("folder", 12, True), ("s3", 6, True)],
+)
+def test_random_kills_lose_nothing(tmp_path, backend, kills, packed):
     options = ["--only", backend, "--kills", str(kills), "--seed", "1", "--folder", tmp_path]
+    options += ["--packed"] * packed
     done = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     lines = re.findall(r"^ +([\d,]+)  (.*)", done.stdout, re.MULTILINE)
     figures = {what: int(number.replace(",", "")) for number, what in lines}
-    assert figures["kills of a writer"] + figures["kills of the collector"] == kills
+    assert sum(figures[what] for what in figures if what.startswith("kills of ")) == kills
     assert (figures["tag changes acknowledged"] > 1, figures["violations"]) == (True, 0)
 
 
@@ -38,6 +44,31 @@ def test_the_checker_finds_each_kind_of_damage(local):
     assert found() == [f"the manifest {root} lacks {leaf}"]
     local.delete(root)
     assert found() == [f"the tag model lacks {root}"]
+
+
+def test_the_checker_finds_each_kind_of_damage_to_packs(make_store, tmp_path):
+    def found(changes):
+        changed = {key: data for key, data in (sound | changes).items() if data is not None}
+        return "; ".join(invariants.violations(changed))
+
+    def flipped(key, at):
+        data = bytearray(sound[key])
+        data[at] ^= 1
+        return {key: bytes(data)}
+
+    store = make_store("packed")
+    for numbers in [0, 1], [2, 5]:
+        dump_folder(numbers, tmp_path / "folder", store)
+    sound = dict(invariants.folder_snapshot(store.root))
+    packs, recipes = ([key for key in sound if key.startswith(each)] for each in (PACKS, RECIPES))
+    rows = [row for key in packs for row, _ in raw_packs.chunks(key, sound[key])]
+    assert ({0, 1, 4} <= {row.codec for row in rows}, found({})) == (True, "")
+    raw = next(row for row in rows if row.codec == 0)
+    assert "do not hash" in found(flipped(PACKS + raw.pack.hex(), raw.offset))
+    assert f"{packs[0]} is damaged" in found(flipped(packs[0], -5))
+    assert found(flipped(recipes[0], -1)) == f"{recipes[0]} is damaged"
+    assert re.fullmatch(r"the manifest \w+ lacks \w+", found({recipes[0]: None}))
+    assert re.match(r"the recipe \w+ lacks .* the manifest \w+ lacks", found({packs[0]: None}))
 
 
 @pytest.mark.parametrize(
