@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import pandas as pd
@@ -196,9 +197,13 @@ def _table(columns: list[Any], names: list[str], levels: list[Any], level_names:
 
 
 def _write_table(table: Any, file: Any) -> None:
+    write = partial(pq.write_table, table, version="2.6", row_group_size=1024 * 1024)
     # Pages that end where the content says stay the same when rows before them come or go.
-    options = {"row_group_size": 1024 * 1024, "use_content_defined_chunking": True}
-    pq.write_table(table, file, version="2.6", compression="zstd", **options)
+    # But pyarrow then aborts the process where it would raise. So a cheap rehearsal finds the
+    # values that it cannot convert, and it writes to memory, where no disk fills up.
+    write(pa.MockOutputStream(), compression="none", use_dictionary=False, write_statistics=False)
+    write(buffer := pa.BufferOutputStream(), compression="zstd", use_content_defined_chunking=True)
+    file.write(buffer.getvalue())
 
 
 def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:
