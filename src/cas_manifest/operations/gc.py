@@ -88,7 +88,8 @@ def collect_garbage(
     check_grace(grace)
     if current_writer(store.guard) and not dry_run:
         raise InvalidInputError("gc cannot run inside a write to the same store.")
-    store.refresh()
+    if dry_run or keep:
+        store.refresh()
     collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
 
     if dry_run:
@@ -97,8 +98,7 @@ def collect_garbage(
     with _refusing():
         collection.tags(store)  # refuse before any file is added to a folder that is no store
     with store.guard.sweep() as sweep:
-        if not store.packed:
-            store.refresh()  # a `casm pack` that held the sweep until now has moved blobs
+        store.refresh()  # a `casm pack` that held the sweep until now has moved blobs
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.plan()
         packs = collection.stock.prepare(store.flush, progress)
