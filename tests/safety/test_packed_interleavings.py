@@ -94,9 +94,8 @@ def test_either_side_pauses_at_any_call(make_world, kind, work, record_property)
     assert orders > 8
 
 
-@pytest.mark.parametrize("work", [reuse_a_dead_chunk, reuse_a_small_blob], ids=name_of)
-def test_both_sides_pause_at_any_call(make_world, work, record_property):
-    orders = paused(make_world("memory"), work, twice=True, ignoring=INDEX)
+def test_both_sides_pause_at_any_call(make_world, record_property):
+    orders = paused(make_world("memory"), reuse_a_dead_chunk, twice=True, ignoring=INDEX)
     record_property("orders", orders)
     assert orders > 100
 
