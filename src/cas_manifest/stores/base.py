@@ -291,8 +291,9 @@ class Store(HashFS, ABC):
 
     def _files_of(self, file: ObjectId, *, every: bool) -> tuple[Stored, ...]:
         digest = self.layout.digest_of(_spelling(file))
-        files = self.objects.find([digest], every=every).get(digest, ()) if digest else ()
-        if digest and not (files or self.packed) and self.refresh():
+        objects = self.objects
+        files = objects.find([digest], every=every).get(digest, ()) if digest else ()
+        if digest and not (files or objects.packed) and (self.refresh() or self.packed):
             return self._files_of(file, every=every)
         return files
 

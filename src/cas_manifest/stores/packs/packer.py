@@ -174,8 +174,8 @@ class Packer:
         self._store(self._batch)
         list(self._background.finish())
         self._filler.close()
-        self._writer.confirm()
         self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
+        self._writer.confirm()
         self._writer.wrote(self._ids)
         if len(self._ids) > _IDS_WORTH_REMEMBERING:
             self._writer.forget(set(self._ids).difference(blob.id for blob in self._recipes))
@@ -188,8 +188,11 @@ class Packer:
             return recipes.write(blob, filter(None, places))
 
         recipes, ids = self._objects.recipes, [blob.id for blob in self._recipes]
-        self._writer.announce(ids)
+        # Mending relies on no recipe, and the pin of a killed `casm pack` would keep these loose.
+        if not self._mend:
+            self._writer.announce(ids)
         present = {(blob.id, blob.size) for blob in recipes.find(ids)}
+        self._writer.confirm()
         return sum(map_parallel(write, list(self._recipes), self._objects.workers))
 
     def _stands(self, blob: Stored) -> bool:
