@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import cas_manifest as cas
 from cas_manifest.errors import FormatError, OmittedError
-from cas_manifest.serializers.paths import get_path
+from cas_manifest.files.getting import get_path
 from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, id_of, ids_in, item, room_taken
 from tests.support.command import casm, casm_json
 from tests.support.packed import KIB, MIB, get_file, keys, make_folder, noise, put_file

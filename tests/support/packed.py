@@ -5,10 +5,10 @@ import random
 
 from cas_manifest import S3HashFS, open_store
 from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.getting import file_chunks
 from cas_manifest.format.layout import PACKS
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE
-from cas_manifest.serializers.paths import file_chunks
 
 KIB, MIB = 1024, 1024**2
 

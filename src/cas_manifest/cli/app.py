@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from gc import freeze
+from gc import freeze, set_threshold
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -17,6 +17,7 @@ from cas_manifest.errors import CasError
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
+_OBJECTS_BETWEEN_SEARCHES = 50_000  # for cycles, of which imports and listings make few
 _BY_SIGNAL = 128
 
 COMMANDS = (
@@ -87,6 +88,7 @@ def _before_command(
 
 
 def main() -> None:
+    set_threshold(_OBJECTS_BETWEEN_SEARCHES)
     try:
         with stopping_cleanly():
             app(prog_name="casm")

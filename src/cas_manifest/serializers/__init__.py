@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from cas_manifest.errors import UnstorableError
+from cas_manifest.files.getting import get_path
 from cas_manifest.files.scan import is_folder
 from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
@@ -15,7 +16,7 @@ from cas_manifest.serializers.directory import Directory
 from cas_manifest.serializers.file import File
 from cas_manifest.serializers.frame import Frame
 from cas_manifest.serializers.json_data import Json, plain_json
-from cas_manifest.serializers.paths import get_path, put_path
+from cas_manifest.serializers.paths import put_path
 from cas_manifest.serializers.pickled import Pickled
 
 __all__ = [

@@ -1,11 +1,19 @@
-"""Keeping glibc from holding on to freed memory. Elsewhere these do nothing."""
+"""Telling glibc what to do with freed memory. Elsewhere these do nothing."""
 
-_MOST_ARENAS = -8  # M_ARENA_MAX
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_ARENAS = -1, -3, -8  # the options of `mallopt`
+_BYTES_TO_KEEP = 32 * 1024 * 1024
 
 
 def share_one_heap() -> None:
     """For a process of our own. With a heap for each thread, a long put holds twice the memory."""
     _call("mallopt", _MOST_ARENAS, 1)
+
+
+def reuse_buffers() -> None:
+    """For a process of our own. A download would otherwise fault in new pages for every buffer."""
+    share_one_heap()
+    _call("mallopt", _MMAP_THRESHOLD, _BYTES_TO_KEEP // 2)
+    _call("mallopt", _TRIM_THRESHOLD, 2 * _BYTES_TO_KEEP)
 
 
 def release_freed_memory() -> None:

@@ -7,8 +7,8 @@ import pytest
 
 import cas_manifest as cas
 from cas_manifest.errors import StoreError
+from cas_manifest.files.getting import file_chunks
 from cas_manifest.format.layout import INDEX
-from cas_manifest.serializers.paths import file_chunks
 from cas_manifest.stores.packs.files import Packs
 from tests.support.artifacts import NO_GRACE, id_of, room_taken
 from tests.support.packed import KIB, MIB, get_file, keys, make_folder, noise, put_file, reopened

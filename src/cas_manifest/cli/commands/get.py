@@ -1,11 +1,13 @@
 """`casm get`."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import progress_bar, say, say_bytes, say_json
+from cas_manifest.support.memory import reuse_buffers
 
 
 def get(
@@ -33,11 +35,13 @@ def get(
       casm get prod/scores scores.parquet --force
       casm get dumps/shop - | psql shop
     """
+    from cas_manifest.files.getting import file_chunks, get_path
     from cas_manifest.graph.names import resolve
-    from cas_manifest.serializers.paths import file_chunks, get_path
 
     if destination == "-" and as_json:
         raise typer.BadParameter("- and --json would both use standard output.", param_hint="DEST")
+    reuse_buffers()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only moves bytes here
     fs = open_location(store)
     object_id = resolve(fs, name).id
     if destination == "-":

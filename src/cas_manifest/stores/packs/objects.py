@@ -24,7 +24,8 @@ from cas_manifest.support.streams import CHUNK_BYTES, Chunk
 
 _BLOBS_AT_ONCE = 50_000
 _RECIPES_AT_ONCE = 1000
-_WINDOWS_AHEAD = 4
+_WINDOWS_AHEAD = 8
+_RUNS_AT_ONCE = 4
 
 
 def has_recipe(stored: Stored) -> bool:
@@ -158,7 +159,7 @@ class PackedObjects(Objects):
             map_parallel(lambda each: use(each[0], iter([each[1].data])), ready, workers)
 
         # Creating a file mostly waits for the file system, so runs are used on threads too.
-        map_parallel(read, windows(in_pack_order(users)), _WINDOWS_AHEAD if workers == 1 else 1)
+        map_parallel(read, windows(in_pack_order(users)), _RUNS_AT_ONCE if workers == 1 else 1)
 
     def chunks(self, stored: Stored) -> Iterator[Chunk]:
         return self._chunks(stored, self.reader())

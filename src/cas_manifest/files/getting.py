@@ -1,0 +1,95 @@
+"""From a store to a path: what `casm get` does."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from cas_manifest.errors import InvalidInputError, ManifestError, MissingObjectError
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.destination import deliver
+from cas_manifest.files.restoring import file_item, read_elsewhere, write_file, write_tree
+from cas_manifest.format.ids import short
+from cas_manifest.format.manifest import Manifest
+from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
+from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.reader import read_node
+from cas_manifest.ref import BlobRef
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.local_paths import local_path, names_a_folder
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.streams import Chunk, FilePath
+
+
+def get_path(
+    fs: HashFS,
+    name: Name,
+    destination: FilePath,
+    *,
+    force: bool = False,
+    progress: ProgressCallback | None = None,
+) -> Path:
+    """Write an artifact to `destination`, verified and all at once, and give the path written.
+
+    A `Directory` becomes a folder. Any other built-in, or a bare blob, becomes a file of its stored
+    bytes, and a `File` goes under its own name if `destination` is a folder. An Output stands for
+    its value. Nothing is replaced unless `force`.
+    """
+    text = local_path(destination)
+    blobs, path = Blobs(fs, cached=False), Path(text)
+    content = _content(blobs, resolve(blobs.store, name).id)
+
+    def write(staged: str) -> None:
+        if isinstance(content, Manifest):
+            write_tree(blobs, content.value, staged, progress)
+        else:
+            chunks = blobs.chunks(content.target, content.size or 0)
+            meter = Meter(progress, "Writing", content.size, "bytes")
+            write_file(content, chunks, staged, meter, eager=True)
+
+    if isinstance(content, Entry) and (os.path.isdir(text) or names_a_folder(text)):
+        if not content.name:
+            raise InvalidInputError(
+                f"{text} is a folder, and the artifact has no file name of its own. Name a file."
+            )
+        path /= content.name
+    deliver(blobs.store, path, write, is_folder=isinstance(content, Manifest), force=force)
+    return path
+
+
+def file_chunks(fs: HashFS, name: Name) -> Iterator[Chunk]:
+    """The bytes of the file that `get_path` would write, followed by an error if they are wrong."""
+    blobs = Blobs(fs, cached=False)
+    content = _content(blobs, object_id := resolve(blobs.store, name).id)
+    if isinstance(content, Manifest):
+        raise InvalidInputError(f"{short(object_id)} is a folder. Name a path to write it to.")
+    return blobs.chunks(content.target, content.size or 0)
+
+
+def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
+    """The manifest of a folder, or the one blob that an artifact comes down to."""
+    sizes: dict[str, int | None] = {}
+
+    def read(each: str) -> Manifest | None:
+        try:
+            node = read_node(blobs.store, each)
+        except MissingObjectError:
+            return read_elsewhere(blobs, each)
+        sizes[each] = node.size
+        return node.manifest
+
+    object_id, manifest = value_of(object_id, read)
+    shape, link = shape_of(manifest), content_of(manifest)
+    if manifest is None or shape.is_folder:
+        return manifest or Entry("", "file", object_id, sizes.get(object_id))
+    if not (shape.is_output or shape.is_data):
+        raise ManifestError(
+            f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
+            "Open it with its class, or get one of the objects that `casm show` lists in it."
+        )
+    if link is None:
+        field = shape.content_field
+        raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
+    size = max(link.blob_size or 0, 0)
+    if shape.is_file and blobs.store.layout.digest_of(link.id):
+        return file_item(blobs, manifest.value.get("name"), BlobRef(link.id, size))
+    return Entry("", "file", link.id, size)
