@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 
 from cas_manifest.support.streams import Chunk
 
@@ -69,8 +68,6 @@ def flushing(chunks: Iterable[Chunk], descriptor: int) -> Iterator[Chunk]:
     try:
         for chunk in chunks:
             yield chunk
-            with suppress(OSError):  # starts writing dirty pages, and drops the written ones
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             unflushed += len(chunk)
             if unflushed > _BYTES_PER_FLUSH and (under_way is None or under_way.done()):
                 if under_way:
@@ -86,6 +83,7 @@ def flushing(chunks: Iterable[Chunk], descriptor: int) -> Iterator[Chunk]:
 def _flush_and_close(descriptor: int) -> None:
     try:
         os.fdatasync(descriptor)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # frees the written pages
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise

@@ -24,10 +24,10 @@ class Encoder:
     """For one thread."""
 
     def __init__(self) -> None:
-        self._plain = zstandard.ZstdCompressor(level=3)
+        self._plain = zstandard.ZstdCompressor(level=3, write_checksum=True)
         # Planes gain from entropy coding. Short matches in them are chance, and cost bytes.
         sparse = zstandard.ZstdCompressionParameters.from_level(
-            1, min_match=7, hash_log=8, window_log=18
+            1, min_match=7, hash_log=8, window_log=18, write_checksum=True
         )
         self._planar = zstandard.ZstdCompressor(compression_params=sparse)
 
@@ -91,12 +91,20 @@ class Decoder:
             raise DamagedError from None
 
 
+def has_checksum(stored: Chunk, place: Place) -> bool:
+    """Whether decoding this chunk, which has been done, would have noticed damage."""
+    return place.codec != RAW and zstandard.get_frame_parameters(stored).has_checksum
+
+
 def _interleaved(data: Chunk, planes: int) -> Chunk:
     import numpy as np
 
-    source, result, start = np.frombuffer(data, "u1"), np.empty(len(data), "u1"), 0
-    for plane in range(planes):
-        target = result[plane::planes]
-        target[:] = source[start : start + len(target)]
-        start += len(target)
-    return result.data
+    length, longer = divmod(len(data), planes)
+    view, first_short = memoryview(data), longer * (length + 1)
+    short = [view[first_short + at * length :][:length] for at in range(planes - longer)]
+    padded = b"".join([view[:first_short], b"\0".join([*short, b""])])
+    # One call, which is faster than a copy for each plane and gives up the GIL once.
+    words = np.empty(length + 1, f"<u{planes}")
+    weights = np.array([256**plane for plane in range(planes)], words.dtype)
+    np.einsum("pw,p->w", np.frombuffer(padded, "u1").reshape(planes, -1), weights, out=words)
+    return words.view("u1").data[: len(data)]

@@ -192,7 +192,7 @@ class PackedObjects(Objects):
 
     def _joined(self, stored: Stored, places: list[Place], reader: ChunkReader) -> Iterator[bytes]:
         def read(run: list[Place]) -> list[Chunk]:
-            found = reader.read(run)
+            found = reader.read(run, hashed_later=has_recipe(stored))
             for place in run:
                 if place.key not in found:
                     raise self.loss(stored, place, reader)

@@ -1,10 +1,10 @@
-"""Reading chunks: each is hashed, and one that is damaged or gone is looked for elsewhere."""
+"""Reading chunks: each is checked, and one that is damaged or gone is looked for elsewhere."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from cas_manifest.errors import StoreError, UnreachableError
-from cas_manifest.stores.packs.codec import Decoder
+from cas_manifest.stores.packs.codec import Decoder, has_checksum
 from cas_manifest.stores.packs.files import Packs, pack_key
 from cas_manifest.stores.packs.index import ChunkIndex
 from cas_manifest.stores.packs.table import MAX_CHUNK_BYTES, DamagedError, Place
@@ -56,9 +56,12 @@ class ChunkReader:
         self.faults: dict[bytes, str | StoreError] = {}
         """By key, what was wrong with a copy that was there."""
 
-    def read(self, places: Collection[Place]) -> dict[bytes, Read]:
-        """By key, the chunks that are sound at their place or at any other."""
-        found = self.read_at(places)
+    def read(self, places: Collection[Place], *, hashed_later: bool = False) -> dict[bytes, Read]:
+        """By key, the chunks that are sound at their place or at any other.
+
+        For a caller that hashes the whole blob, a chunk's checksum is enough to find damage.
+        """
+        found = self.read_at(places, hashed_later=hashed_later and not self.strict)
         tried, discovered = set(places), False
         while lacking := {place.key for place in places if place.key not in found}:
             known = self._index.lookup(lacking).values()
@@ -73,7 +76,9 @@ class ChunkReader:
             discovered = not others
         return found
 
-    def read_at(self, places: Collection[Place]) -> dict[bytes, Read]:
+    def read_at(
+        self, places: Collection[Place], *, hashed_later: bool = False
+    ) -> dict[bytes, Read]:
         """By key, the chunks that are sound at exactly these places."""
         spans = list(_spans(place for place in places if place.pack not in self._gone))
         fetched = map_parallel(self._fetch, spans, self._packs.backend.workers)
@@ -84,7 +89,8 @@ class ChunkReader:
                 stored = view[place.offset - first : place.offset - first + place.stored]
                 try:
                     decoded = decode(stored, place)
-                    if new_hash(decoded).digest() != place.key[:-1]:
+                    checked = hashed_later and has_checksum(stored, place)
+                    if not checked and new_hash(decoded).digest() != place.key[:-1]:
                         raise DamagedError
                     found[place.key] = Read(place, stored, decoded)
                 except DamagedError:
