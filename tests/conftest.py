@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from cas_manifest import S3CasInfo, S3HashFS, open_store
 from support.s3_server import point_boto3_at, running_s3_server
+from tests.support.projects import Project
 from tests.support.requests import watching
 
 settings.register_profile(
@@ -35,7 +36,8 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    """No test sees the user's store, cache or AWS account."""
+    """No test sees the user's store, cache or AWS account, or records this checkout."""
+    os.chdir(tmp_path_factory.mktemp("working"))
     point_boto3_at("http://127.0.0.1:1")
     for name in ["CASM_STORE", "CASM_TIMEOUT", *(n for n in os.environ if "CASM_S3_" in n)]:
         os.environ.pop(name, None)
@@ -123,3 +125,8 @@ def watched(s3_server, bucket, monkeypatch):
     """An S3 store whose requests are noted."""
     with watching(s3_server, bucket, monkeypatch) as watched:
         yield watched
+
+
+@pytest.fixture
+def project(tmp_path, local):
+    return Project(tmp_path / "my project", local)

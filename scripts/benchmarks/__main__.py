@@ -13,6 +13,7 @@ from benchmarks import (
     put_work,
     s3_work,
     scale_work,
+    step_work,
 )
 from benchmarks.harness import Bench
 from support.s3_server import point_boto3_at, running_s3_server
@@ -25,6 +26,7 @@ WORK = {
     "walk": graph_work.walk,
     "gc": graph_work.gc,
     "start": graph_work.start,
+    "recording": step_work.recording,
     "memory": memory_work.memory,
     "scale": scale_work.scale,
     "packed-small": packed_speed_work.small_files,

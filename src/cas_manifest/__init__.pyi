@@ -11,6 +11,7 @@ from cas_manifest.operations.tag import Tags as Tags
 from cas_manifest.operations.verify import VerifyReport as VerifyReport
 from cas_manifest.operations.verify import verify as verify
 from cas_manifest.provenance.manifests import Output as Output
+from cas_manifest.provenance.manifests import Reference as Reference
 from cas_manifest.provenance.manifests import Run as Run
 from cas_manifest.provenance.recording import Recorder as Recorder
 from cas_manifest.provenance.recording import current_run as current_run

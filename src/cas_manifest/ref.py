@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from cas_manifest.format.ids import digest_of, is_hex
 from cas_manifest.support.hashfs_types import HashAddress
@@ -20,11 +20,18 @@ class Ref:
     """An edge to another object, made from its hex digest or its `HashAddress`."""
 
     hash_str: str
+    _tag: ClassVar[str | None] = None
+    """On one that was read from a tag, its name. It is no part of the value."""
 
     def __init__(self, hash_str: str | HashAddress) -> None:
         text = hash_str.id if isinstance(hash_str, HashAddress) else hash_str
         if not isinstance(text, str) or not _spells_digest(text):
-            _reject(type(self), "hash_str", hash_str, "a hex digest or a HashAddress")
+            _reject(
+                type(self),
+                "hash_str",
+                hash_str,
+                "a hex digest or a HashAddress. Tags(store)[name] gives the Ref of a tag",
+            )
         self.hash_str = text
 
     @classmethod
@@ -58,6 +65,13 @@ class BlobRef(Ref):
         if type(blob_size) is not int or blob_size < 0:
             _reject(type(self), "blob_size", blob_size, "a number of bytes")
         self.blob_size = blob_size
+
+
+def ref_of_tag(tag: str, target: str) -> Ref:
+    """A Ref that lets a run record the name by which its input was asked for."""
+    ref = Ref(target)
+    vars(ref)["_tag"] = tag
+    return ref
 
 
 def _spells_digest(text: str) -> bool:

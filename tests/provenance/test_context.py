@@ -1,15 +1,21 @@
+import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from cas_manifest import open_store, record_run
-from cas_manifest.provenance.context import without_credentials
+from cas_manifest.provenance.secrets import Secrets
+from cas_manifest.provenance.source.git import without_credentials
 from tests.support.histories import ran, stored_run
+from tests.support.projects import Project
 
 
 def git(*arguments):
@@ -58,7 +64,7 @@ def test_the_code_is_that_of_the_script_wherever_it_is_run_from(repository, loca
 
 
 def test_without_a_repository_a_commit_or_git_there_is_no_code(repository, local, monkeypatch):
-    with monkeypatch.context() as changed:
+    with monkeypatch.context() as changed, pytest.warns(UserWarning, match="git"):
         changed.setenv("PATH", "")
         assert code_now(local) is None
     shutil.rmtree(".git")
@@ -109,3 +115,132 @@ def test_packages_that_are_only_installed_are_left_out(repository, local):
     subprocess.run([sys.executable, "train.py", local.location], check=True)
     packages = stored_run(local, "run")["environment"]["packages"]
     assert "pydantic" in packages and "pandas" not in packages
+
+
+RECORDS = "with cas.record_run(store, 'train') as run:\n    run.tag('run')\n"
+
+
+def test_a_profiled_script_has_its_own_commit_though_python_lies_in_a_work_tree(project, tmp_path):
+    commit = project.script(RECORDS).commit()
+    pyenv = Project(tmp_path / "pyenv", project.store).write({"README": "Pythons"})
+    pyenv.commit()
+    library = Path(sysconfig.get_path("stdlib"))
+    home = pyenv.folder / library.relative_to(sys.base_prefix)
+    home.mkdir(parents=True)
+    for each in library.iterdir():
+        shutil.copy(each, home) if each.stem == "cProfile" else (home / each.name).symlink_to(each)
+    words = ["-m", "cProfile", "-o", os.devnull, project.folder / "train.py"]
+    project.python(*words, cwd="..", PYTHONHOME=str(pyenv.folder))
+    assert stored_run(project.store, "run")["code"]["commit"] == commit
+    assert list(project.source("run")) == ["train.py"]
+
+
+def test_a_folder_that_git_refuses_draws_a_warning_and_still_has_its_source(project):
+    files = {"keys.py": "KEY = 1", ".gitignore": "keys.py"}
+    project.write(files).script(f"import keys\n{RECORDS}").commit()
+    done = project.python(GIT_TEST_ASSUME_DIFFERENT_OWNER="1")
+    assert "dubious ownership" in done.stderr
+    assert stored_run(project.store, "run")["code"] is None
+    assert list(project.source("run")) == ["train.py"]
+
+
+def test_a_changed_submodule_is_dirty_whatever_git_is_told_to_ignore(project, tmp_path):
+    library = Project(tmp_path / "library", project.store).write({"layers.py": "SIZE = 1"})
+    library.commit()
+    project.write({".gitignore": "__pycache__"}).script(RECORDS).commit()
+    project.git("submodule", "add", "-q", library.folder, "library")
+    project.git("config", "-f", ".gitmodules", "submodule.library.ignore", "all")
+    project.commit()
+    project.python()
+    assert not stored_run(project.store, "run")["code"]["dirty"]
+    project.write({"library/layers.py": "SIZE = 2"}).python()
+    assert stored_run(project.store, "run")["code"]["dirty"]
+
+
+def installed(name, version, files, folder="site", **extra):
+    info = f"{folder}/{name}-{version}.dist-info"
+    about = {f"{info}/{each}.json": json.dumps(text) for each, text in extra.items()}
+    about[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    about[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in files)
+    return about | {f"{folder}/{each}": "" for each in files}
+
+
+def test_packages_are_found_however_they_were_installed_or_imported(project, tmp_path):
+    editable = {"url": (tmp_path / "checkout").as_uri(), "dir_info": {"editable": True}}
+    from_git = {"url": "https://example.com/x", "vcs_info": {"commit_id": "abc"}}
+    project.write(
+        installed("cloud-used", "1", ["cloud/used/__init__.py"])
+        | installed("cloud-unused", "2", ["cloud/unused/__init__.py"])
+        | installed("Other-Name", "3", ["single.py"], direct_url=from_git)
+        | installed("in-place", "4", ["in_place.pth"], direct_url=editable)
+        | installed("late", "5", ["late.py"], "waiting")
+        | {"../checkout/src/mine.py": "A = 1", "site-packages/bare.py": "__version__ = '6'"}
+    ).script("""
+        import importlib, shutil
+        sys.path += map(os.path.abspath, ["site", "site-packages", "../checkout/src"])
+        import cloud.used, single, mine, bare
+        with cas.record_run(store, "first"):
+            pass
+        shutil.copytree("waiting", "site", dirs_exist_ok=True)
+        importlib.invalidate_caches()
+        with cas.record_run(store, "second") as run:
+            import late
+            run.tag("run")
+    """).python()
+    run = stored_run(project.store, "run")
+    expected = {"cloud-used": "1", "Other-Name": "3", "in-place": "4", "late": "5", "bare": "6"}
+    assert expected.items() <= run["environment"]["packages"].items()
+    assert "cloud-unused" not in run["environment"]["packages"]
+    assert run["package_commits"]["Other-Name"] == "abc"
+    assert set(project.source("run")) == {"train.py", ".outside/mine.py"}
+
+
+def test_a_run_holds_its_user_script_and_arguments_without_secrets(project):
+    project.script(
+        """
+        with cas.record_run(store, "train", {"login": sys.argv[2], "api_key": "k"}) as run:
+            run.tag("run")
+        """,
+        "jobs/train.py",
+    ).commit()
+    words = ["--hub-token", "a-long-hidden-word", "--max-tokens", "5", "x=from-a-variable"]
+    done = project.python(
+        "train.py", *words, cwd="jobs", LOGNAME="ada", MY_SECRET="from-a-variable"
+    )
+    run = stored_run(project.store, "run")
+    assert run["invocation"] == {
+        "user": "ada",
+        "project": str(project.folder),
+        "folder": "jobs",
+        "script": "jobs/train.py",
+        "arguments": ["--hub-token", "<hidden>", "--max-tokens", "5", "x=<hidden>"],
+    }
+    assert run["params"] == {"login": "<hidden>", "api_key": "<hidden>"}
+    assert "hides what looks like a secret in login, api_key" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--password S3CR",
+        "--db.password=S3CR",
+        "'--api-key=a S3CR'",
+        "wandb.api_key=S3CR",
+        "postgres://me:S3CR@db/x",
+        "https://b.example.com/k?X-Amz-Signature=S3CR&a=1",
+        "-H 'Authorization: Bearer S3CR'",
+        "sh -c 'HF_TOKEN=S3CR python x.py --secret S3CR'",
+        f"hf_S3CR{'a' * 30}",
+    ],
+)
+def test_a_secret_in_a_command_line_is_hidden(line):
+    hidden = " ".join(Secrets().in_words(shlex.split(line)))
+    assert "<hidden>" in hidden and "S3CR" not in hidden
+
+
+def test_what_only_sounds_like_a_secret_stays():
+    line = "--tokenizer bert --pad-token [PAD] --use-token --fast --key id --token {token} "
+    words = shlex.split(line + "sh -c 'curl --token $TOKEN http://host:80/a@b'")
+    assert Secrets().in_words(words) == words
+    params = {"token": "[CLS]", "max_tokens": 5, "eos_token": "<|endoftext|>", "password": None}
+    assert Secrets().in_value(params) == params

@@ -1,9 +1,20 @@
+import os
 from collections import OrderedDict, namedtuple
 
 import pandas as pd
 import pytest
 
-from cas_manifest import BUILTINS, Json, Pickled, Ref, SerializableRegistry, current_run, find, step
+from cas_manifest import (
+    BUILTINS,
+    Json,
+    Pickled,
+    Ref,
+    SerializableRegistry,
+    current_run,
+    diff,
+    find,
+    step,
+)
 from cas_manifest.errors import InvalidInputError, UnstorableError
 from tests.support.histories import stored_run
 
@@ -109,3 +120,60 @@ def test_artifacts_in_a_named_tuple_or_an_ordered_dict_are_inputs_too(local):
     assert opened(local, result) == 4 and extra["more"] is one
     run = stored_run(local, result)
     assert (list(run["inputs"]), run["params"]) == (["split[0]", "split[1]", "extra.more"], {})
+
+
+def test_a_step_can_be_a_method(local):
+    class Trainer:
+        def __init__(self):
+            self.rate, self.table = 2, pd.DataFrame({"x": [1]})
+
+        @step(local)
+        def fit(self, data):
+            return data * self.rate
+
+        @step(local)
+        @classmethod
+        def default(cls):
+            return cls.__name__
+
+    output = Trainer().fit(Ref(Json.dump(3, local)))
+    owner = stored_run(local, output)["params"]["self"]
+    assert opened(local, output) == 6 and opened(local, Trainer.default()) == "Trainer"
+    assert owner["rate"] == 2 and owner["table"].endswith("DataFrame>")
+
+
+def test_a_step_can_have_several_outputs(local):
+    @step(local, output=("train", "test"), serializer={"test": Pickled})
+    def split(result):
+        return result
+
+    for result in ([1, 2], {"test": 2, "train": 1}):
+        train, test = split(result)
+        assert (opened(local, train), opened(local, test)) == (1, 2)
+        assert stored_run(local, train) == stored_run(local, test)
+    assert len(find(local, Pickled)) == 1
+    with pytest.raises(InvalidInputError, match="must return train, test.*list of 3"):
+        split([1, 2, 3])
+    for options in ({"output": ("a", "a")}, {"output": ()}, {"serializer": {"x": Pickled}}):
+        with pytest.raises(InvalidInputError, match="output"):
+            step(local, **options)
+
+
+def test_the_content_of_a_path_argument_is_part_of_the_record(local, tmp_path):
+    @step(local)
+    def count(paths, log):
+        return len(paths[0].read_text())
+
+    outputs = []
+    for text in ("a", "b"):
+        (tmp_path / "data").write_text(text)
+        outputs.append(count([tmp_path / "data"], tmp_path / "not there yet"))
+    assert stored_run(local, outputs[0])["params"]["paths"] == [str(tmp_path / "data")]
+    assert [each.field for each in diff(local, *outputs).differences] == ['inputs["paths[0]"]']
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.warns(UserWarning, match="lacks the content of log"):
+        output = count([tmp_path / "data"], tmp_path)
+    assert (
+        "Cannot tell"
+        in diff(local, output, count([tmp_path / "data"], tmp_path / "data")).unknown[0]
+    )

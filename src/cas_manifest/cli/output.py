@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -34,6 +35,14 @@ def warn(line: str) -> None:
         print(printable(line), file=sys.stderr)
     except OSError:  # The terminal has closed, and the exit code is all that can still be said.
         discard(sys.stderr)
+
+
+@contextmanager
+def saying_warnings() -> Iterator[None]:
+    """Print each of the library's warnings once, as a plain line."""
+    with warnings.catch_warnings(action="default", category=UserWarning):
+        warnings.showwarning = lambda message, *details, **more: warn(str(message))
+        yield
 
 
 def discard(stream: TextIO | None) -> None:

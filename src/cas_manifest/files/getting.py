@@ -9,15 +9,18 @@ from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.destination import deliver
 from cas_manifest.files.restoring import file_item, read_elsewhere, write_file, write_tree
 from cas_manifest.format.ids import short
-from cas_manifest.format.manifest import Manifest
+from cas_manifest.format.manifest import Manifest, as_dict
 from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.ref import BlobRef
+from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import local_path, names_a_folder
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import Chunk, FilePath
+from cas_manifest.support.text import some_of
+from cas_manifest.support.waiting import log
 
 
 def get_path(
@@ -26,16 +29,20 @@ def get_path(
     destination: FilePath,
     *,
     force: bool = False,
+    source: bool = False,
     progress: ProgressCallback | None = None,
 ) -> Path:
     """Write an artifact to `destination`, verified and all at once, and give the path written.
 
     A `Directory` becomes a folder. Any other built-in, or a bare blob, becomes a file of its stored
     bytes, and a `File` goes under its own name if `destination` is a folder. An Output stands for
-    its value. Nothing is replaced unless `force`.
+    its value. With `source`, it writes the code that made the artifact. Nothing is replaced
+    unless `force`.
     """
     text = local_path(destination)
     blobs, path = Blobs(fs, cached=False), Path(text)
+    if source:
+        name = source_of(fs, name)
     content = _content(blobs, resolve(blobs.store, name).id)
 
     def write(staged: str) -> None:
@@ -54,6 +61,26 @@ def get_path(
         path /= content.name
     deliver(blobs.store, path, write, is_folder=isinstance(content, Manifest), force=force)
     return path
+
+
+def source_of(fs: HashFS, name: Name) -> str:
+    """The Directory of the code that made an artifact."""
+    store = as_store(fs)
+    object_id, length = resolve(store, name).id, store.layout.digest_length
+    run = shape_of(read_node(store, object_id).manifest)
+    if run_id := run.run(length):
+        run = shape_of(read_node(store, run_id).manifest)
+    if not run.is_run:
+        raise InvalidInputError(f"{short(object_id)} is no Output or Run, so it has no source.")
+    if source := run.source(length):
+        if gaps := [f"{file} ({reason})" for file, reason in run.source_gaps.items()]:
+            log.warning("This source is not whole: %s.", some_of(gaps))
+        return source
+    commit = as_dict(run.field("code", dict)).get("commit")
+    raise InvalidInputError(
+        f"The run of {run.name!r} recorded no source, so its code is unknown"
+        + (f", but for the commit {commit}." if commit else ".")
+    )
 
 
 def file_chunks(fs: HashFS, name: Name) -> Iterator[Chunk]:

@@ -20,6 +20,8 @@ JSON = "cas.Json"
 PICKLED = "cas.Pickled"
 RUN = "cas.Run"
 OUTPUT = "cas.Output"
+REFERENCE = "cas.Reference"
+RUN_INPUTS, RUN_SOURCE = "inputs", "source"
 OUTPUT_VALUE, OUTPUT_RUN = "value", "run"
 """The fields that hold an Output's two Refs."""
 
@@ -61,6 +63,7 @@ class Shaped:
 
     is_run = property(lambda self: self.type == RUN)
     is_output = property(lambda self: self.type == OUTPUT)
+    is_reference = property(lambda self: self.type == REFERENCE)
     is_folder = property(lambda self: self.type == DIRECTORY)
     is_file = property(lambda self: self.type == FILE)
     is_frame = property(lambda self: self.type == FRAME)
@@ -78,13 +81,14 @@ class Shaped:
 
     @property
     def name(self) -> str:
-        """What people call it: a Run's step, or else its `name` field."""
-        return self.field("step" if self.is_run else "name", str) or ""
+        """What people call it: a Run's step, a Reference's location, or else its `name` field."""
+        field = "step" if self.is_run else "location" if self.is_reference else "name"
+        return self.field(field, str) or ""
 
     @property
     def stated_size(self) -> Any:
         """The bytes of data that it says it stands for."""
-        if self.is_folder:
+        if self.is_folder or self.is_reference:
             return self.field("size", int)
         return as_dict(self.field("data", dict)).get("blob_size") if self.is_data else None
 
@@ -97,6 +101,35 @@ class Shaped:
         refs = as_dict(self.field("inputs", dict)).values() if self.is_run else ()
         targets = ((ref_target(ref, digest_length), ref) for ref in refs)
         return [target for target, ref in targets if target and "blob_size" not in ref]
+
+    def source(self, digest_length: int) -> str | None:
+        """The Directory of a Run's code."""
+        return ref_target(self.field(RUN_SOURCE, dict), digest_length) if self.is_run else None
+
+    @property
+    def source_gaps(self) -> dict[str, Any]:
+        """What a Run's source lacks, and why."""
+        return as_dict(self.field("source_gaps", dict))
+
+    def tag_of_input(self, name: str) -> str | None:
+        """The tag by which a Run asked for an input."""
+        tag = as_dict(self.field("input_tags", dict)).get(name) if self.is_run else None
+        return tag if isinstance(tag, str) else None
+
+    def tags_of_output(self, name: str) -> list[str]:
+        """The tags that a Run gave an output."""
+        tags = as_dict(self.field("output_tags", dict)).get(name) if self.is_run else None
+        return [tag for tag in _items(tags) if isinstance(tag, str)]
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Whether this is a Run as it stood at a checkpoint."""
+        return bool(self.is_run and self.field("checkpoint", bool))
+
+    @property
+    def resumed_from(self) -> list[Any]:
+        """The names of a Run's inputs that are checkpoints of its own step."""
+        return _items(self.field("resumed_from", list)) if self.is_run else []
 
     def entries(self, digest_length: int) -> list[Entry]:
         """What a folder lists."""

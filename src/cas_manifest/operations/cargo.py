@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.manifest import Manifest, find_links
-from cas_manifest.format.shapes import holds_cells
+from cas_manifest.format.shapes import RUN_INPUTS, RUN_SOURCE, holds_cells, shape_of
 from cas_manifest.graph.closure import (
     Closure,
     built_in_blobs,
@@ -110,8 +110,11 @@ class _Thinning:
         self._fields.update(manifest.value)
         if holds_cells(manifest):
             self._with_cells[object_id] = [link.id for link in manifest.links]
-        if not self._without.isdisjoint(manifest.value):
-            kept = {key: item for key, item in manifest.value.items() if key not in self._without}
+        without = self._without
+        if RUN_INPUTS in without and shape_of(manifest).is_run:  # Code is what a run worked from.
+            without = without | {RUN_SOURCE}
+        if not without.isdisjoint(manifest.value):
+            kept = {key: item for key, item in manifest.value.items() if key not in without}
             links = find_links(kept, len(object_id))
             self._thinned[object_id] = tuple(link.id for link in links)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, ItemsView, Iterator, MutableMapping, Value
 
 from cas_manifest.errors import TagConflictError, UnknownTagError
 from cas_manifest.graph.names import Name, resolve
-from cas_manifest.ref import Ref
+from cas_manifest.ref import Ref, ref_of_tag
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag, readable_tags
 from cas_manifest.support.hashfs_types import HashFS
@@ -22,7 +22,7 @@ class Tags(MutableMapping[str, Ref]):
 
     def __getitem__(self, name: str) -> Ref:
         if target := read_tag(self._store, name).id:
-            return Ref(target)
+            return ref_of_tag(name, target)
         raise self._unknown(name)
 
     def __setitem__(self, name: str, target: Name) -> None:
@@ -81,7 +81,9 @@ class Tags(MutableMapping[str, Ref]):
         change_tag(self._store, name, target, decide)
 
     def _snapshot(self) -> dict[str, Ref]:
-        return {name: Ref(target) for name, target in readable_tags(self._store).items()}
+        return {
+            name: ref_of_tag(name, target) for name, target in readable_tags(self._store).items()
+        }
 
     def _unknown(self, name: str) -> UnknownTagError:
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")

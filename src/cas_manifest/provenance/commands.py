@@ -14,11 +14,13 @@ from tempfile import mkdtemp
 from typing import Any
 
 from cas_manifest.errors import CasError, InvalidInputError, SourceError
+from cas_manifest.files.fingerprints import is_on_s3
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
 from cas_manifest.graph.reader import read_node
+from cas_manifest.provenance.context import Program
 from cas_manifest.provenance.processes import supervise
-from cas_manifest.provenance.recording import Recorder, record_run
+from cas_manifest.provenance.recording import Recorder, open_run
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path, put_path
 from cas_manifest.stores.base import Store
@@ -27,6 +29,7 @@ from cas_manifest.stores.writable import check_taggable
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.progress import ProgressCallback
+from cas_manifest.support.text import some_of
 from cas_manifest.support.waiting import log
 
 _LIKE_A_COMMIT = re.compile(r"[0-9e]{7,}").fullmatch
@@ -55,6 +58,8 @@ class Command:
     params: Mapping[str, str] = field(default_factory=dict)
     metrics: str | None = None
     tags: Mapping[str, str | None] = field(default_factory=dict)
+    references: Mapping[str, str] = field(default_factory=dict)
+    source: bool = True
 
 
 def record_command(
@@ -69,20 +74,28 @@ def record_command(
         command,
         outputs={name: local_path(path) for name, path in command.outputs.items()},
         metrics=None if command.metrics is None else local_path(command.metrics, file=True),
+        references={
+            name: each if is_on_s3(each) else local_path(each)
+            for name, each in command.references.items()
+        },
     )
-    params = {name: _parsed(text) for name, text in command.params.items()}
+    params = {"command": list(command.words)}
+    params |= {name: _parsed(text) for name, text in command.params.items()}
+    products = [*command.outputs.values(), *filter(None, [command.metrics])]
+    program = Program(command.words, [*products, *command.references.values()])
     step = command.step or os.path.basename(command.words[0])
     with (
         ExitStack() as recording,
         temporary_folder("casm-run-") as scratch,
-        record_run(store, step, {"command": list(command.words), **params}, external=True) as run,
+        open_run(store, step, params, program, source=command.source) as run,
     ):
         for name, artifact in command.used.items():
             run.use(name, artifact)
         refs = {name: run.use(name, artifact) for name, artifact in command.inputs.items()}
         with stage() as progress:
             paths = {name: _fetch(store, ref, scratch, progress) for name, ref in refs.items()}
-        products = [*command.outputs.values(), *filter(None, [command.metrics])]
+            for name, location in command.references.items():
+                run.reference(name, location, progress=progress)
         before = list(map(_state, products))
 
         _execute(command, paths, stdout)
@@ -90,8 +103,7 @@ def record_command(
         for path, state in zip(products, before, strict=True):
             if not os.path.exists(path):
                 raise SourceError(f"{step} succeeded, but made no {path}. Nothing was recorded.")
-            if state == _state(path):
-                log.warning("%s was there before, and %s did not change it.", path, step)
+            _warn_of_leftovers(step, path, state)
         if command.metrics:
             run.log(_read_metrics(command.metrics))
         for name, path in command.outputs.items():
@@ -100,7 +112,7 @@ def record_command(
                 run.save(name, put_path(store, path, progress))
         for tag, output in command.tags.items():
             run.tag(tag, output)
-        # `recording` closes after `record_run` has written the Run, so the sync covers that too.
+        # `recording` closes after `open_run` has written the Run, so the sync covers that too.
         recording.enter_context(store.writing(sync=True))
     return run
 
@@ -113,7 +125,7 @@ def _check(store: Store, command: Command) -> None:
         check_taggable(store)
     if "command" in command.params:
         raise InvalidInputError("The parameter 'command' holds the command. Choose another name.")
-    groups = (command.inputs, command.outputs, command.params)
+    groups = (command.inputs, command.outputs, command.params, command.references)
     for name in (name for group in groups for name in group):
         if sum(name in group for group in groups) > 1 and f"{{{name}}}" in "\0".join(command.words):
             raise InvalidInputError(f"{{{name}}} could mean two things. Give each its own name.")
@@ -168,15 +180,26 @@ def _fetch(store: Store, ref: Ref, scratch: str, progress: ProgressCallback | No
     return str(get_path(store, ref, path, progress=progress))
 
 
-def _state(path: str) -> list[tuple[str, int, int]]:
+def _state(path: str) -> set[tuple[str, int, int]]:
     """What changes when a file is written, or one in a folder."""
     inside = (os.path.join(top, name) for top, _, names in os.walk(path) for name in names)
-    state = []
+    state = set()
     for each in (path, *inside):
         with suppress(OSError):
-            status = os.stat(each)
-            state.append((each, status.st_ino, status.st_ctime_ns))
+            status = os.stat(each, follow_symlinks=each == path)
+            state.add((each, status.st_ino, status.st_ctime_ns))
     return state
+
+
+def _warn_of_leftovers(step: str, path: str, before: set[tuple[str, int, int]]) -> None:
+    after = _state(path)
+    if after == before:
+        log.warning("%s was there before, and %s did not change it.", path, step)
+    if untouched := sorted(each for each, _, _ in before & after if each != path):
+        log.warning(
+            "The output %s also holds files that %s did not write: %s.",
+            *(path, step, some_of(untouched)),
+        )
 
 
 def _variable(name: str) -> str:
@@ -185,7 +208,7 @@ def _variable(name: str) -> str:
 
 def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) -> None:
     params = {name: _as_given(text) for name, text in command.params.items()}
-    groups = {"IN": inputs, "OUT": command.outputs, "PARAM": params}
+    groups = {"IN": inputs, "OUT": command.outputs, "PARAM": params, "REF": command.references}
     values = {name: value for group in groups.values() for name, value in group.items()}
     environment = os.environ | {
         f"CASM_{prefix}_{_variable(name)}": value

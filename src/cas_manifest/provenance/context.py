@@ -1,108 +1,96 @@
-"""The code and the packages that a run uses. No environment variable is ever recorded."""
+"""What a run records without being told: its code, its packages and how it was started.
+
+No environment variable is ever recorded.
+"""
 
 import os
 import platform
-import re
-import subprocess
 import sys
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Collection, Sequence
 from importlib import metadata
-from pathlib import Path
+from typing import Any, NamedTuple
 
-from cas_manifest.provenance.manifests import Code, Environment
-
-_SECONDS_FOR_GIT = 60
-_URL = re.compile(r"(?P<scheme>(?:\w+::)?[A-Za-z][\w+.-]*://)?(?P<user>.*@)?(?P<place>[^?#]*).*")
-
-
-def code_folders() -> list[Path]:
-    """Where to look for the code: beside the running script, then in the working folder."""
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    if not isinstance(script, str):
-        return [Path()]
-    path = Path(os.path.realpath(script))
-    # An installed launcher, such as pytest or a notebook's kernel, is not the user's code.
-    installed = path.is_relative_to(os.path.realpath(os.path.join(sys.prefix, "bin"))) or (
-        not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    )
-    return [Path()] if installed else [path.parent, Path()]
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.snapshots import store_snapshot
+from cas_manifest.provenance.manifests import Environment, Invocation
+from cas_manifest.provenance.secrets import Secrets
+from cas_manifest.provenance.source.capture import add_program, add_python, root_of
+from cas_manifest.provenance.source.git import find_code
+from cas_manifest.provenance.source.modules import loaded, origin_of
+from cas_manifest.provenance.source.notebook import CELLS, executed_cells
+from cas_manifest.provenance.source.packages import Package
+from cas_manifest.provenance.source.selection import Source
+from cas_manifest.ref import Ref
+from cas_manifest.support.waiting import user_name
 
 
-def find_code(folders: Iterable[Path], store_root: str) -> Code | None:
-    """The state of the first git work tree that holds one of `folders` and has a commit."""
-    for folder in folders:
-        if found := _git(folder, "rev-parse", "--show-toplevel", "HEAD"):
-            top, _, commit = found.rpartition("\n")
-            tree = Path(top)
-            return Code(commit=commit, dirty=_is_dirty(tree, store_root), remote=_remote(tree))
-    return None
+class Program(NamedTuple):
+    """Another program that does a step's work, and the paths that are no part of its source."""
+
+    words: Sequence[str] = ()
+    not_source: Collection[str] = ()
 
 
-def _is_dirty(tree: Path, store_root: str) -> bool:
-    # An untracked file counts, because it may be code. The store itself is not.
-    store, paths = Path(store_root), ["."]
-    if tree in store.parents:
-        paths.append(f":(exclude,literal){store.relative_to(tree)}")
-    return _git(tree, "status", "--porcelain", "--untracked-files=normal", "--", *paths) != ""
+class Context:
+    """As it was when the run began, with what has been imported since."""
 
+    def __init__(self, blobs: Blobs, program: Program | None, *, keep_source: bool) -> None:
+        self._blobs = blobs
+        self._program = program
+        self._keep_source = keep_source
+        self.secrets = Secrets()
 
-def _remote(tree: Path) -> str | None:
-    listed = _git(tree, "config", "--null", "--get-regexp", r"^remote\..*\.url$") or ""
-    urls = dict(entry.partition("\n")[::2] for entry in listed.split("\0") if entry)
-    url = urls.get("remote.origin.url") or next(iter(urls.values()), None)
-    return without_credentials(url) if url else None
-
-
-def without_credentials(url: str) -> str | None:
-    """A remote's URL with no user, password or query. None where they cannot be told apart."""
-    if url.startswith(("/", ".")):
-        return url
-    match = _URL.fullmatch(url)
-    if not match or re.search(r"\s", url) or re.search("[?#]", match["user"] or ""):
-        return None
-    return (match["scheme"] or "") + match["place"]
-
-
-def _git(folder: Path, *arguments: str) -> str | None:
-    """What git prints, or None if it fails or is not installed."""
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", "-C", folder, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_SECONDS_FOR_GIT,
-            check=True,
+    def begin(self) -> None:
+        modules = None if self._program else loaded()
+        script, here = modules and modules.script, os.getcwd()
+        self.source = source = Source(root_of(script or None))
+        folders = [os.path.dirname(script), here] if script else [here]
+        self._code = find_code(folders, self._blobs.store.root)
+        self._invocation = Invocation(
+            user=user_name(), project=source.root, folder=os.path.relpath(here, source.root)
         )
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return os.fsdecode(done.stdout).removesuffix("\n")
+        self._scripts: list[str] = []
+        arguments = self.secrets.in_words(list(map(str, sys.argv[1:])))
+        if script:
+            self._scripts = [source.name_of(script)]
+            self._invocation.script, self._invocation.arguments = self._scripts[0], arguments
+        elif modules and executed_cells():
+            self._invocation.script = CELLS
+        if self._keep_source and modules:
+            add_python(source, modules)
+        elif self._keep_source and self._program:
+            not_source = [*self._program.not_source, self._blobs.store.root]
+            self._scripts = add_program(source, self._program.words, not_source)
+        source.warn_of_gaps(self._scripts)
+
+    def fields(self) -> dict[str, Any]:
+        """Those of the Run. It stores the source, so call it inside the operation that does."""
+        packages = set(_ourselves())
+        if self._program is None:
+            modules, known = loaded(), len(self.source.gaps)
+            packages |= modules.packages
+            if self._keep_source:
+                add_python(self.source, modules)
+            if len(self.source.gaps) > known:
+                self.source.warn_of_gaps(self._scripts)
+        listed = sorted(packages, key=lambda each: each[:2])
+        versions = {each.name: each.version for each in listed}
+        files = self.source.files
+        return {
+            "code": self._code,
+            "environment": Environment(
+                python=platform.python_version(), host=platform.node(), packages=versions
+            ),
+            "source": Ref(store_snapshot(self._blobs, files)) if files else None,
+            "source_gaps": self.source.stated_gaps() if self._keep_source else None,
+            "package_commits": {each.name: each.commit for each in listed if each.commit} or None,
+            "invocation": self._invocation,
+        }
 
 
-def find_environment(*, with_packages: bool) -> Environment:
-    """This process. With `with_packages`, every distribution that it has imported from."""
-    names = {"cas-manifest"}
-    if with_packages:
-        modules = {name.partition(".")[0] for name in list(sys.modules)} - sys.stdlib_module_names
-        # An editable install lists no modules, but mostly has its module's name.
-        names.update(name for each in modules for name in _distributions().get(each, [each]))
-    packages = dict(sorted(found for name in names if name and (found := _installed(name))))
-    return Environment(python=platform.python_version(), host=platform.node(), packages=packages)
-
-
-@cache
-def _distributions() -> Mapping[str, list[str]]:
-    try:
-        return metadata.packages_distributions()
-    except Exception:  # A broken package must not stop finished work from being recorded.
-        return {}
-
-
-@cache
-def _installed(name: str) -> tuple[str, str] | None:
-    try:
-        facts = metadata.metadata(name)
-        title, version = facts["Name"], facts["Version"]
-    except Exception:  # no such distribution, or a broken one
-        return None
-    return (title, version) if title and version else None
+def _ourselves() -> Sequence[Package]:
+    origin = origin_of(globals())
+    if origin and origin.packages:
+        return origin.packages
+    found = metadata.distributions(name="cas-manifest")
+    return [Package("cas-manifest", each.version) for each in found][:1]

@@ -1,11 +1,12 @@
 """What a run leaves in the store. Every edge points back in time, so there is never a cycle."""
 
+from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from cas_manifest.format.shapes import OUTPUT, RUN
+from cas_manifest.format.shapes import OUTPUT, REFERENCE, RUN
 from cas_manifest.ref import Ref
 from cas_manifest.registerable import Registerable
 
@@ -31,8 +32,23 @@ class Times(BaseModel):
     finished: datetime
 
 
+class Invocation(BaseModel):
+    """Who started the process, where and how."""
+
+    user: str
+    project: str
+    """The folder that the source's names start from."""
+    folder: str
+    """The working folder, from `project`."""
+    script: str | None = None
+    arguments: list[str] = []
+
+
 class Run(Registerable):
-    """One execution of a step. Times and hosts live here, so that equal data keeps one id."""
+    """One execution of a step. Times and hosts live here, so that equal data keeps one id.
+
+    The fields after `times` are None where they were not recorded.
+    """
 
     model_config = ConfigDict(title=RUN)
 
@@ -43,6 +59,34 @@ class Run(Registerable):
     code: Code | None = None
     environment: Environment
     times: Times
+    source: Ref | None = None
+    source_gaps: dict[str, str] | None = None
+    package_commits: dict[str, str] | None = None
+    invocation: Invocation | None = None
+    input_tags: dict[str, str] | None = None
+    output_tags: dict[str, list[str]] | None = None
+    resumed_from: list[str] | None = None
+    """The inputs that are checkpoints of the same step."""
+    checkpoint: bool | None = None
+
+    @property
+    def exclude_fields(self) -> Collection[str]:
+        # So that a Run which lacks them keeps its id when it is loaded and stored again.
+        names = list(Run.model_fields)
+        return {name for name in names[names.index("times") :] if getattr(self, name) is None}
+
+
+class Reference(Registerable):
+    """Data that stays where it is, and what it held when a run used it."""
+
+    model_config = ConfigDict(title=REFERENCE)
+
+    location: str
+    kind: str
+    fingerprint: str | None
+    """None if it could not be read."""
+    files: int | None = None
+    size: int | None = None
 
 
 class Output(Registerable):

@@ -4,17 +4,22 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from cas_manifest.errors import AccessDeniedError, InvalidInputError, UnknownNameError
+from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError, UnknownNameError
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.reader import read_node
 from cas_manifest.operations.tag import Tags
-from cas_manifest.provenance.context import code_folders, find_code, find_environment
-from cas_manifest.provenance.manifests import Output, Run, Times
+from cas_manifest.provenance.context import Context, Program
+from cas_manifest.provenance.current import being_current, innermost
+from cas_manifest.provenance.manifests import Output, Reference, Run, Times
+from cas_manifest.provenance.saving import Serializer, check_serializer, dump, names_a_path
 from cas_manifest.provenance.values import check_name, snapshot
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Registerable, Serializable
@@ -23,12 +28,10 @@ from cas_manifest.stores.hold import Hold, holding
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.stores.writable import check_taggable, check_writable
-from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import ProgressCallback
 
 Classes = Iterable[type[Registerable]]
-Serializer = type[Serializable[Any]]
-
-_current: ContextVar["Recorder | None"] = ContextVar("run", default=None)
 
 
 class Recorder:
@@ -38,26 +41,32 @@ class Recorder:
     """
 
     def __init__(
-        self, fs: HashFS, step: str, params: Mapping[str, Any], hold: Hold, opened: ExitStack
+        self, fs: HashFS, step: str, context: Context, hold: Hold, opened: ExitStack
     ) -> None:
         self.step = step
         self._fs = fs
         self._store = hold.store
+        self._context = context
         self._hold = hold
         self._opened = opened
         self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._started = datetime.now(UTC)
         self._ended = False
+        self._params: dict[str, Any] = {}
         self._inputs: dict[str, Ref] = {}
+        self._input_tags: dict[str, str] = {}
+        self._resumed: dict[str, Ref] = {}
+        """For each input that is a checkpoint of this step, the Run that made it."""
         self._values: dict[str, Ref] = {}
         self._metrics: dict[str, Any] = {}
         self._tags: dict[str, str | None] = {}
         self._recorded: tuple[Ref, dict[str, Ref]] | None = None
-        self._params = self._snapshot("params", params)
 
     def use(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
         """Record an input without unpacking it. A `Path` is stored first."""
-        ref = self._acquire(name, artifact)
-        self._note("input", self._inputs, name, ref)
+        ref, tag = self._acquire(name, artifact)
+        self._note_input(name, ref, tag)
         return ref
 
     def load(self, name: str, artifact: Name | os.PathLike[str], classes: Classes = ()) -> Any:
@@ -67,14 +76,29 @@ class Recorder:
         """
         from cas_manifest.serializers import BUILTINS
 
+        ref, tag = self._acquire(name, artifact)
         # Never a BlobRef, which would hide from gc and copy all that the loaded value refers to.
-        ref = Ref(self._acquire(name, artifact).hash_str)
-        value: Any = Registry(self._fs, [*BUILTINS, *classes]).load(ref)
+        ref = Ref(ref.hash_str)
+        known: list[type[Registerable]] = [*BUILTINS, Reference, *classes]
+        value: Any = Registry(self._fs, known).load(ref)
         if isinstance(manifest := value, Serializable):
             value = manifest.unpack(self._fs)
             self._opened.callback(manifest.close, value)
-        self._note("input", self._inputs, name, ref)
+        self._note_input(name, ref, tag)
         return value
+
+    def reference(
+        self,
+        name: str,
+        location: str | os.PathLike[str],
+        *,
+        progress: ProgressCallback | None = None,
+    ) -> Ref:
+        """Record a file, a folder or an S3 prefix as an input, by its fingerprint alone."""
+        self._require_open()
+        check_name("An input's name", name)
+        found = fingerprint(self._store, location, progress)
+        return self._refer(name, Reference(**found._asdict()))
 
     def save(
         self, name: str, value: Any, serializer: Serializer | None = None, *, tag: str | None = None
@@ -90,11 +114,31 @@ class Recorder:
         if tag is not None:
             check_tag_name(tag, self._store.layout)
         with self._store.writing():
-            ref = self._keep(self._dump(value, serializer))
+            ref = self._keep(dump(self._fs, value, serializer))
         self._note("output", self._values, name, ref)
         if tag is not None:
             self.tag(tag, name)
         return ref
+
+    def checkpoint(
+        self, name: str, value: Any, serializer: Serializer | None = None, tag: str | None = None
+    ) -> Ref:
+        """Store and tag an Output now, with the run's record so far, and give its Ref.
+
+        It outlasts a kill, and is no output of the finished run. The default tag is
+        `checkpoints/STEP/NAME`, and only the tag keeps it from gc.
+        """
+        self._require_open()
+        check_name("A checkpoint's name", name)
+        check_serializer(serializer)
+        tag = f"checkpoints/{self.step}/{name}" if tag is None else tag
+        check_tag_name(tag, self._store.layout)
+        with self._store.writing():
+            stored = dump(self._fs, value, serializer)
+            ref = stored if isinstance(stored, Ref) else Ref(stored)
+            _, outputs = self._write({name: ref}, {tag: name}, checkpoint=True)
+            Tags(self._store)[tag] = outputs[name]
+        return outputs[name]
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record metrics. A later value replaces an earlier one of the same name."""
@@ -124,6 +168,15 @@ class Recorder:
         state = "recorded" if self._recorded else "failed" if self._ended else "open"
         return f"<{state} run of {self.step!r}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise self._elsewhere()
+
+    def _elsewhere(self) -> InvalidInputError:
+        return InvalidInputError(
+            f"The run of {self.step!r} belongs to the process that opened it. Have a worker return "
+            "its results to that process, or open a run of its own."
+        )
+
     def _result(self) -> tuple[Ref, dict[str, Ref]]:
         if self._recorded is None:
             reason = "failed" if self._ended else "is recorded only when its block ends"
@@ -133,46 +186,65 @@ class Recorder:
         return self._recorded
 
     def _require_open(self) -> None:
+        if self._pid != os.getpid():
+            raise self._elsewhere()
         if self._ended:
             raise InvalidInputError(
                 f"The run of {self.step!r} has ended. Load, save and log inside its block."
             )
 
-    def _snapshot(self, field: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _snapshot(self, field: str, values: object) -> dict[str, Any]:
         plain, targets = snapshot(field, values, self._store.layout.digest_length)
         self._protect(targets)
         return plain
 
-    def _acquire(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
+    def _set_params(self, params: object) -> None:
+        given = self._snapshot("params", params)
+        self._params = self._context.secrets.in_value(given)
+        if hidden := [name for name in given if str(given[name]) != str(self._params[name])]:
+            message = f"The record hides what looks like a secret in {', '.join(hidden)}."
+            warnings.warn(message, stacklevel=1)
+
+    def _acquire(self, name: str, artifact: Name | os.PathLike[str]) -> tuple[Ref, str | None]:
+        """An input, and the tag by which it was asked for."""
         self._require_open()
         check_name("An input's name", name)
         if isinstance(artifact, os.PathLike):
             with self._store.writing():
-                return self._keep(self._dump(Path(artifact), None))
+                return self._keep(dump(self._fs, Path(artifact), None)), None
         try:
-            return self._keep(artifact)
+            found = resolve(self._store, artifact)
         except UnknownNameError as error:
-            if not _names_a_path(artifact):
+            if not names_a_path(artifact):
                 raise
             raise UnknownNameError(
                 f"{error} To use the local path, `casm put` it first, or in Python pass a Path."
             ) from None
+        if isinstance(artifact, Ref):
+            return self._keep(artifact), artifact._tag
+        return self._keep(found.id), found.tag
 
-    def _dump(self, value: Any, serializer: Serializer | None) -> Name:
-        from cas_manifest.serializers import serializer_for
+    def _refer(self, name: str, reference: Reference) -> Ref:
+        with self._store.writing():
+            ref = self._keep(reference.self_dump(self._fs))
+        self._note("input", self._inputs, name, ref)
+        return ref
 
-        if serializer is None:
-            if isinstance(value, Ref | HashAddress):
-                return value
-            if isinstance(value, Registerable):
-                return value.self_dump(self._fs)
-            if _names_a_path(value):
-                warnings.warn(  # The log would show nothing unless the user had set it up.
-                    f"Saved the text {value!r}, not the file or folder of that name. Pass a Path "
-                    "to store that, or the serializer Json if the text is meant.",
-                    stacklevel=3,
-                )
-        return (serializer or serializer_for(value)).dump(value, self._fs)
+    def _note_input(self, name: str, ref: Ref, tag: str | None) -> None:
+        self._note("input", self._inputs, name, ref)
+        if tag:
+            self._input_tags.setdefault(name, tag)
+        if type(ref) is Ref and (run := self._own_checkpoint(ref)):
+            self._resumed[name] = Ref(run)
+
+    def _own_checkpoint(self, ref: Ref) -> str | None:
+        """The Run of an Output that is a checkpoint of this step."""
+        with suppress(CasError):  # `use` takes what cannot be read, too
+            output = shape_of(read_node(self._store, ref.hash_str).manifest)
+            if run_id := output.run(self._store.layout.digest_length):
+                run = shape_of(read_node(self._store, run_id).manifest)
+                return run_id if run.is_checkpoint and run.name == self.step else None
+        return None
 
     def _keep(self, artifact: Name) -> Ref:
         object_id = resolve(self._store, artifact).id
@@ -193,34 +265,54 @@ class Recorder:
                 "Give each its own name."
             )
 
-    def _record(self, **context: Any) -> None:
+    def _write(
+        self, values: Mapping[str, Ref], tags: Mapping[str, str | None], *, checkpoint: bool = False
+    ) -> tuple[Ref, dict[str, Ref]]:
+        """Store the Run and its Outputs, inside an operation."""
+        with self._lock:
+            context = self._context.fields()
         manifest = Run(
             step=self.step,
             params=self._params,
-            metrics=self._metrics,
-            inputs=self._inputs,
+            metrics=dict(self._metrics),
+            # A checkpoint keeps the history of the one that it resumed from, and not its value.
+            inputs=self._inputs | (self._resumed if checkpoint else {}),
+            times=Times(started=self._started, finished=datetime.now(UTC)),
+            input_tags=dict(self._input_tags),
+            output_tags={name: [tag for tag in tags if tags[tag] == name] for name in values},
+            resumed_from=list(self._resumed) or None,
+            checkpoint=checkpoint or None,
             **context,
         )
+        run = Ref(manifest.self_dump(self._fs))
+        return run, {
+            name: Ref(Output(value=value, run=run, name=name).self_dump(self._fs))
+            for name, value in values.items()
+        }
+
+    def _record(self) -> None:
         with self._store.writing():
-            run = Ref(manifest.self_dump(self._fs))
-            outputs = {
-                name: Ref(Output(value=value, run=run, name=name).self_dump(self._fs))
-                for name, value in self._values.items()
-            }
-            self._recorded = run, outputs
+            run, outputs = self._recorded = self._write(self._values, self._tags)
             for tag, name in self._tags.items():
                 Tags(self._store)[tag] = run if name is None else outputs[name]
 
 
-@contextmanager
 def record_run(
-    fs: HashFS, step: str, params: Mapping[str, Any] | None = None, *, external: bool = False
-) -> Iterator[Recorder]:
+    fs: HashFS, step: str, params: object = None, *, external: bool = False, source: bool = True
+) -> AbstractContextManager[Recorder]:
     """Record the block as one run of `step`. A block that raises records nothing.
 
-    `external` says that another program does the work, so this one's script and packages say
-    nothing about it.
+    `params` is a dict or another kind of config. `external` says that another program does the
+    work, so this one's script and packages say nothing about it. Without `source`, no code is
+    stored.
     """
+    return open_run(fs, step, params, Program() if external else None, source=source)
+
+
+@contextmanager
+def open_run(
+    fs: HashFS, step: str, params: object, program: Program | None, *, source: bool
+) -> Iterator[Recorder]:
     store = as_store(fs)
     check_name("A step's name", step)
     check_writable(store)
@@ -228,37 +320,35 @@ def record_run(
         check_taggable(store)
     except AccessDeniedError as error:  # Only warn, because the run may never set a tag.
         warnings.warn(f"The run of {step!r} will not be able to set a tag. {error}", stacklevel=3)
+    context = Context(Blobs(fs), program, keep_source=source)
+    context.begin()
     with ExitStack() as opened, holding(store) as hold:
-        run = Recorder(fs, step, {} if params is None else params, hold, opened)
-        code = find_code([Path()] if external else code_folders(), store.root)
-        started = datetime.now(UTC)
-        outer = _current.get()
-        _current.set(run)
+        run = Recorder(fs, step, context, hold, opened)
+        run._set_params({} if params is None else params)
+        succeeded = False
         try:
-            yield run
+            with being_current(run):
+                yield run
+            succeeded = True
+        except BaseException as error:
+            succeeded = _is_success(error)
+            raise
         finally:
             run._ended = True
-            _current.set(outer)  # `reset` would fail if a notebook ended the run in another task.
-        times = Times(started=started, finished=datetime.now(UTC))
-        environment = find_environment(with_packages=not external)
-        run._record(code=code, environment=environment, times=times)
+            if run._pid != os.getpid():  # A forked worker leaves all to its parent.
+                opened.pop_all()
+            elif succeeded:
+                run._record()
+
+
+def _is_success(error: BaseException) -> bool:
+    """`sys.exit(0)`, or what click and typer raise for it."""
+    if isinstance(error, SystemExit):
+        return error.code is None or (isinstance(error.code, int) and not error.code)
+    return type(error).__name__ == "Exit" and getattr(error, "exit_code", None) == 0
 
 
 def current_run() -> Recorder:
     """The innermost open run, through which a `@step` function logs its metrics."""
-    run = _current.get()
-    if run is None:
-        raise InvalidInputError("No run is open here. Call this inside a step or record_run.")
+    run: Recorder = innermost()
     return run
-
-
-def _names_a_path(value: object) -> bool:
-    return isinstance(value, str) and os.path.exists(value)
-
-
-def check_serializer(serializer: object) -> None:
-    is_one = isinstance(serializer, type) and issubclass(serializer, Serializable)
-    if not (is_one or serializer is None):
-        raise InvalidInputError(
-            f"A serializer is a subclass of Serializable, such as Pickled, not {serializer!r:.80}."
-        )

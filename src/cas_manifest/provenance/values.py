@@ -2,7 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import KeysView, Mapping, ValuesView
+from collections.abc import KeysView, Mapping, Sequence, ValuesView
 from typing import Any
 
 from pydantic import BaseModel
@@ -11,6 +11,7 @@ from cas_manifest.errors import InvalidInputError, UnstorableError
 from cas_manifest.format.manifest import encode_manifest, field_path, find_links, too_deep
 from cas_manifest.format.shapes import RUN
 from cas_manifest.models.encoding import check_refs_kept, encode_fields
+from cas_manifest.provenance.configs import described, name_of, resolved, settings_of
 from cas_manifest.ref import Ref
 from cas_manifest.support.hashfs_types import HashAddress
 
@@ -22,21 +23,22 @@ class _Values(BaseModel):
     metrics: Any = None
 
 
-def snapshot(
-    field: str, values: Mapping[str, Any], digest_length: int
-) -> tuple[dict[str, Any], set[str]]:
+def snapshot(field: str, values: object, digest_length: int) -> tuple[dict[str, Any], set[str]]:
     """`params` or `metrics` as they will be stored, and the ids that they refer to.
 
     It is taken when they are given: a value that cannot be stored is then refused before the work
     is done, and one that is changed later stays as it was.
     """
-    if not isinstance(values, Mapping):
+    given = resolved(values)
+    if field == "params" and not isinstance(given, Mapping):
+        given = settings_of(given)
+    if not isinstance(given, Mapping):
         raise InvalidInputError(
             f"{field} must be a dict, not {type(values).__name__}. "
             "vars(), dataclasses.asdict() or model_dump() makes one."
         )
     plain: dict[str, Any] = {}
-    for name, value in values.items():
+    for name, value in given.items():
         check_name(f"A name in {field}", name)
         try:
             holder = _Values(**{field: {name: _simplified(value, field_path(field, name))}})
@@ -57,26 +59,54 @@ def check_name(what: str, name: object) -> None:
 def _simplified(value: Any, path: str) -> Any:
     if isinstance(value, HashAddress):  # As a tuple it would be stored as a list, not a Ref.
         return Ref(value)
-    if isinstance(value, Namespace):
-        value = vars(value)
+    if value is None or isinstance(value, str | bytes | bytearray | int | float | Ref):
+        return value
+    value = vars(value) if isinstance(value, Namespace) else resolved(value)
     if isinstance(value, Mapping):
-        return {key: _simplified(item, field_path(path, str(key))) for key, item in value.items()}
-    if isinstance(value, list | tuple | range | KeysView | ValuesView):
+        return {
+            _key(key): _simplified(item, field_path(path, str(key))) for key, item in value.items()
+        }
+    if isinstance(value, Sequence | KeysView | ValuesView):
         return [_simplified(item, f"{path}[{index}]") for index, item in enumerate(value)]
+    if name := name_of(value):
+        return name
     if hasattr(value, "__next__"):
         raise UnstorableError(f"{path} is an iterator, which storing would use up. Pass a list.")
     if _is_small_array(value):
         items = value.tolist()
         return _simplified(items, path) if isinstance(items, list) else items
-    return value
+    if _has_a_json_form(value):
+        return value
+    if hasattr(value, "shape"):
+        limit = f" of over {_MOST_ARRAY_ITEMS:,} items" if _is_array(value) else ""
+        raise UnstorableError(
+            f"{path} holds a {type(value).__name__}{limit}, which is data and no setting. Store it "
+            "with Array.dump or Frame.dump and keep a Ref, or in a run call save."
+        )
+    description = described(value) if path.startswith("params") else None
+    return value if description is None else _simplified(description, path)
 
 
-def _is_small_array(value: Any) -> bool:
+def _key(key: object) -> object:
+    """JSON has no tuples as keys, which a table of class weights or sizes may have."""
+    plain = isinstance(key, tuple) and all(isinstance(each, str | int | float) for each in key)
+    return str(key) if plain and not isinstance(key, HashAddress) else name_of(key) or key
+
+
+def _has_a_json_form(value: Any) -> bool:
+    try:
+        encode_fields(_Values(params=value), ())
+    except UnstorableError:
+        return False
+    return True
+
+
+def _is_array(value: Any) -> bool:
     """Such as a tensor that holds a loss, or a frame's columns. A Series would lose its index."""
     if not all(hasattr(value, name) for name in ("tolist", "shape", "dtype")):
         return False
-    if isinstance(value, type) or hasattr(value, "to_dict"):
-        return False
-    return getattr(value.dtype, "kind", "f") in "biufUO" and (
-        math.prod(value.shape) <= _MOST_ARRAY_ITEMS
-    )
+    return getattr(value.dtype, "kind", "f") in "biufUO" and not hasattr(value, "to_dict")
+
+
+def _is_small_array(value: Any) -> bool:
+    return _is_array(value) and math.prod(value.shape) <= _MOST_ARRAY_ITEMS

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
-from cas_manifest.format.manifest import ABSENT, ref_target
-from cas_manifest.format.shapes import OUTPUT_VALUE, Entry, Shape, shape_of
+from cas_manifest.format.manifest import ABSENT, as_dict, ref_target
+from cas_manifest.format.shapes import OUTPUT_VALUE, RUN_SOURCE, Entry, Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.differences import (
@@ -17,6 +17,7 @@ from cas_manifest.questions.differences import (
     unequal_fields,
     unequal_files,
 )
+from cas_manifest.questions.patches import find_patches, unknown_code
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -28,7 +29,8 @@ _OUTPUTS_TO_SEARCH = 20
 def diff(fs: HashFS, a: Name, b: Name, *, progress: ProgressCallback | None = None) -> DiffReport:
     """How two artifacts and their histories differ, from the earliest step to the last.
 
-    Times and hosts do not count. What both share is not read, and nor is any BlobRef's target.
+    Times, hosts and users do not count. What both share is not read, and nor is any BlobRef's
+    target but for source files that differ.
     """
     store = as_store(fs)
     reader = Reader(store, keep_manifests=True, remember=True, meter=Meter(progress, "Reading"))
@@ -38,7 +40,8 @@ def diff(fs: HashFS, a: Name, b: Name, *, progress: ProgressCallback | None = No
         if comparison.node(each).kind == "missing":
             raise reader.error(each)
     comparison.run(_Pair(*ids, "data", "", "", False))
-    return DiffReport(tuple(comparison.found))
+    patches = find_patches(store, comparison.found)
+    return DiffReport(tuple(comparison.found), tuple(patches), tuple(comparison.unknown))
 
 
 class _Pair(NamedTuple):
@@ -59,6 +62,7 @@ _Task = Generator[_Pair, bool, bool]
 class _Comparison:
     def __init__(self, reader: Reader) -> None:
         self.found: list[Difference] = []
+        self.unknown: dict[str, None] = {}
         self._reader = reader
         self._length = reader.store.layout.digest_length
 
@@ -111,6 +115,8 @@ class _Comparison:
             return (yield from self._runs(pair, a, b))
         if (a.is_output or b.is_output) and (self._run_of(pair.a) or self._run_of(pair.b)):
             return (yield from self._outputs(pair))
+        if a.is_reference and b.is_reference:
+            return self._references(pair, a, b)
         if a.is_folder and b.is_folder:
             before = len(self.found)
             for each in unequal_files(pair.a, pair.b, self._entries):
@@ -122,6 +128,16 @@ class _Comparison:
             fields = unequal_fields(a.value, b.value, path, self._length)
             return (yield from self._parts(pair, [(pair.kind, each) for each in fields]))
         return self._note(pair, Unequal(pair.path, pair.a, pair.b))
+
+    def _references(self, pair: _Pair, a: Shape, b: Shape) -> bool:
+        """Data is the same wherever it lies."""
+        prints = [each.field("fingerprint", str) for each in (a, b)]
+        if None in prints or (a.field("kind", str) == "s3") != (b.field("kind", str) == "s3"):
+            message = f"Cannot tell whether {pair.path or a.name} differs: no like fingerprints."
+            self.unknown[message] = None
+            return a.name != b.name and self._note(pair, Unequal(pair.path, a.name, b.name))
+        place = " / ".join(dict.fromkeys((a.name, b.name)))
+        return prints[0] != prints[1] and self._note(pair, Unequal(pair.path, *prints), place)
 
     def _parts(self, pair: _Pair, parts: Iterable[tuple[Kind, Unequal]]) -> _Task:
         """Follow the parts that are plain Refs on both sides, and then note the others."""
@@ -145,11 +161,15 @@ class _Comparison:
 
         causes = unequal("data", "inputs") + unequal("step", "step") + unequal("params", "params")
         causes += [each for each in unequal("code", "code") if each[1].path != "code.remote"]
+        if a.source(self._length) and b.source(self._length):
+            causes += unequal("code", RUN_SOURCE)
+        self.unknown |= dict.fromkeys(unknown_code(pair.step, a, b, self._length))
         # A package that only one run lists was merely not imported by the other.
         causes += [
             (kind, part)
             for kind, part in unequal("environment", "environment")
-            if part.path != "environment.host" and ABSENT not in (part.a, part.b)
+            + unequal("environment", "package_commits")
+            if part.path != "environment.host" and ABSENT not in part and None not in part
         ]
         differs = yield from self._parts(pair, causes)
         later = pair._replace(late=pair.late or differs)
@@ -174,8 +194,18 @@ class _Comparison:
         names = (each.name for each in map(self._shape, pair[:2]) if each.is_output)
         path, step = (" / ".join(filter(None, dict.fromkeys(each))) for each in (names, steps))
         values = unequal_fields(self._value_of(pair.a), self._value_of(pair.b), path, self._length)
+        if not differs and self._value_of(pair.a) != self._value_of(pair.b):
+            differs = self._arguments(pair._replace(step=step, kind="params"), runs)
         result = pair._replace(step=step, late=pair.late or differs)
         return (yield from self._parts(result, [("result", each) for each in values])) or differs
+
+    def _arguments(self, pair: _Pair, runs: tuple[str | None, ...]) -> bool:
+        """All of a script's steps share them, so they count only where nothing else is a cause."""
+        a, b = (
+            as_dict(self._shape(run).field("invocation", dict)).get("arguments") for run in runs
+        )
+        known = a is not None and b is not None
+        return known and a != b and self._note(pair, Unequal("invocation.arguments", a, b))
 
     def _detour(self, pair: _Pair) -> tuple[_Pair, Unequal] | None:
         """If one side only has more steps: the pair as it is without them, and those steps."""

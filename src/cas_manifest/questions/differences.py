@@ -36,11 +36,22 @@ class Difference(NamedTuple):
     """Whether the histories agree on all that came before it."""
 
 
+class Patch(NamedTuple):
+    """The lines in which a file of a step's source differs, as a unified diff."""
+
+    step: str
+    file: str
+    lines: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class DiffReport(Report):
     """The differences, from the earliest step to the last. It is false if there are none."""
 
     differences: tuple[Difference, ...]
+    patches: tuple[Patch, ...] = ()
+    unknown: tuple[str, ...] = ()
+    """What could not be compared, in words. There may be a difference in it."""
 
     def __bool__(self) -> bool:
         return bool(self.differences)
@@ -59,7 +70,7 @@ class DiffReport(Report):
                 "(absent)" if each.change == "removed" else _cell(each.b),
             )
             for each in self.differences
-        ]
+        ] + [("?", "", "unknown", each, "", "") for each in self.unknown]
 
 
 def _cell(value: Any) -> str:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from cas_manifest.errors import InvalidInputError
+from cas_manifest.errors import InvalidInputError, SourceError, UnknownNameError
 from cas_manifest.graph.index import open_index
 from cas_manifest.graph.names import flattened
 from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import tags_by_id, to_digraph
-from cas_manifest.questions.subjects import Subject, identify, unknown
+from cas_manifest.questions.subjects import Subject, identify, references_to, unknown
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
@@ -35,8 +35,9 @@ def impact(
 ) -> nx.DiGraph[str]:
     """The graph of `subjects` and everything in the store that reaches them, tagged or not.
 
-    A subject is an artifact, or a local file or folder, matched by content. Nodes and edges are
-    those of `walk`. In `graph.graph`, `subjects` lists their ids, `roots` the nodes that no other
+    A subject is an artifact, or a local file or folder, matched by content, or a place that a run
+    has referred to. Nodes and edges are those of `walk`.
+    In `graph.graph`, `subjects` lists their ids, `roots` the nodes that no other
     refers to, `tags` the affected tags, and `unreadable` the objects that might also be affected.
     """
     found = find_affected(as_store(fs), subjects, progress)
@@ -56,14 +57,20 @@ def find_affected(
     progress: ProgressCallback | None = None,
 ) -> Affected:
     given: list[Subject] = flattened(subjects)
-    asked = {identify(store, subject, progress): subject for subject in given}
-    if not asked:
+    if not given:
         raise InvalidInputError("Name at least one artifact or file.")
+    contents = [_content(store, subject, progress) for subject in given]
     tags = tags_by_id(store)  # Read first, so that the index lists every tagged object.
     with open_index(store, progress) as index:
-        for each, subject in asked.items():
-            if not (each in index or each in tags or index.referrers(each)):
-                raise unknown(store, subject, each)
+        asked: list[str] = []
+        for subject, each in zip(given, contents, strict=True):
+            content = each if isinstance(each, str) else None
+            found = list(references_to(index, subject, content))
+            if content and (content in index or content in tags or index.referrers(content)):
+                found.insert(0, content)
+            if not found:
+                raise unknown(store, subject, each) if isinstance(each, str) else each
+            asked = list(dict.fromkeys(asked + found))
         nodes = {}
         for each in index.ancestors(asked):
             node = index.node(each)
@@ -73,3 +80,13 @@ def find_affected(
                 nodes[each] = Node("blob", None, node.size)
     affected_tags = {each: tags[each] for each in nodes if each in tags}
     return Affected(list(asked), nodes, affected_tags, sorted(index.unreadable))
+
+
+def _content(
+    store: Store, subject: Subject, progress: ProgressCallback | None
+) -> str | UnknownNameError | SourceError:
+    """Its id, or the error to raise unless it is a place that some run has referred to."""
+    try:
+        return identify(store, subject, progress)
+    except (UnknownNameError, SourceError) as error:
+        return error

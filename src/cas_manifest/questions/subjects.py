@@ -1,16 +1,22 @@
 """What a question is about: an artifact by name, or a local file or folder by its content."""
 
 import os
+from collections.abc import Iterator
 
-from cas_manifest.errors import CasError, InvalidInputError, MissingObjectError, UnknownNameError
-from cas_manifest.files.manifests import build_tree
-from cas_manifest.files.scan import is_folder, path_text, scan_tree
-from cas_manifest.format.hashing import Hashed
+from cas_manifest.errors import (
+    CasError,
+    InvalidInputError,
+    MissingObjectError,
+    SourceError,
+    UnknownNameError,
+)
+from cas_manifest.files.fingerprints import fingerprint, full_location
+from cas_manifest.files.scan import path_text
+from cas_manifest.format.shapes import REFERENCE, shape_of
+from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.objects import Stored
-from cas_manifest.support.progress import Meter, ProgressCallback
-from cas_manifest.support.streams import read_source
+from cas_manifest.support.progress import ProgressCallback
 
 Subject = Name | os.PathLike[str]
 
@@ -42,18 +48,26 @@ def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
 
 def _id_of_path(store: Store, path: str, progress: ProgressCallback | None) -> str:
     """The id of a file's bytes, or the id that storing a folder would give. Nothing is written."""
-    layout, path = store.layout, path_text(path)
-
-    def hashed(file: str) -> Stored:
-        content = Hashed(read_source(file, meter), layout)
-        return Stored(content.drain(), "", content.size)
-
+    path = path_text(path)
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise InvalidInputError(f"{path} is no file or folder, so it has no content to match.")
-    if not is_folder(path):
-        meter = Meter(progress, "Hashing", os.path.getsize(path), "bytes")
-        return hashed(path).id
-    scan = scan_tree(path, store.root, Meter(progress, "Listing"), follow_symlinks=False)
-    meter = Meter(progress, "Hashing", scan.size, "bytes")
-    data = build_tree(scan.folders, layout, lambda paths, _: list(map(hashed, paths)))
-    return layout.new_hash(data).hexdigest()
+    return fingerprint(store, path, progress, follow_symlinks=False).fingerprint
+
+
+def references_to(index: Index, subject: Subject, content: str | None) -> Iterator[str]:
+    """The References to this content, or to a place that holds `subject` or lies in it."""
+    if not isinstance(subject, str | os.PathLike):
+        return
+    if isinstance(subject, str) and content and not os.path.lexists(os.path.expanduser(subject)):
+        return  # a tag or an id
+    try:
+        place = f"{full_location(subject)}/"
+    except SourceError:
+        return
+    for each, title, _ in index.objects():
+        if title == REFERENCE:
+            shape = shape_of(index.node(each).manifest)
+            location = f"{shape.name}/"
+            overlaps = place.startswith(location) or location.startswith(place)
+            if overlaps or (content and shape.field("fingerprint", str) == content):
+                yield each

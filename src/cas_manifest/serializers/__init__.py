@@ -12,6 +12,7 @@ from cas_manifest.files.getting import get_path
 from cas_manifest.files.scan import is_folder
 from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
+from cas_manifest.serializers.conversions import conversion_for
 from cas_manifest.serializers.directory import Directory
 from cas_manifest.serializers.file import File
 from cas_manifest.serializers.frame import Frame
@@ -48,12 +49,12 @@ def serializer_for(value: object) -> type[Serializable[Any]]:
     try:
         plain_json(value)
     except UnstorableError as error:
-        if isinstance(value, dict | list | tuple):
+        way_out = conversion_for(value)
+        if isinstance(value, dict | list | tuple) and not way_out:
             raise
-        is_series = pandas and isinstance(value, pandas.Series)
         raise UnstorableError(
             f"No built-in serializer is chosen for a {type(value).__name__}. "
-            f"{'Call its to_frame(), or name' if is_series else 'Name'} a serializer: "
+            f"{f'{way_out}, or name' if way_out else 'Name'} a serializer: "
             "Pickled stores any object, or write a Serializable of your own."
         ) from error
     return Json

@@ -184,7 +184,12 @@ class Store(HashFS, ABC):
                 f"{self.location} has packs, but {CONFIG} does not say so. `casm pack` mends that."
             )
         text = _spelling(file)
-        raise self.objects.absences.error(self.layout.digest_of(text) or repr(text))
+        if digest := self.layout.digest_of(text):
+            raise self.objects.absences.error(digest)
+        raise MissingObjectError(
+            f"Object {text!r} is not in {self.location}: that is no id. For the value of a tag, "
+            "call SerializableRegistry(store, BUILTINS).open(name)."
+        )
 
     def open(self, file: ObjectId, mode: str = "rb") -> IO[Any]:
         """Open an object for reading. Raises an `OSError` if it is absent."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 
 from cas_manifest.errors import FormatError, InvalidInputError, StoreNotFoundError
 from cas_manifest.format.layout import Layout
@@ -90,6 +91,13 @@ def open_store(
             f"The store at {store.location} is plain, and was left so. `casm pack` converts it."
         )
     return store
+
+
+def list_outside(url: str) -> Iterator[tuple[str, int, str]]:
+    """The key, size and ETag of the object at an `s3://` URL, or else of each one under it."""
+    from cas_manifest.stores.s3.opening import list_s3
+
+    return list_s3(url[len("s3://") :])
 
 
 def as_store(fs: HashFS) -> Store:

@@ -1,7 +1,9 @@
 """Putting users' text and numbers in front of people."""
 
 import json
+from collections.abc import Sequence
 
+_NAMES_TO_LIST = 5
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
 
 
@@ -28,3 +30,10 @@ def format_bytes(size: int) -> str:
 def counted(number: int, noun: str) -> str:
     """`1 object`, `2,000 objects`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """The first few names, and how many more there are."""
+    more = len(names) - _NAMES_TO_LIST
+    listed = ", ".join(map(printable, names[:_NAMES_TO_LIST]))
+    return f"{listed} and {more:,} more" if more > 0 else listed

@@ -41,8 +41,11 @@ def whoami() -> str:
     """This user and machine, for others who wonder who did something."""
     import platform
 
+    return f"{user_name()}@{platform.node()}"
+
+
+def user_name() -> str:
     try:
-        user = getpass.getuser()
+        return getpass.getuser()
     except (KeyError, OSError):  # a container's user often has no name
-        user = f"uid {os.getuid()}"
-    return f"{user}@{platform.node()}"
+        return f"uid {os.getuid()}"

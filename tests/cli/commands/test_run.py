@@ -159,3 +159,9 @@ def test_a_parameter_that_only_looks_like_a_number_stays_text(local):
     assert content(local, "t") == "3.10\n"
     stored = list(stored_run(local, "t")["params"].values())[1:]
     assert stored == ["1234e56", "1e999", "3.10", 1e5, 12345678]
+
+
+def test_files_that_an_earlier_run_left_in_an_output_are_named(project):
+    project.write({"out/old/epoch9.pt": "", "out/model.pt": ""})
+    done = project.casm("run", "--out", "o=out", "--", "sh", "-c", "echo 1 > out/model.pt")
+    assert "files that sh did not write: out/old/epoch9.pt." in done.stderr

@@ -7,6 +7,8 @@ import typer
 from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
 from cas_manifest.cli.output import progress_bar, say, say_json, say_report
 
+_LINES_OF_A_PATCH = 200
+
 
 def diff(
     a: Annotated[str, name_argument("A", "A tag, an id or an id prefix.")],
@@ -23,19 +25,33 @@ def diff(
     Example:
       casm diff baseline prod/model
     """
+    from dataclasses import replace
+
     from cas_manifest.questions.diff import diff as compare
-    from cas_manifest.questions.differences import DiffReport
 
     fs = open_location(store)
     with progress_bar() as progress:
         report = compare(fs, a, b, progress=progress)
     if first:
-        report = DiffReport(tuple(report.first))
+        files = {each.file for each in report.first}
+        patches = tuple(patch for patch in report.patches if patch.file in files)
+        report = replace(report, differences=tuple(report.first), patches=patches)
     if as_json:
         say_json(report)
-    elif report:
-        say_report(report)
+        return
+    if report:
+        say_report(replace(report, unknown=()))
         if len(report.first) < len(report.differences):
             say("* marks where the histories first differ.")
+    elif report.unknown:
+        say(f"{a} and {b} do not differ in what was recorded.")
     else:
         say(f"{a} and {b} do not differ in data, steps, parameters, code or metrics.")
+    for line in report.unknown:
+        say(line)
+    for patch in report.patches:
+        say()
+        for line in patch.lines[:_LINES_OF_A_PATCH]:
+            say(line.expandtabs())
+        if len(patch.lines) > _LINES_OF_A_PATCH:
+            say("... --json has the rest.")

@@ -21,6 +21,9 @@ def get(
     force: Annotated[
         bool, typer.Option("--force", "-f", help="Replace DEST, with all that is in it.")
     ] = False,
+    source: Annotated[
+        bool, typer.Option("--source", help="Write the code that made it, as a folder.")
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -33,9 +36,10 @@ def get(
     Example:
       casm get data/raw ./raw
       casm get prod/scores scores.parquet --force
+      casm get prod/model ./code --source
       casm get dumps/shop - | psql shop
     """
-    from cas_manifest.files.getting import file_chunks, get_path
+    from cas_manifest.files.getting import file_chunks, get_path, source_of
     from cas_manifest.graph.names import resolve
 
     if destination == "-" and as_json:
@@ -43,7 +47,7 @@ def get(
     reuse_buffers()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only moves bytes here
     fs = open_location(store)
-    object_id = resolve(fs, name).id
+    object_id = source_of(fs, name) if source else resolve(fs, name).id
     if destination == "-":
         say_bytes(file_chunks(fs, object_id))
         return

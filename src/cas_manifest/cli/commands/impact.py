@@ -15,7 +15,8 @@ def impact(
 ) -> None:
     """List the artifacts and tags that derive from an artifact.
 
-    A NAME that is no tag or id is a local file or folder, and is matched by content.
+    A NAME that is no tag or id is a local file or folder, and is matched by content. It also
+    matches the runs that referred to that place, as an S3 prefix does.
 
     \b
     Example:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from cas_manifest.cli.options import JsonOption, StoreOption, open_location
-from cas_manifest.cli.output import progress_bar, say, say_json, warn
+from cas_manifest.cli.output import progress_bar, say, say_json, saying_warnings, warn
 
 
 def _repeatable(flag: str, metavar: str, help_text: str) -> Any:
@@ -26,6 +26,10 @@ def run(
         list[str] | None,
         _repeatable("--use", "NAME=ARTIFACT", "An input that is recorded and not written out."),
     ] = None,
+    references: Annotated[
+        list[str] | None,
+        _repeatable("--ref", "NAME=LOCATION", "A path or S3 prefix, recorded and not stored."),
+    ] = None,
     outputs: Annotated[
         list[str] | None,
         _repeatable("--out", "NAME=PATH", "A file or folder that the command makes."),
@@ -44,14 +48,16 @@ def run(
     step: Annotated[
         str | None, typer.Option(metavar="NAME", help="The step's name.  [default: the program's]")
     ] = None,
+    no_source: Annotated[bool, typer.Option("--no-source", help="Store no code.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Run a command in any language, and record it as a step.
 
     In the command, {NAME} stands for the path of an input or output, or a parameter's value. So do
-    the variables CASM_IN_NAME, CASM_OUT_NAME and CASM_PARAM_NAME. If the command fails, nothing
-    is recorded, and its exit code is passed on.
+    the variables CASM_IN_NAME, CASM_REF_NAME, CASM_OUT_NAME and CASM_PARAM_NAME. The files that
+    git tracks, and the scripts that the command names, are stored as its source. If the command
+    fails, nothing is recorded, and its exit code is passed on.
 
     \b
     Example:
@@ -70,12 +76,15 @@ def run(
         params=_pairs("--param", params),
         metrics=metrics,
         tags=_tags(tags, list(paths)),
+        references=_pairs("--ref", references),
+        source=not no_source,
     )
     fs = open_location(store)
     sys.stdout.flush()
     try:
         # With --json, what the command prints must not get into the result.
-        recorded = record_command(fs, job, stdout=2 if as_json else None, stage=progress_bar)
+        with saying_warnings():
+            recorded = record_command(fs, job, stdout=2 if as_json else None, stage=progress_bar)
     except CommandFailedError as error:
         warn(f"Error: {error}")
         raise typer.Exit(error.exit_code) from None

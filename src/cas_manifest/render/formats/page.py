@@ -74,6 +74,8 @@ def _details(card: Card, view: View, telling: list[str], room: int) -> dict[str,
         ("size", size_of(card)),
         ("about", ", ".join(filter(None, [*card.notes, beyond_of(card)]))),
         ("code", card.commit),
+        ("source", card.source),
+        ("started as", card.script),
         *((name, str(value)) for name, value in (*card.params.items(), *card.metrics.items())),
     ]
     values = card.params | card.metrics

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
-from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
+from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE, RUN_SOURCE
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.formats.node_link import strict_json
 from cas_manifest.render.model.objects import Object, Objects
@@ -47,7 +47,7 @@ def _relation(objects: Objects, holder_id: str, path: str, target_id: str) -> tu
     if holder.is_output and path == OUTPUT_RUN and target.is_run:
         ends = {"prov:entity": holder_name, "prov:activity": name}
         return "wasGeneratedBy", ends | {"prov:role": role}
-    if holder.works_from(path) and not target.is_run:
+    if (holder.works_from(path) or (holder.is_run and path == RUN_SOURCE)) and not target.is_run:
         return "used", {"prov:activity": holder_name, "prov:entity": name, "prov:role": role}
     if holder.is_run or target.is_run:
         ends = {"prov:influencee": holder_name, "prov:influencer": name}

@@ -127,6 +127,7 @@ def _words(card: Card) -> list[Word]:
         *(("plain", f"{name}={each!s}") for name, each in card.params.items()),
         *(("metric", f"{name}={spell(each)}") for name, each in card.metrics.items()),
         ("quiet", card.commit),
+        ("quiet", card.source and f"source {card.source}"),
         ("quiet", f"({beyond_of(card)})" if card.beyond else ""),
     ]
 

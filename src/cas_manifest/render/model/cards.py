@@ -1,24 +1,21 @@
-"""Which objects get a card and what it says, and which fold into the card of what holds them."""
+"""Which objects get a card, and which fold into the card of what holds them."""
 
-import json
-from collections import Counter
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import cache
 from graphlib import TopologicalSorter
-from typing import Any
 
 from cas_manifest.format.ids import short
-from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
+from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE, RUN_SOURCE
 from cas_manifest.graph.reader import cycle_collector_paused
+from cas_manifest.render.model.describing import describe
 from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.objects import Object, Objects
-from cas_manifest.render.model.wording import clip, in_natural_order
+from cas_manifest.render.model.wording import arrow_label, in_natural_order
 from cas_manifest.support.text import counted, printable
 
 _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endless repeats, can come to this.
-_LEVELS_TO_FLATTEN = 3
-_ITEMS_TO_LIST = 12
-_CHARACTERS_IN_A_VALUE = 200
 
 
 @dataclass(slots=True)
@@ -43,12 +40,18 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
     shown = set(objects) if raw else _with_a_card(objects, roots)
     flow = Flow({}, {})
     folded: dict[str, _Contents] = {}
+    asked_as, given = ({}, {}) if raw else _recorded_tags(objects)
+    absent_in = cache(
+        lambda source: {objects[each].kind for each in held_by({source}, objects, ())}
+    )
     links = {each: found.links for each, found in objects.items()}
     for each in TopologicalSorter(links).static_order():
         found = objects[each]
         contents = _Contents(blob_bytes=found.size if found.kind == "blob" else None)
         contents.has_absent = found.kind in ABSENT_STATES
         for child, paths in found.links.items():
+            if not raw and found.is_run and paths == [RUN_SOURCE]:
+                continue
             if child in shown:
                 names = paths if raw else [found.name_of_link(path) for path in paths]
                 contents.sources[child] = list(dict.fromkeys(map(printable, names)))
@@ -59,14 +62,53 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
             continue
         card = describe(each, found) if raw else _whole_card(each, objects, contents, shown)
         card.tags = [*map(printable, found.tags), *card.tags]
-        card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
+        _entitle(card, asked_as.get(each, ()), given.get(each, ()))
         card.root = each in roots
         if contents.has_absent:
             _note_absences(card, objects, held_by({each}, objects, shown))
+        if found.is_run and not raw:
+            _note_source(card, found, objects, absent_in)
         flow.cards[each], flow.sources[each] = card, _in_order_of_names(contents.sources)
     if not raw:
         _move_metrics_to_outputs(flow, objects)
     return flow
+
+
+def _recorded_tags(objects: Objects) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """By id, the tags by which runs asked for an object, and those that its own run gave it."""
+    asked_as, given = defaultdict[str, list[str]](list), {}
+    for each, found in objects.items():
+        for child, paths in found.links.items() if found.is_run else ():
+            tags = (found.tag_of_input(found.name_of_link(path)) for path in paths)
+            asked_as[child] += () if objects[child].is_run else filter(None, tags)
+        if found.is_output and (run := found.target_of(OUTPUT_RUN)):
+            given[each] = objects[run].tags_of_output(found.name)
+    return asked_as, given
+
+
+def _entitle(card: Card, asked_as: Collection[str], given: Collection[str]) -> None:
+    """A dataset keeps the name that it was loaded by, after that tag has moved or gone."""
+    former = dict.fromkeys(map(printable, (*asked_as, *given)))
+    names = [name for name in former if name not in card.tags]
+    card.title = next(filter(str.strip, [*card.tags, card.name, card.type]), "(no name)")
+    if asked_as and not card.tags:
+        card.title = names.pop(0)
+        card.notes.append("former tag")
+    if names:
+        card.notes.append(f"was {arrow_label(names)}")
+
+
+def _note_source(
+    card: Card, run: Object, objects: Objects, absent_in: Callable[[str], set[str]]
+) -> None:
+    if source := run.target_of(RUN_SOURCE):
+        files, kinds = objects[source].field("files", int), absent_in(source)
+        size = "" if files is None else counted(files, "file")
+        state = "left out" if "omitted" in kinds else "not whole" if run.source_gaps else ""
+        card.source = " ".join(filter(None, [printable(source[:7]), size, state and f"({state})"]))
+        if "missing" in kinds:
+            card.state = "missing"
+            card.alerts.append("MISSING: source")
 
 
 def held_by(tops: set[str], objects: Objects, every_card: Collection[str]) -> set[str]:
@@ -97,6 +139,8 @@ def _with_a_card(objects: Objects, roots: Collection[str]) -> set[str]:
 def _folds(child: Object, holder: Object, paths: list[str]) -> bool:
     if holder.is_output and paths == [OUTPUT_VALUE]:
         return not (child.is_output or child.is_run)
+    if holder.is_run and paths == [RUN_SOURCE]:
+        return True
     if child.tags or any(map(holder.works_from, paths)):
         return False
     if child.kind == "missing":  # It may have been a manifest, unless a data class holds it.
@@ -152,77 +196,3 @@ def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
     for each, run in runs.items():
         if run in flow.cards and outputs[run] == 1 and objects[run].is_run:
             flow.cards[each].metrics, flow.cards[run].metrics = flow.cards[run].metrics, {}
-
-
-def describe(object_id: str, found: Object) -> Card:
-    """A card for one object alone, without its title."""
-    card = Card(
-        object_id, "artifact", "", printable(found.name), type=_type_of(found), size=found.size
-    )
-    if found.is_run:
-        card.role, card.type, card.size = "step", "step", None
-        card.params = plain_fields(found.field("params", dict) or {})
-        card.metrics = plain_fields(found.field("metrics", dict) or {})
-        card.commit = _commit(found.field("code", dict) or {})
-        return card
-    if found.is_data:
-        card.role = "folder" if found.is_folder else "artifact"
-        card.notes = [printable(note)] if (note := _note(found)) else []
-    elif found.value and not found.is_output:
-        card.params = plain_fields(found.value)
-        if found.field("name", str) is not None:
-            del card.params["name"]
-    return card
-
-
-def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:
-    """Numbers and printable text under dotted names. Refs are left to the arrows."""
-    flat: dict[str, object] = {}
-    for key, value in fields.items():
-        name = prefix + printable(key)
-        if _is_ref(value) or (type(value) is list and value and _holds_ref(value[0])):
-            continue
-        if type(value) is dict and value and level < _LEVELS_TO_FLATTEN:
-            flat |= plain_fields(value, f"{name}.", level + 1)
-        elif type(value) in (int, float):
-            flat[name] = value
-        elif type(value) in (list, dict) and len(value) > _ITEMS_TO_LIST:
-            flat[name] = f"({counted(len(value), 'item')})"
-        else:
-            text = value if type(value) is str and value else json.dumps(value, ensure_ascii=False)
-            flat[name] = printable(clip(text, _CHARACTERS_IN_A_VALUE))
-    return flat
-
-
-def _is_ref(value: object) -> bool:
-    return type(value) is dict and "hash_str" in value
-
-
-def _holds_ref(value: object) -> bool:
-    return _is_ref(value) or (type(value) is dict and any(map(_is_ref, value.values())))
-
-
-def _type_of(found: Object) -> str:
-    if found.type is None:
-        return "blob" if found.kind in ("blob", "omitted") else "object"
-    return printable(found.short_type if found.is_data or found.is_output else found.type)
-
-
-def _note(found: Object) -> str:
-    rows, columns = found.field("rows", int), found.field("columns", list)
-    shape, files = found.field("shape", list), found.field("files", int)
-    if found.is_frame and rows is not None and columns is not None:
-        return f"{counted(rows, 'row')} × {counted(len(columns), 'column')}"
-    if found.is_array and shape is not None:
-        lengths = " × ".join(f"{each:,}" for each in shape if type(each) is int)
-        return f"{lengths or 'scalar'} {found.field('dtype', str) or ''}".strip()
-    if found.is_pickled:
-        return str(found.field("type", str) or "").rpartition(".")[2]
-    return counted(files, "file") if found.is_folder and files is not None else ""
-
-
-def _commit(code: dict[str, Any]) -> str:
-    commit = code.get("commit")
-    if type(commit) is not str:
-        return ""
-    return f"commit {printable(commit[:7])}{' (dirty)' if code.get('dirty') else ''}"

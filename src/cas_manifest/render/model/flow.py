@@ -32,6 +32,9 @@ class Card:
     """A step's parameters, or the plain fields of a user's manifest."""
     metrics: dict[str, object] = field(default_factory=dict)
     commit: str = ""
+    source: str = ""
+    script: str = ""
+    """How a step was started, and by whom."""
     tags: list[str] = field(default_factory=list)
     root: bool = False
     state: State = "present"

@@ -97,6 +97,7 @@ def picture_lines(card: Card) -> list[Line]:
         *(Line("plain", note) for note in card.notes),
         *(Line("plain", text) for text in _settings(card.params)),
         *(Line("metric", text) for text in _settings(card.metrics)),
+        Line("quiet", card.source and f"source {card.source}"),
         Line("quiet", short_id(card)),
         Line("quiet", beyond_of(card)),
     ]

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 
 from cas_manifest.errors import UnstorableError
 from cas_manifest.format.shapes import has_cells
+from cas_manifest.serializers.conversions import conversion_for
 from cas_manifest.serializers.parquet.cells import decode_cell, encode_cell
 from cas_manifest.serializers.parquet.columns import (
     decode_coded,
@@ -62,7 +63,8 @@ class Description(NamedTuple):
 def write_frame(frame: Any, file: IO[bytes]) -> Description:
     """Write Parquet to `file`, and prove that it reads back as `frame`."""
     if type(frame) is not pd.DataFrame:
-        way_out = "Call its to_frame()" if isinstance(frame, pd.Series) else "Convert it to one"
+        advice = conversion_for(frame) or ""
+        way_out = advice if "to_" in advice else "Convert it to one"
         raise UnstorableError(
             f"Frame stores a plain pandas.DataFrame, and a {type(frame).__name__} would not come "
             f"back as one. {way_out}, or use Pickled."

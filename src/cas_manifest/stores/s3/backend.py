@@ -67,6 +67,12 @@ class S3Backend(Backend):
 
     def scan(self, prefix: str, after: str) -> Iterator[Entry]:
         """The keys that start with `prefix` and sort after `after`, in order, a page at a time."""
+        for item in self.items(prefix, after):
+            key = item["Key"][len(self.prefix) :]
+            yield Entry(key, item["Size"], item["LastModified"].timestamp())
+
+    def items(self, prefix: str, after: str) -> Iterator[dict[str, Any]]:
+        """`scan`, as the server words it."""
         request: dict[str, Any] = {"Bucket": self.bucket, "Prefix": self.prefix + prefix}
         if after:
             request["StartAfter"] = self.prefix + after
@@ -75,8 +81,7 @@ class S3Backend(Backend):
                 page = self.connection.request("list_objects_v2", **request)
             for item in page.get("Contents", ()):
                 if item["Key"].startswith(self.prefix):  # not so if the server tidied the prefix
-                    key = item["Key"][len(self.prefix) :]
-                    yield Entry(key, item["Size"], item["LastModified"].timestamp())
+                    yield item
             if not page["IsTruncated"]:
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]

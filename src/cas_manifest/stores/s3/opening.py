@@ -1,7 +1,7 @@
 """Finding the store that an `s3://` URL means."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from cas_manifest.errors import (
     AccessDeniedError,
@@ -25,17 +25,7 @@ def open_s3(
     path: str, create: bool, cache: FilePath | None, timeout: float, options: S3Options
 ) -> S3HashFS | None:
     """The store at `bucket/prefix`, or None if there is none and none is to be created."""
-    bucket, _, typed = path.partition("/")
-    if "@" in bucket or ":" in bucket:
-        raise InvalidInputError(
-            "An S3 location is s3://bucket/prefix, with no credentials or port. "
-            "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for those."
-        )
-    if not re.fullmatch(r"[A-Za-z0-9._-]+", bucket) or re.search(r"[\ud800-\udfff]", typed):
-        raise InvalidInputError(
-            "An S3 location is s3://bucket/prefix. The bucket's name has only letters, digits, "
-            "dots and hyphens, and the prefix is UTF-8."
-        )
+    bucket, typed = _split(path)
     connection = Connection.create(options=options)
     if f"/{typed}".endswith("//"):  # the `location` of a store whose prefix ends in a slash
         exact = S3Backend(connection, bucket, typed)
@@ -52,6 +42,36 @@ def open_s3(
     if layout is None and not create:
         return None
     return S3HashFS.over(backend, layout or Layout(), cache, timeout)
+
+
+def list_s3(path: str) -> Iterator[tuple[str, int, str]]:
+    """The objects at `bucket/key`, in order. Keys are given from there on."""
+    bucket, typed = _split(path)
+    connection, key = Connection.create(), typed.rstrip("/")
+    if key == typed != "":
+        first = next(S3Backend(connection, bucket, "").items(key, ""), None)
+        if first and first["Key"] == key:
+            yield "", first["Size"], first["ETag"]
+            return
+    folder = f"{key}/" if key else ""
+    for item in S3Backend(connection, bucket, folder).items("", ""):
+        if item["Size"] or not item["Key"].endswith("/"):  # not the marker of a folder
+            yield item["Key"][len(folder) :], item["Size"], item["ETag"]
+
+
+def _split(path: str) -> tuple[str, str]:
+    bucket, _, typed = path.partition("/")
+    if "@" in bucket or ":" in bucket:
+        raise InvalidInputError(
+            "An S3 location is s3://bucket/prefix, with no credentials or port. "
+            "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for those."
+        )
+    if not re.fullmatch(r"[A-Za-z0-9._-]+", bucket) or re.search(r"[\ud800-\udfff]", typed):
+        raise InvalidInputError(
+            "An S3 location is s3://bucket/prefix. The bucket's name has only letters, digits, "
+            "dots and hyphens, and the prefix is UTF-8."
+        )
+    return bucket, typed
 
 
 def _doubt(prefix: str) -> str | None:

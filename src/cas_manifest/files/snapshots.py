@@ -1,0 +1,94 @@
+"""Storing a small tree of files that are held in memory, such as a step's source."""
+
+import io
+import marshal
+import os
+import stat
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.file_names import local_name, stored_name
+from cas_manifest.files.manifests import Levels, build_tree
+from cas_manifest.files.scan import Folder
+from cas_manifest.format.shapes import Entry
+from cas_manifest.stores.batches import receiving, write_manifests
+from cas_manifest.stores.objects import Stored
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.progress import SILENT
+
+
+class Content(NamedTuple):
+    """A file's bytes, or a symlink's target."""
+
+    data: bytes
+    executable: bool = False
+    is_link: bool = False
+
+
+def read_content(path: str) -> Content:
+    mode = os.lstat(path).st_mode
+    if stat.S_ISLNK(mode):
+        return Content(os.fsencode(os.readlink(path)), is_link=True)
+    with open(path, "rb", buffering=0) as file:
+        return Content(file.readall(), bool(mode & stat.S_IXUSR))
+
+
+def store_snapshot(blobs: Blobs, files: Mapping[str, Content]) -> str:
+    """The id of a Directory of `files`. If the store has that, no file is looked for."""
+    store, levels = blobs.store, Levels()
+    contents: dict[Stored, bytes] = {}
+    by_path = {local_name(name): content.data for name, content in files.items()}
+
+    def identify(paths: list[str], sizes: list[int]) -> list[Stored]:
+        found = []
+        for data in map(by_path.__getitem__, paths):
+            digest = store.layout.new_hash(data).hexdigest()
+            found.append(Stored(digest, "", len(data), packed=store.packed))
+            contents[found[-1]] = data
+        return found
+
+    top = build_tree(_folders(files), store.layout, identify, levels.extend)
+    top_id, ids = store.layout.new_hash(top).hexdigest(), {each.id for each in contents}
+    with store.writing() as writer:
+        if not writer.absent([top_id]) and ids.isdisjoint(store.objects.absences.read()):
+            return top_id
+        levels.append({Stored(top_id, "", len(top)): top})
+        if blobs.foreign is not None:
+            for data in (data for level in (contents, *levels) for data in level.values()):
+                blobs.foreign.put(io.BytesIO(data))
+            return top_id
+        absent = writer.absent(ids, allow_omitted=False)
+        lacking = [each for each in contents if each.id in absent]
+        with receiving(store, lacking) as receiver:
+            map_parallel(
+                lambda each: receiver.put(each, [contents[each]]), lacking, store.objects.workers
+            )
+        write_manifests(store, levels, SILENT)
+    return top_id
+
+
+def _folders(files: Mapping[str, Content]) -> list[Folder]:
+    """What a scan would give, if the files were on disk."""
+    places, folders = {"": 0}, [Folder("", -1)]
+    entries: list[dict[str, Entry]] = [{}]
+
+    def place_of(folder: str) -> int:
+        if folder not in places:
+            above, _, name = folder.rpartition("/")
+            parent = place_of(above)
+            places[folder] = len(folders)
+            entries[parent][name] = Entry(name, "folder", len(folders))
+            folders.append(Folder(local_name(folder), parent))
+            entries.append({})
+        return places[folder]
+
+    for path, (data, executable, is_link) in sorted(files.items()):
+        folder, _, name = path.rpartition("/")
+        entry = Entry(name, "file", None, len(data), executable)
+        if is_link:
+            entry = Entry(name, "symlink", stored_name(os.fsdecode(data)))
+        entries[place_of(folder)][name] = entry
+    for each, listed in zip(folders, entries, strict=True):
+        each.blocks.append(marshal.dumps([tuple(listed[name]) for name in sorted(listed)]))
+    return folders

@@ -1,0 +1,42 @@
+"""Storing a value that a run is given."""
+
+import os
+import warnings
+from typing import Any
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.ref import Ref
+from cas_manifest.registerable import Registerable, Serializable
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
+
+Serializer = type[Serializable[Any]]
+
+
+def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAddress:
+    """A manifest is stored as it is, and a Ref stands for its target."""
+    from cas_manifest.serializers import serializer_for
+
+    if serializer is None:
+        if isinstance(value, Ref | HashAddress):
+            return value
+        if isinstance(value, Registerable):
+            return value.self_dump(fs)
+        if names_a_path(value):
+            warnings.warn(  # The log would show nothing unless the user had set it up.
+                f"Saved the text {value!r}, not the file or folder of that name. Pass a Path "
+                "to store that, or the serializer Json if the text is meant.",
+                stacklevel=3,
+            )
+    return (serializer or serializer_for(value)).dump(value, fs)
+
+
+def names_a_path(value: object) -> bool:
+    return isinstance(value, str) and os.path.exists(value)
+
+
+def check_serializer(serializer: object) -> None:
+    is_one = isinstance(serializer, type) and issubclass(serializer, Serializable)
+    if not (is_one or serializer is None):
+        raise InvalidInputError(
+            f"A serializer is a subclass of Serializable, such as Pickled, not {serializer!r:.80}."
+        )

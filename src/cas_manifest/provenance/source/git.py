@@ -1,0 +1,97 @@
+"""What git knows of a project."""
+
+import os
+import re
+import subprocess
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from cas_manifest.provenance.manifests import Code
+
+_SECONDS_FOR_GIT = 60
+_URL = re.compile(r"(?P<scheme>(?:\w+::)?[A-Za-z][\w+.-]*://)?(?P<user>.*@)?(?P<place>[^?#]*).*")
+_NOTHING_FOUND = 1
+
+
+def work_tree(folder: str) -> Path | None:
+    """The innermost work tree that holds `folder`, whether or not git will read it."""
+    places = (Path(folder), *Path(folder).parents)
+    return next((each for each in places if os.path.exists(each / ".git")), None)
+
+
+def find_code(folders: Iterable[str], store_root: str) -> Code | None:
+    """The state of the first git work tree that holds one of `folders` and has a commit."""
+    for tree in dict.fromkeys(filter(None, map(work_tree, folders))):
+        if commit := _git(tree, "rev-parse", "--quiet", "--verify", "HEAD"):
+            dirty = _is_dirty(tree, store_root)
+            return Code(commit=commit.strip(), dirty=dirty, remote=_remote(tree))
+    return None
+
+
+def tracked_files(tree: Path) -> list[str] | None:
+    """The paths that git tracks, in submodules too. None if git cannot tell."""
+    return _paths(tree, _git(tree, "ls-files", "-z", "--cached", "--recurse-submodules"))
+
+
+def untracked_files(tree: Path, suffixes: Iterable[str]) -> list[str]:
+    """Those that git does not ignore either."""
+    patterns = (f"*{suffix}" for suffix in suffixes)
+    listed = _git(tree, "ls-files", "-z", "--others", "--exclude-standard", "--", *patterns)
+    return _paths(tree, listed) or []
+
+
+def ignored_files(tree: Path, paths: Iterable[str]) -> list[str] | None:
+    """Those of `paths`, which are absolute, that git ignores. None if git cannot tell."""
+    return _paths(tree, _git(tree, "check-ignore", "-z", "--stdin", given="\0".join(paths)))
+
+
+def _paths(tree: Path, listed: str | None) -> list[str] | None:
+    if listed is None:
+        return None
+    return [os.path.join(tree, each) for each in listed.split("\0") if each]
+
+
+def _is_dirty(tree: Path, store_root: str) -> bool:
+    # An untracked file counts, because it may be code. The store itself is not.
+    store, paths = Path(store_root), ["."]
+    if tree in store.parents:
+        paths.append(f":(exclude,literal){store.relative_to(tree)}")
+    options = ("--porcelain", "--untracked-files=normal", "--ignore-submodules=none")
+    return _git(tree, "status", *options, "--", *paths) != ""
+
+
+def _remote(tree: Path) -> str | None:
+    listed = _git(tree, "config", "--null", "--get-regexp", r"^remote\..*\.url$") or ""
+    urls = dict(entry.partition("\n")[::2] for entry in listed.split("\0") if entry)
+    url = urls.get("remote.origin.url") or next(iter(urls.values()), None)
+    return without_credentials(url) if url else None
+
+
+def without_credentials(url: str) -> str | None:
+    """A remote's URL with no user, password or query. None where they cannot be told apart."""
+    if url.startswith(("/", ".")):
+        return url
+    match = _URL.fullmatch(url)
+    if not match or re.search(r"\s", url) or re.search("[?#]", match["user"] or ""):
+        return None
+    return (match["scheme"] or "") + match["place"]
+
+
+def _git(tree: Path, *arguments: str, given: str = "") -> str | None:
+    """What git prints. If it fails or is not installed, None and a warning."""
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", "-C", tree, *arguments],
+            input=os.fsencode(given),
+            capture_output=True,
+            timeout=_SECONDS_FOR_GIT,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = getattr(error, "strerror", None) or "it does not answer"
+    else:
+        if done.returncode in (0, _NOTHING_FOUND):
+            return os.fsdecode(done.stdout)
+        cause = os.fsdecode(done.stderr).partition("\n")[0]
+    warnings.warn(f"The run's record lacks what git knows of {tree}: git: {cause}", stacklevel=1)
+    return None

@@ -1,0 +1,175 @@
+"""The modules that this process runs, and the text that each had when it was imported."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from cas_manifest.files.snapshots import Content, read_content
+from cas_manifest.provenance.source.packages import Origin, Origins, Package
+
+Namespace = dict[str, Any]
+_SCRIPTS = ("__main__", "__mp_main__")
+_PYC_STAMP = slice(4, 12)
+_CLOCK_SLACK = 1.0
+
+
+class Module(NamedTuple):
+    origin: Origin
+    namespace: Namespace
+
+
+class Loaded(NamedTuple):
+    """What this process has imported or is running."""
+
+    own: dict[str, Module]
+    """The modules that are not installed, by path."""
+    packages: set[Package]
+    script: str | None
+
+
+_origins: dict[str, Origin] = {}
+"""By `__file__`. The first answer stays, since an upgrade does not change what was imported."""
+
+
+def loaded() -> Loaded:
+    own, packages, script, origins = {}, set[Package](), None, Origins()
+    for namespace in _namespaces():
+        if (origin := origin_of(namespace, origins)) is None:
+            continue
+        packages.update(origin.packages)
+        if not origin.installed:
+            own[origin.path] = Module(origin, namespace)
+            if script is None and namespace.get("__name__") in _SCRIPTS:
+                script = origin.path
+    return Loaded(own, packages, script)
+
+
+def origin_of(namespace: Namespace, origins: Origins | None = None) -> Origin | None:
+    """None for a module that has no file."""
+    file = namespace.get("__file__")
+    if type(file) is not str:
+        return None
+    if file not in _origins:
+        if not (os.path.isabs(file) or os.path.isfile(file)):
+            return None
+        name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__")
+        version = namespace.get("__version__")
+        path = file if file.startswith("/") and "/." not in file else os.path.abspath(file)
+        _origins[file] = (origins or Origins()).of(path, str(name), version)
+    return _origins[file]
+
+
+def namespace_of(module: ModuleType) -> Namespace:
+    # `vars` would make a lazy module import itself.
+    found: Namespace = object.__getattribute__(module, "__dict__")
+    return found
+
+
+def _namespaces() -> Iterator[Namespace]:
+    # A profiler or `runpy` runs a script that `sys.modules` does not list.
+    yield from (frame.f_globals for frame in _frames())
+    for module in sys.modules.copy().values():
+        if issubclass(type(module), ModuleType):
+            yield namespace_of(module)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Those of this thread and of the main one, innermost first."""
+    frame: FrameType | None
+    for frame in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+class _Text(NamedTuple):
+    stamp: tuple[int, int, int]
+    module: tuple[int, Any]
+    content: Content
+    certain: bool
+
+
+_texts: dict[str, _Text] = {}
+
+
+def text_of(module: Module) -> tuple[Content, bool]:
+    """A module's file, and whether that is known to be what runs.
+
+    The text that an earlier step saw stays, if the file is edited and not imported again.
+    """
+    path, namespace = module.origin.path, module.namespace
+    identity = id(namespace), namespace.get("__spec__")  # A reload makes a new spec.
+    known = _texts.get(path)
+    if known and (known.module[0] != identity[0] or known.module[1] is not identity[1]):
+        known = None
+    try:
+        status = os.stat(path)
+    except OSError:
+        if known:
+            return known.content, known.certain
+        raise
+    stamp = status.st_ino, status.st_size, status.st_ctime_ns
+    if known and known.stamp != stamp and not _defines(known.content, module):
+        known = None
+    if known is None:
+        content = read_content(path)
+        certain = status.st_ctime < _process_start() or (
+            not _compiled_before(namespace, status) and _defines(content, module)
+        )
+        known = _texts[path] = _Text(stamp, identity, content, certain)
+    return known.content, known.certain
+
+
+@cache
+def _process_start() -> float:
+    import psutil  # type: ignore[import-untyped]
+
+    return float(psutil.Process().create_time()) - _CLOCK_SLACK
+
+
+def _compiled_before(namespace: Namespace, status: os.stat_result) -> bool:
+    """Whether the last import of a module, by any process, read an earlier text."""
+    cached = namespace.get("__cached__")
+    if not sys.dont_write_bytecode and isinstance(cached, str):
+        with suppress(OSError), open(cached, "rb") as file:
+            stamp = file.read(_PYC_STAMP.stop)[_PYC_STAMP]
+            flags, modified = stamp[:4], int.from_bytes(stamp[4:], "little")
+            return not any(flags) and modified != int(status.st_mtime) & 0xFFFFFFFF
+    return False
+
+
+def _defines(content: Content, module: Module) -> bool:
+    """Whether this text compiles to the module's functions, and to all of it that is running."""
+    namespace = module.namespace
+    if not module.origin.path.endswith(".py") and namespace.get("__name__") not in _SCRIPTS:
+        return True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            codes = [compile(content.data, module.origin.path, "exec", dont_inherit=True)]
+    except (SyntaxError, ValueError):
+        return False
+    for code in codes:  # which grows meanwhile
+        codes += (each for each in code.co_consts if isinstance(each, CodeType))
+    running = [frame.f_code for frame in _frames() if frame.f_globals is namespace]
+    running += (function.__code__ for function in _functions(namespace))
+    file = namespace["__file__"]
+    # pytest rewrites the asserts of the modules that it imports.
+    return "@pytest_ar" in namespace or set(codes).issuperset(
+        code for code in running if code.co_filename == file
+    )
+
+
+def _functions(namespace: Namespace) -> Iterator[FunctionType]:
+    for value in list(namespace.values()):
+        members = list(vars(value).values()) if issubclass(type(value), type) else [value]
+        for each in members:
+            if type(each) is FunctionType:
+                each = each.__dict__.get("__wrapped__", each)
+                if type(each) is FunctionType and each.__globals__ is namespace:
+                    yield each

@@ -1,0 +1,24 @@
+"""The cells that a notebook's kernel or an IPython session has run."""
+
+import re
+import sys
+
+CELLS = "notebook_cells.py"
+_SETS_A_VARIABLE = re.compile(r"get_ipython\(\)\.run_line_magic\('(?:set_)?env', '(\w+)[ =].*")
+
+
+def executed_cells() -> str | None:
+    """One script of all cells so far, in the order in which they ran. None outside IPython."""
+    ipython = sys.modules.get("IPython")
+    history = getattr(ipython and ipython.get_ipython(), "history_manager", None)
+    if history is None:
+        return None
+    failed = getattr(history, "exceptions", ())  # IPython 8 keeps no list of them.
+    cells = []
+    for number, cell in enumerate(history.input_hist_parsed):
+        text = _SETS_A_VARIABLE.sub(r"pass  # %env set \1, whose value is not recorded", cell)
+        if number in failed:  # What it did before it failed still counts.
+            text = f"try:\n    exec({text!r})\nexcept Exception:\n    pass  # It failed then too."
+        if text:
+            cells.append(f"# %%\n{text}\n")
+    return "\n".join(cells)

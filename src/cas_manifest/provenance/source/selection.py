@@ -1,0 +1,161 @@
+"""Which files go into a step's source, and why others stay out."""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from cas_manifest.files.file_names import stored_name
+from cas_manifest.files.snapshots import Content, read_content
+from cas_manifest.provenance.source.git import ignored_files, work_tree
+from cas_manifest.support.text import format_bytes, some_of
+
+MOST_BYTES_IN_A_FILE = 4 * 2**20
+MOST_BYTES = 32 * 2**20
+MOST_FILES = 10_000
+_MOST_GAPS = 100
+OUTSIDE = ".outside"
+"""The folder of a source that holds the code from outside the project."""
+
+_HOLDS_VARIABLES = re.compile(r"(.*/)?(\.env(rc|[._-][^/]*)?|[^/]*\.env)(/.*)?", re.DOTALL)
+_PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg")
+_TOO_LARGE = "past the size limit"
+_IGNORED = "ignored"
+TYPED = "not in a file"
+
+
+def project_root(folder: str) -> str:
+    """The work tree that holds `folder`, or else the Python project, or else `folder` itself."""
+    places = (Path(folder), *Path(folder).parents)
+    marked = (each for each in places for mark in _PROJECT_MARKS if os.path.exists(each / mark))
+    return str(work_tree(folder) or next(marked, folder))
+
+
+class Source:
+    """The files of one step, by their names below `root`."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.files: dict[str, Content] = {}
+        self.gaps: dict[str, str] = {}
+        """What it lacks, or may hold in another state than the one that ran, and why."""
+        self._size = 0
+
+    def name_of(self, path: str, otherwise: str = "") -> str:
+        """`otherwise` is the name to give below `OUTSIDE`, if the path is not in the project."""
+        inside = os.path.join(self.root, "")
+        if path.startswith(inside):
+            return stored_name(path[len(inside) :])
+        return stored_name(f"{OUTSIDE}/{otherwise or os.path.basename(path)}")
+
+    def add(
+        self,
+        names: Mapping[str, str],
+        read: Callable[[str], Content] = read_content,
+        *,
+        tracked: bool = False,
+    ) -> None:
+        """Take in files, given as names by path, for as long as there is room."""
+        fresh = {
+            path: name
+            for path, name in names.items()
+            if name not in self.files and name not in self.gaps
+        }
+        ignored = set() if tracked else self._ignored(fresh)
+        for path, name in fresh.items():
+            if path in ignored or _HOLDS_VARIABLES.fullmatch(name):
+                self.gaps[name] = _IGNORED
+            elif not self._has_room(size_of(path)):
+                self.gaps[name] = _TOO_LARGE
+            else:
+                try:
+                    self.keep(name, read(path))
+                except OSError as error:
+                    self.gaps[name] = f"unreadable: {error.strerror}"
+
+    def keep(self, name: str, content: Content) -> None:
+        self._size -= len(self.files.pop(name).data) if name in self.files else 0
+        if self._has_room(len(content.data)):
+            self.files[name] = content
+            self._size += len(content.data)
+        else:
+            self.gaps[name] = _TOO_LARGE
+
+    def _has_room(self, size: int) -> bool:
+        room = min(MOST_BYTES_IN_A_FILE, MOST_BYTES - self._size)
+        return size <= room and len(self.files) < MOST_FILES
+
+    def stated_gaps(self) -> dict[str, str]:
+        """`gaps`, for a record that must stay small."""
+        gaps = sorted(self.gaps.items())
+        rest = {"...": f"and {len(gaps) - _MOST_GAPS:,} more"} if len(gaps) > _MOST_GAPS else {}
+        return dict(gaps[:_MOST_GAPS]) | rest
+
+    def warn_of_gaps(self, scripts: Collection[str | None] = ()) -> None:
+        """An ignored file is left out on purpose, so only an ignored script draws a warning."""
+        by_reason = defaultdict(list)
+        for name, reason in sorted(self.gaps.items()):
+            if reason not in (_IGNORED, TYPED) or name in scripts:
+                by_reason[reason].append(name)
+        for reason, names in by_reason.items():
+            if reason == _TOO_LARGE:
+                reason += (
+                    f" of {format_bytes(MOST_BYTES_IN_A_FILE)} a file, and "
+                    f"{format_bytes(MOST_BYTES)} or {MOST_FILES:,} files in all"
+                )
+            message = f"The run's source is not whole: {some_of(names)} ({reason})."
+            warnings.warn(message, stacklevel=1)
+
+    def _ignored(self, paths: Iterable[str]) -> set[str]:
+        tree_of, by_tree = cache(work_tree), defaultdict(list)
+        for path in paths:
+            by_tree[tree_of(os.path.dirname(path))].append(path)
+        ignored: set[str] = set()
+        for tree, group in by_tree.items():
+            found = ignored_files(tree, group) if tree else None
+            ignored.update(_ignored_without_git(group, tree) if found is None else found)
+        return ignored
+
+
+def size_of(path: str) -> int:
+    with suppress(OSError):
+        return os.lstat(path).st_size
+    return 0
+
+
+def _ignored_without_git(paths: list[str], tree: Path | None) -> list[str]:
+    """By the .gitignore files above each path, as a project has them before `git init`."""
+
+    @cache
+    def rules(folder: str) -> list[tuple[str, Callable[[str], bool | None]]]:
+        parent = os.path.dirname(folder)
+        above = [] if parent == folder or Path(folder) == tree else rules(parent)
+        try:
+            text = Path(folder, ".gitignore").read_text("utf-8-sig", "surrogateescape")
+        except OSError:
+            return above
+        from pathspec import GitIgnoreSpec
+
+        lines: list[Any] = []
+        for line in text.splitlines():
+            with suppress(ValueError):  # git skips a line that is no pattern
+                lines += GitIgnoreSpec.from_lines([line]).patterns
+        spec = GitIgnoreSpec(lines)
+        return [(os.path.join(folder, ""), lambda name: spec.check_file(name).include), *above]
+
+    @cache
+    def is_ignored(path: str, ending: str) -> bool:
+        folder = os.path.dirname(path)
+        if folder == path:
+            return False
+        answers = (check(path[len(top) :] + ending) for top, check in rules(folder))
+        return is_ignored(folder, "/") or next(
+            (each for each in answers if each is not None), False
+        )
+
+    return [path for path in paths if is_ignored(path, "")]

@@ -1,0 +1,65 @@
+"""A user's project in a folder of its own, whose scripts run in real processes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+from cas_manifest.serializers import get_path
+from tests.support.command import CASM
+
+PRELUDE = "import os, sys, cas_manifest as cas\nstore = cas.open_store(os.environ['CASM_STORE'])\n"
+
+
+class Project:
+    def __init__(self, folder, store):
+        self.folder, self.store = folder, store
+        self.variables = {"GIT_CONFIG_GLOBAL": os.devnull, "CASM_STORE": store.location}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def write(self, files):
+        for name, text in files.items():
+            path = self.folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+        return self
+
+    def script(self, text, name="train.py"):
+        """One in which `cas` and `store` are ready."""
+        return self.write({name: PRELUDE + textwrap.dedent(text)})
+
+    def run(self, *words, code=0, cwd=".", **variables):
+        done = subprocess.run(
+            list(map(str, words)),
+            cwd=self.folder / cwd,
+            env=os.environ | self.variables | variables,
+            capture_output=True,
+            text=True,
+            stdin=subprocess.DEVNULL,
+        )
+        assert done.returncode == code, done.stdout + done.stderr
+        return done
+
+    def python(self, *words, **options):
+        return self.run(sys.executable, *(words or ["train.py"]), **options)
+
+    def casm(self, *words, **options):
+        return self.run(*CASM, *words, **options)
+
+    def git(self, *words, **options):
+        settings = ["user.name=test", "user.email=test@example.com", "protocol.file.allow=always"]
+        given = [word for each in settings for word in ("-c", each)]
+        return self.run("git", *given, *words, **options).stdout.strip()
+
+    def commit(self):
+        self.git("init", "-q")
+        self.git("add", ".")
+        self.git("commit", "-qm", "Change")
+        return self.git("rev-parse", "HEAD")
+
+    def source(self, name):
+        """The text of each file in the source of an artifact."""
+        target = self.folder.with_name("restored")
+        get_path(self.store, name, target, source=True, force=True)
+        files = (path for path in target.rglob("*") if path.is_file())
+        return {str(path.relative_to(target)): path.read_text() for path in files}
