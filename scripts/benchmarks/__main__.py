@@ -27,6 +27,7 @@ WORK = {
     "gc": graph_work.gc,
     "start": graph_work.start,
     "recording": step_work.recording,
+    "edits": step_work.edits,
     "memory": memory_work.memory,
     "scale": scale_work.scale,
     "packed-small": packed_speed_work.small_files,

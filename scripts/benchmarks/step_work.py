@@ -1,6 +1,7 @@
 """What recording and skipping a step cost, in a project of 200 modules."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -67,10 +68,10 @@ def _milliseconds(folder: Path, store: str, how: str, **options: bool) -> tuple[
     return first * 1000, statistics.median(rest) * 1000
 
 
-def _table(bench: Bench, folder: Path, rows: dict[str, tuple[str, dict[str, bool]]]) -> None:
-    store, samples = _store(bench), {name: [] for name in rows}
+def _medians(bench: Bench, rows: dict[str, tuple[str, dict[str, bool]]]) -> dict[str, list[float]]:
+    folder, store, samples = _project(bench), _store(bench), {name: [] for name in rows}
     for name, (how, options) in rows.items():
-        print(f"  {name}, the very first: {_milliseconds(folder, store, how, **options)[0]:.0f} ms")
+        print(f"  {name}, in a new store: {_milliseconds(folder, store, how, **options)[0]:.0f} ms")
     for _ in range(bench.repeats):
         for name, (how, options) in rows.items():
             samples[name].append(_milliseconds(folder, store, how, **options))
@@ -80,9 +81,7 @@ def _table(bench: Bench, folder: Path, rows: dict[str, tuple[str, dict[str, bool
     }
     for name, (first, later) in medians.items():
         print(f"  {name:<16}first of a process {first:6.1f} ms, later {later:6.1f} ms")
-    for index, when in enumerate(("first of a process", "later")):
-        added = medians["recorded"][index] - medians["unrecorded"][index]
-        print_verdict(f"ms that recording adds, {when}", added, 50, digits=1)
+    return medians
 
 
 def recording(bench: Bench) -> None:
@@ -91,5 +90,82 @@ def recording(bench: Bench) -> None:
         "unrecorded": ("unrecorded", {}),
         "without source": ("recorded", {"source": False}),
         "recorded": ("recorded", {}),
+        "a hit": ("recorded", {"cache": True}),
     }
-    _table(bench, _project(bench), rows)
+    medians = _medians(bench, rows)
+    for index, when in enumerate(("first of a process", "later")):
+        added = medians["recorded"][index] - medians["unrecorded"][index]
+        print_verdict(f"ms that recording adds, {when}", added, 50, digits=1)
+        print_verdict(f"ms for a hit, {when}", medians["a hit"][index], 20, digits=1)
+
+
+_CACHED = """
+import os, sys
+sys.path.append(os.path.abspath("site"))
+import helper, library
+
+FACTOR = 1
+
+def train():
+    with open("rate.txt") as file:
+        return [helper.scale(), FACTOR, os.environ["MODE"], file.read(), library.version()]
+
+if sys.argv[1] == "joblib":
+    import joblib
+    print(joblib.Memory("memory", verbose=0).cache(train)())
+elif sys.argv[1] == "uncached":
+    print(train())
+else:
+    import cas_manifest as cas
+    store = cas.open_store("store", create=True)
+    output = cas.step(store, cache=True, env=["MODE"])(train)()
+    with cas.SerializableRegistry(store, cas.BUILTINS).open(output) as value:
+        print(value)
+"""
+_FILES = {
+    "main.py": _CACHED,
+    "helper.py": "def scale():\n    return 1\n",
+    "rate.txt": "1",
+    "mode.txt": "1",
+    "site/library.py": "def version():\n    return 1\n",
+    "site/library.dist-info/METADATA": "Name: library\nVersion: 1\n",
+    "site/library.dist-info/RECORD": "library.py,,\n",
+}
+_EDITS = {
+    "a helper function": {"helper.py": "return "},
+    "a global": {"main.py": "FACTOR = "},
+    "an environment variable": {"mode.txt": ""},
+    "a file that it reads": {"rate.txt": ""},
+    "a package's version": {"site/library.py": "return ", "site/library.dist-info/METADATA": ": "},
+}
+
+
+def edits(bench: Bench) -> None:
+    """Whether a cache gives what the function would, after each of five edits."""
+
+    def result(folder: Path, how: str) -> bytes:
+        variables = os.environ | {"MODE": (folder / "mode.txt").read_text()}
+        return subprocess.check_output(
+            [sys.executable, "-B", "main.py", how], cwd=folder, env=variables
+        )
+
+    print("\nEdits that change a step's result")
+    caches, stale = ("ours", "joblib"), 0
+    for title, changes in _EDITS.items():
+        folder = bench.fresh()
+        for name, text in _FILES.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+        before = {result(folder, how) for how in caches}
+        for name, start in changes.items():
+            (folder / name).write_text(_FILES[name].replace(f"{start}1", f"{start}2"))
+        right = result(folder, "uncached")
+        if right in before:
+            raise SystemExit(f"Editing {title} changed nothing.")
+        noticed = {how: result(folder, how) == right for how in caches}
+        stale += not noticed["ours"]
+        print(
+            f"  {title:<26}",
+            *(f"{how}: {'noticed' if noticed[how] else 'STALE'} " for how in caches),
+        )
+    print_verdict("stale results", stale, 0, digits=0)

@@ -22,6 +22,7 @@ from cas_manifest.questions.du import du as du
 from cas_manifest.questions.find import find as find
 from cas_manifest.questions.frames import to_frame as to_frame
 from cas_manifest.questions.impact import impact as impact
+from cas_manifest.questions.status import status as status
 from cas_manifest.questions.why import why as why
 from cas_manifest.ref import BlobRef as BlobRef
 from cas_manifest.ref import Ref as Ref

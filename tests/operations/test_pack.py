@@ -77,7 +77,7 @@ def test_plain_packed_and_converted_stores_give_equal_ids_and_answers(
 def fill(store, folder):
     data = [noise(MIB), b"small", PARTS[-1]]
     cas.Tags(store)["data"] = cas.Directory.dump(make_folder(folder, data), store)
-    with cas.record_run(store, "train") as run:
+    with cas.record_run(store, "train", source=False) as run:
         run.use("data", "data")
         run.save("model", {"weights": [1]}, tag="model")
     return data

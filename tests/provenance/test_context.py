@@ -1,4 +1,3 @@
-import json
 import os
 import platform
 import shlex
@@ -15,7 +14,7 @@ from cas_manifest import open_store, record_run
 from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.git import without_credentials
 from tests.support.histories import ran, stored_run
-from tests.support.projects import Project
+from tests.support.projects import Project, installed
 
 
 def git(*arguments):
@@ -155,14 +154,6 @@ def test_a_changed_submodule_is_dirty_whatever_git_is_told_to_ignore(project, tm
     assert not stored_run(project.store, "run")["code"]["dirty"]
     project.write({"library/layers.py": "SIZE = 2"}).python()
     assert stored_run(project.store, "run")["code"]["dirty"]
-
-
-def installed(name, version, files, folder="site", **extra):
-    info = f"{folder}/{name}-{version}.dist-info"
-    about = {f"{info}/{each}.json": json.dumps(text) for each, text in extra.items()}
-    about[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-    about[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in files)
-    return about | {f"{folder}/{each}": "" for each in files}
 
 
 def test_packages_are_found_however_they_were_installed_or_imported(project, tmp_path):

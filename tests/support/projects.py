@@ -1,5 +1,6 @@
 """A user's project in a folder of its own, whose scripts run in real processes."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,14 @@ from cas_manifest.serializers import get_path
 from tests.support.command import CASM
 
 PRELUDE = "import os, sys, cas_manifest as cas\nstore = cas.open_store(os.environ['CASM_STORE'])\n"
+
+
+def installed(name, version, files, folder="site", **extra):
+    info = f"{folder}/{name}-{version}.dist-info"
+    about = {f"{info}/{each}.json": json.dumps(text) for each, text in extra.items()}
+    about[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+    about[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in files)
+    return about | {f"{folder}/{each}": "" for each in files}
 
 
 class Project:

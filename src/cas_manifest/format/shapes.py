@@ -24,6 +24,8 @@ REFERENCE = "cas.Reference"
 RUN_INPUTS, RUN_SOURCE = "inputs", "source"
 OUTPUT_VALUE, OUTPUT_RUN = "value", "run"
 """The fields that hold an Output's two Refs."""
+CELLS, OUTSIDE = "notebook_cells.py", ".outside"
+"""In a Run's source: the cells of a notebook, and the folder of code from outside the project."""
 
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
 EXTENSIONS[PICKLED] = ".pkl"
@@ -110,6 +112,17 @@ class Shaped:
     def source_gaps(self) -> dict[str, Any]:
         """What a Run's source lacks, and why."""
         return as_dict(self.field("source_gaps", dict))
+
+    @property
+    def project(self) -> str:
+        """The folder of a Run's project, on the machine where it ran."""
+        return str(as_dict(self.field("invocation", dict)).get("project") or "/")
+
+    @property
+    def given_tags(self) -> list[str]:
+        """Those that a Run gave its outputs."""
+        names = as_dict(self.field("output_tags", dict))
+        return [tag for name in names for tag in self.tags_of_output(name)]
 
     def tag_of_input(self, name: str) -> str | None:
         """The tag by which a Run asked for an input."""

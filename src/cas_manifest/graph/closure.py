@@ -1,7 +1,7 @@
 """The walker: everything that some roots reach, as plain adjacency."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from cas_manifest.format.ids import short
@@ -93,6 +93,21 @@ def reachable(nodes: Mapping[str, Node], roots: Iterable[str]) -> set[str]:
                 seen.add(child)
                 pending.append(child)
     return seen
+
+
+def dependencies_first(
+    roots: Iterable[str], before: Callable[[str], Iterable[str]]
+) -> Iterator[str]:
+    """The roots and all that `before` leads to, each after those. A circle is cut."""
+    seen: set[str] = set()
+    path = [("", iter(roots))]
+    while path:
+        if (each := next(path[-1][1], None)) is None:
+            if finished := path.pop()[0]:
+                yield finished
+        elif each not in seen:
+            seen.add(each)
+            path.append((each, iter(before(each))))
 
 
 def built_in_blobs(nodes: Mapping[str, Node], named: Iterable[str]) -> dict[str, str]:

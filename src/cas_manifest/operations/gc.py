@@ -17,6 +17,7 @@ from cas_manifest.errors import (
     UnreachableError,
     UnsafeCollectionError,
 )
+from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey, with_mentions
 from cas_manifest.graph.names import Names, Resolved, resolve_all
@@ -26,6 +27,7 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.guards.guard import Sweep
 from cas_manifest.stores.guards.pins import PinReader
 from cas_manifest.stores.guards.writer import current_writer
+from cas_manifest.stores.hints import drop_hints
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import read_tags
 from cas_manifest.support.hashfs_types import HashFS
@@ -210,6 +212,9 @@ class _Collection:
                 self._store.objects.delete(file for each in batch for file in self.listing[each])
                 meter.add(len(batch))
         self.stock.finish(sweep.confirm)
+        if any(Shape(node.type).is_run for node in garbage.values()):
+            kept = self.listing.keys() - garbage.keys()
+            drop_hints(self._store, kept.__contains__, self._roots.cutoff)
 
     def report(
         self,

@@ -7,18 +7,18 @@ import os
 import platform
 import sys
 from collections.abc import Collection, Sequence
-from importlib import metadata
 from typing import Any, NamedTuple
 
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.snapshots import store_snapshot
+from cas_manifest.format.shapes import CELLS
 from cas_manifest.provenance.manifests import Environment, Invocation
 from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.capture import add_program, add_python, root_of
 from cas_manifest.provenance.source.git import find_code
 from cas_manifest.provenance.source.modules import loaded, origin_of
-from cas_manifest.provenance.source.notebook import CELLS, executed_cells
-from cas_manifest.provenance.source.packages import Package
+from cas_manifest.provenance.source.notebook import executed_cells
+from cas_manifest.provenance.source.packages import Package, installed_packages
 from cas_manifest.provenance.source.selection import Source
 from cas_manifest.ref import Ref
 from cas_manifest.support.waiting import user_name
@@ -39,6 +39,8 @@ class Context:
         self._program = program
         self._keep_source = keep_source
         self.secrets = Secrets()
+        self.inherited: list[Package] = []
+        """Those of the run that did the work, if this one is skipped."""
 
     def begin(self) -> None:
         modules = None if self._program else loaded()
@@ -65,7 +67,7 @@ class Context:
 
     def fields(self) -> dict[str, Any]:
         """Those of the Run. It stores the source, so call it inside the operation that does."""
-        packages = set(_ourselves())
+        packages = {*_ourselves(), *self.inherited}
         if self._program is None:
             modules, known = loaded(), len(self.source.gaps)
             packages |= modules.packages
@@ -92,5 +94,4 @@ def _ourselves() -> Sequence[Package]:
     origin = origin_of(globals())
     if origin and origin.packages:
         return origin.packages
-    found = metadata.distributions(name="cas-manifest")
-    return [Package("cas-manifest", each.version) for each in found][:1]
+    return list(installed_packages(["cas-manifest"]).values())

@@ -44,6 +44,30 @@ class Invocation(BaseModel):
     arguments: list[str] = []
 
 
+class Recipe(BaseModel):
+    """What `casm run` was told besides the command, so that it can be run again."""
+
+    inputs: list[str]
+    """Those that were written to paths."""
+    references: dict[str, str]
+    outputs: dict[str, str]
+    params: dict[str, str]
+    metrics: str | None
+    cache: bool
+    env: list[str]
+
+
+class Dependencies(BaseModel):
+    """All that a cached step's result was found to depend on, each under a label for people."""
+
+    known: dict[str, str]
+    """Digests of what was known before it ran."""
+    found: dict[str, list[str]]
+    """By file or module that it used: the states in which the result holds, or none for any."""
+    reason: str
+    """Why it ran."""
+
+
 class Run(Registerable):
     """One execution of a step. Times and hosts live here, so that equal data keeps one id.
 
@@ -64,10 +88,16 @@ class Run(Registerable):
     package_commits: dict[str, str] | None = None
     invocation: Invocation | None = None
     input_tags: dict[str, str] | None = None
+    input_paths: dict[str, str] | None = None
     output_tags: dict[str, list[str]] | None = None
     resumed_from: list[str] | None = None
     """The inputs that are checkpoints of the same step."""
     checkpoint: bool | None = None
+    recipe: Recipe | None = None
+    cache: Dependencies | None = None
+    reused: str | None = None
+    """For a step that was skipped, the id of the Run that did the work. It is no Ref."""
+    redoes: str | None = None
 
     @property
     def exclude_fields(self) -> Collection[str]:

@@ -1,6 +1,7 @@
 """Recording a run while its code executes."""
 
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,21 +10,23 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError, UnknownNameError
+from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.fingerprints import fingerprint, full_location
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
+from cas_manifest.models.encoding import encode_fields
 from cas_manifest.operations.tag import Tags
 from cas_manifest.provenance.context import Context, Program
 from cas_manifest.provenance.current import being_current, innermost
 from cas_manifest.provenance.manifests import Output, Reference, Run, Times
-from cas_manifest.provenance.saving import Serializer, check_serializer, dump, names_a_path
+from cas_manifest.provenance.saving import Serializer, check_serializer, dump, resolve_input
 from cas_manifest.provenance.values import check_name, snapshot
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.registerable import Registerable, Serializable
 from cas_manifest.registry import Registry
+from cas_manifest.stores.base import STORE_EVENT, Store
 from cas_manifest.stores.hold import Hold, holding
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.names import check_tag_name
@@ -56,11 +59,16 @@ class Recorder:
         self._params: dict[str, Any] = {}
         self._inputs: dict[str, Ref] = {}
         self._input_tags: dict[str, str] = {}
+        self._input_paths: dict[str, str] = {}
+        self._references: dict[str, Reference] = {}
         self._resumed: dict[str, Ref] = {}
         """For each input that is a checkpoint of this step, the Run that made it."""
         self._values: dict[str, Ref] = {}
         self._metrics: dict[str, Any] = {}
         self._tags: dict[str, str | None] = {}
+        self._expected: Mapping[str, str] = {}
+        self._extra: dict[str, Any] = {}
+        """Further fields of the Run."""
         self._recorded: tuple[Ref, dict[str, Ref]] | None = None
 
     def use(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
@@ -211,23 +219,17 @@ class Recorder:
         check_name("An input's name", name)
         if isinstance(artifact, os.PathLike):
             with self._store.writing():
-                return self._keep(dump(self._fs, Path(artifact), None)), None
-        try:
-            found = resolve(self._store, artifact)
-        except UnknownNameError as error:
-            if not names_a_path(artifact):
-                raise
-            raise UnknownNameError(
-                f"{error} To use the local path, `casm put` it first, or in Python pass a Path."
-            ) from None
-        if isinstance(artifact, Ref):
-            return self._keep(artifact), artifact._tag
-        return self._keep(found.id), found.tag
+                ref = self._keep(dump(self._fs, Path(artifact), None))
+            self._input_paths.setdefault(name, full_location(artifact))
+            return ref, None
+        ref = resolve_input(self._store, artifact)
+        return self._keep(ref), ref._tag
 
     def _refer(self, name: str, reference: Reference) -> Ref:
         with self._store.writing():
             ref = self._keep(reference.self_dump(self._fs))
         self._note("input", self._inputs, name, ref)
+        self._references[name] = reference
         return ref
 
     def _note_input(self, name: str, ref: Ref, tag: str | None) -> None:
@@ -279,12 +281,18 @@ class Recorder:
             inputs=self._inputs | (self._resumed if checkpoint else {}),
             times=Times(started=self._started, finished=datetime.now(UTC)),
             input_tags=dict(self._input_tags),
+            input_paths={
+                name: path for name, path in self._input_paths.items() if name in self._inputs
+            }
+            or None,
             output_tags={name: [tag for tag in tags if tags[tag] == name] for name in values},
             resumed_from=list(self._resumed) or None,
             checkpoint=checkpoint or None,
             **context,
+            **self._extra,
         )
         run = Ref(manifest.self_dump(self._fs))
+        self._fields = encode_fields(manifest, manifest.exclude_fields)
         return run, {
             name: Ref(Output(value=value, run=run, name=name).self_dump(self._fs))
             for name, value in values.items()
@@ -293,8 +301,22 @@ class Recorder:
     def _record(self) -> None:
         with self._store.writing():
             run, outputs = self._recorded = self._write(self._values, self._tags)
-            for tag, name in self._tags.items():
-                Tags(self._store)[tag] = run if name is None else outputs[name]
+            set_tags(self._store, self._tags, self._expected, run, outputs)
+
+
+def set_tags(
+    store: Store,
+    tags: Mapping[str, str | None],
+    expected: Mapping[str, str],
+    run: Ref,
+    outputs: Mapping[str, Ref],
+) -> None:
+    for tag, name in tags.items():
+        target = run if name is None else outputs[name]
+        if tag in expected:
+            Tags(store).compare_and_set(tag, expected[tag], target)
+        else:
+            Tags(store)[tag] = target
 
 
 def record_run(
@@ -313,6 +335,7 @@ def record_run(
 def open_run(
     fs: HashFS, step: str, params: object, program: Program | None, *, source: bool
 ) -> Iterator[Recorder]:
+    sys.audit(STORE_EVENT)
     store = as_store(fs)
     check_name("A step's name", step)
     check_writable(store)

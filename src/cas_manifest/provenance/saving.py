@@ -1,12 +1,14 @@
-"""Storing a value that a run is given."""
+"""From what a run is given to an artifact."""
 
 import os
 import warnings
 from typing import Any
 
-from cas_manifest.errors import InvalidInputError
-from cas_manifest.ref import Ref
+from cas_manifest.errors import InvalidInputError, UnknownNameError
+from cas_manifest.graph.names import Name, resolve
+from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable
+from cas_manifest.stores.base import Store
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 
 Serializer = type[Serializable[Any]]
@@ -21,7 +23,7 @@ def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAdd
             return value
         if isinstance(value, Registerable):
             return value.self_dump(fs)
-        if names_a_path(value):
+        if _names_a_path(value):
             warnings.warn(  # The log would show nothing unless the user had set it up.
                 f"Saved the text {value!r}, not the file or folder of that name. Pass a Path "
                 "to store that, or the serializer Json if the text is meant.",
@@ -30,7 +32,23 @@ def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAdd
     return (serializer or serializer_for(value)).dump(value, fs)
 
 
-def names_a_path(value: object) -> bool:
+def resolve_input(store: Store, artifact: Name) -> Ref:
+    """A Ref that remembers the tag, if the artifact was named by one."""
+    try:
+        found = resolve(store, artifact)
+    except UnknownNameError as error:
+        if not _names_a_path(artifact):
+            raise
+        raise UnknownNameError(
+            f"{error} To use the local path, `casm put` it first, or in Python pass a Path."
+        ) from None
+    if isinstance(artifact, BlobRef):
+        return artifact
+    tag = artifact._tag if isinstance(artifact, Ref) else found.tag
+    return ref_of_tag(tag, found.id) if tag else Ref(found.id)
+
+
+def _names_a_path(value: object) -> bool:
     return isinstance(value, str) and os.path.exists(value)
 
 

@@ -1,27 +1,28 @@
 """Functions whose every call is recorded as a run."""
 
-import copy
 import functools
 import inspect
-import os
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, overload
 
-from pydantic import BaseModel
-
-from cas_manifest.errors import InvalidInputError, SourceError, UnstorableError
-from cas_manifest.files.fingerprints import full_location
-from cas_manifest.format.manifest import field_path
-from cas_manifest.provenance.configs import name_of, settings_of
-from cas_manifest.provenance.manifests import Reference
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.provenance.arguments import params_of, refer_to_paths, with_inputs
+from cas_manifest.provenance.caching.functions import CachedCall
+from cas_manifest.provenance.caching.reach import IncomparableError
+from cas_manifest.provenance.caching.results import Result, has_the_inputs, reuse
+from cas_manifest.provenance.caching.watching import watching
 from cas_manifest.provenance.recording import Classes, Recorder, record_run
-from cas_manifest.provenance.saving import Serializer, check_serializer
-from cas_manifest.provenance.values import check_name, snapshot
+from cas_manifest.provenance.saving import Serializer, check_serializer, resolve_input
+from cas_manifest.provenance.values import check_name
 from cas_manifest.ref import Ref
+from cas_manifest.stores.base import STORE_EVENT, Store
 from cas_manifest.stores.opening import as_store
-from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.waiting import log
 
 Function = Callable[..., Any]
 Serializers = Serializer | Mapping[str, Serializer] | None
@@ -42,6 +43,8 @@ def step(
     serializer: Serializers = None,
     classes: Classes = (),
     source: bool = True,
+    cache: bool = False,
+    env: Iterable[str] = (),
 ) -> Callable[[Function], Callable[..., Ref]]: ...
 @overload
 def step(
@@ -52,6 +55,8 @@ def step(
     serializer: Serializers = None,
     classes: Classes = (),
     source: bool = True,
+    cache: bool = False,
+    env: Iterable[str] = (),
 ) -> Callable[[Function], Callable[..., tuple[Ref, ...]]]: ...
 def step(
     fs: HashFS,
@@ -61,6 +66,8 @@ def step(
     serializer: Serializers = None,
     classes: Classes = (),
     source: bool = True,
+    cache: bool = False,
+    env: Iterable[str] = (),
 ) -> Callable[[Function], Function]:
     """Record each call of a function or method as a run, and return the Ref of its Output.
 
@@ -69,8 +76,15 @@ def step(
     also referred to. What the function returns is saved as `output`. Given several names, it
     returns as many values and the call as many Refs. `serializer`, which may be a dict by output,
     and `classes` are those of `save` and `load`.
+
+    With `cache`, a call gives the recorded outputs if all that it depends on is equal. `env` lists
+    the environment variables that count among that.
     """
-    digest_length = as_store(fs).layout.digest_length
+    store, variables = as_store(fs), [env] if isinstance(env, str) else list(env)
+    for each in variables:
+        check_name("A variable's name", each)
+    if variables and not cache:
+        raise InvalidInputError("env has a meaning only with cache=True.")
     several = isinstance(output, tuple | list)
     serializers = _serializers(
         [output] if isinstance(output, str) or not several else output, serializer
@@ -88,22 +102,115 @@ def step(
             )
         signature = inspect.signature(function)
 
+        declared = _Step(fs, store, title, function, serializers, several, classes, source)
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Ref | tuple[Ref, ...]:
+            sys.audit(STORE_EVENT)
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            with record_run(fs, title, _params(bound, digest_length), source=source) as run:
-                _load_inputs(run, bound, classes)
-                result = function(*bound.args, **bound.kwargs)
-                values = _unpacked(title, result, list(serializers)) if several else [result]
-                for (each, its), value in zip(serializers.items(), values, strict=True):
-                    run.save(each, value, its)
-            refs = tuple(run.outputs[each] for each in serializers)
+            outputs = declared.run_if_needed(bound, variables) if cache else declared.run(bound)
+            refs = tuple(outputs[each] for each in serializers)
             return refs if several else refs[0]
 
+        vars(call)["_casm_step"] = call
         return call
 
     return decorate
+
+
+@dataclass
+class _Step:
+    fs: HashFS
+    store: Store
+    title: str
+    function: Function
+    serializers: dict[str, Serializer | None]
+    several: bool
+    classes: Classes
+    source: bool
+    has_warned: bool = False
+
+    def run_if_needed(self, bound: inspect.BoundArguments, env: list[str]) -> dict[str, Ref]:
+        inputs: dict[str, Ref] = {}
+
+        def placeholder(name: str, artifact: Any) -> tuple[str, str]:
+            inputs[name] = resolve_input(self.store, artifact)
+            return "\0input", f"\0{name}"
+
+        values = {
+            f"the argument {key}": each for key, each in with_inputs(bound, placeholder).items()
+        }
+        values["the step's function"] = self.function
+        outputs = [(f"\0{name}", each) for name, each in self.serializers.items()]
+        values["the step's options"] = [outputs, self.several, self.classes, self.source]
+        cached = CachedCall(self.store, self.title, env)
+        try:
+            cached.prepare(values, inputs, self.serializers)
+        except IncomparableError as error:
+            self._warn(error)
+            return self.run(bound)
+        with self.store.writing():
+            if result := cached.find():
+                log.info("Skipped %s, whose result is that of the run %s.", self.title, result.id)
+                return self._take(bound, inputs, cached, result)
+        log.info("Running %s: %s.", self.title, cached.lookup.reason)
+        return self.run(bound, cached)
+
+    def run(
+        self, bound: inspect.BoundArguments, cached: CachedCall | None = None
+    ) -> dict[str, Ref]:
+        def load(name: str, artifact: Any) -> Any:
+            value = run.load(name, artifact, self.classes)
+            if cached:
+                cached.watch.reads.cover(value)
+            return value
+
+        with self._recording(bound) as run:
+            refer_to_paths(run, bound)
+            with watching(cached.watch) if cached else nullcontext():
+                bound.arguments.update(with_inputs(bound, load))
+                given = set(run._inputs)
+                call = functools.partial(self.function, *bound.args, **bound.kwargs)
+                result = cached.watch.call(call) if cached else call()
+            try:
+                run._extra["cache"] = cached and cached.dependencies(run, given)
+            except IncomparableError as error:
+                self._warn(error)
+            names = list(self.serializers)
+            values = _unpacked(self.title, result, names) if self.several else [result]
+            for name, value in zip(names, values, strict=True):
+                run.save(name, value, self.serializers[name])
+        if cached and run._extra.get("cache"):
+            cached.remember(run)
+        return run.outputs
+
+    def _take(
+        self,
+        bound: inspect.BoundArguments,
+        inputs: dict[str, Ref],
+        cached: CachedCall,
+        result: Result,
+    ) -> dict[str, Ref]:
+        if has_the_inputs(result.run, inputs) and cached.has_the_source_of(result):
+            return result.outputs
+        with self._recording(bound) as run:
+            refer_to_paths(run, bound)
+            for name, ref in inputs.items():
+                run.use(name, ref)
+            reuse(run, result)
+            cached.add_source_of(result, run)
+        cached.remember(run, result)
+        return run.outputs
+
+    def _recording(self, bound: inspect.BoundArguments) -> AbstractContextManager[Recorder]:
+        params = params_of(bound, self.store.layout.digest_length)
+        return record_run(self.fs, self.title, params, source=self.source)
+
+    def _warn(self, error: IncomparableError) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"The step {self.title} runs every time: {error}.", stacklevel=1)
 
 
 def _serializers(outputs: Sequence[Any], given: Serializers) -> dict[str, Serializer | None]:
@@ -129,95 +236,3 @@ def _unpacked(title: str, result: Any, names: list[str]) -> Sequence[Any]:
         f"{title} must return {', '.join(names)}: a tuple in that order, or a dict with those "
         f"keys. It returned a {type(result).__name__}{size}."
     )
-
-
-def _params(bound: inspect.BoundArguments, digest_length: int) -> dict[str, Any]:
-    def storable(value: Any) -> bool:
-        try:
-            snapshot("params", {"self": value}, digest_length)
-        except (InvalidInputError, UnstorableError):
-            return False
-        return True
-
-    params = {
-        key: _replaced(value, key, lambda path, ref: None)
-        for key, value in _by_name(bound)
-        if not _only_artifacts(value)
-    }
-    # An object also holds what is no setting, such as a model, a logger or the store.
-    if next(iter(bound.arguments), None) == "self" and "self" in params:
-        owner = params["self"]
-        if not (isinstance(owner, BaseModel) or is_dataclass(owner)) or not storable(owner):
-            params["self"] = {"class": name_of(type(owner))} | {
-                key: value if storable(value) else f"<{name_of(type(value))}>"
-                for key, value in (settings_of(owner) or {}).items()
-            }
-    return params
-
-
-def _load_inputs(run: Recorder, bound: inspect.BoundArguments, classes: Classes) -> None:
-    def refer(name: str, path: os.PathLike[str]) -> os.PathLike[str]:
-        if os.path.exists(path):  # Otherwise it is where something will be written.
-            try:
-                run.reference(name, path)
-            except SourceError as error:
-                warnings.warn(f"The record lacks the content of {name}. {error}", stacklevel=1)
-                kind = "folder" if os.path.isdir(path) else "file"
-                run._refer(
-                    name, Reference(location=full_location(path), kind=kind, fingerprint=None)
-                )
-        return path
-
-    load = functools.partial(run.load, classes=classes)
-    for key, value in bound.arguments.items():
-        name = "" if _is_keywords(bound, key) else key
-        _replaced(value, name, refer, os.PathLike)
-        bound.arguments[key] = _replaced(value, name, load)
-
-
-def _is_keywords(bound: inspect.BoundArguments, key: str) -> bool:
-    return bound.signature.parameters[key].kind is inspect.Parameter.VAR_KEYWORD
-
-
-def _by_name(bound: inspect.BoundArguments) -> Iterator[tuple[str, Any]]:
-    """The arguments, with those in `**kwargs` under their own names."""
-    for key, value in bound.arguments.items():
-        if _is_keywords(bound, key):
-            yield from value.items()
-        elif bound.signature.parameters[key].kind is not inspect.Parameter.VAR_POSITIONAL or value:
-            yield key, value
-
-
-def _only_artifacts(value: Any) -> bool:
-    if isinstance(value, Ref | HashAddress):
-        return True
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        return bool(items) and all(map(_only_artifacts, items))
-    return False
-
-
-def _replaced(
-    value: Any, path: str, replace: Callable[[str, Any], Any], kind: Any = Ref | HashAddress
-) -> Any:
-    """`value` with each `kind` in it replaced. Without any, it is the caller's own object."""
-    if isinstance(value, kind):
-        return replace(path, value)
-    if isinstance(value, dict):
-        fields = {
-            key: _replaced(item, field_path(path, str(key)), replace, kind)
-            for key, item in value.items()
-        }
-        if all(fields[key] is item for key, item in value.items()):
-            return value
-        changed = copy.copy(value)  # A copy keeps a subclass, such as OrderedDict.
-        for key, item in fields.items():
-            changed[key] = item
-        return changed
-    if isinstance(value, list | tuple):
-        items = [
-            _replaced(item, f"{path}[{index}]", replace, kind) for index, item in enumerate(value)
-        ]
-        same = all(new is old for new, old in zip(items, value, strict=True))
-        return value if same else getattr(value, "_make", type(value))(items)
-    return value

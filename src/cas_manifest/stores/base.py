@@ -3,6 +3,7 @@
 import math
 import os
 import posixpath
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -37,6 +38,9 @@ from cas_manifest.support.waiting import log
 if TYPE_CHECKING:
     from cas_manifest.stores.packs.objects import PackedObjects
 
+STORE_EVENT = "cas_manifest.store"
+"""An audit event, by which a cached step is found to use a store."""
+
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
 
 
@@ -53,6 +57,7 @@ class Store(HashFS, ABC):
 
     def __init__(self, root: FilePath, backend: Backend, layout: Layout) -> None:
         super().__init__(os.fspath(root), layout.depth, layout.width, layout.algorithm)
+        sys.audit(STORE_EVENT)
         self.layout = layout
         self._objects = Objects(backend, layout)
         self._marked: int | None = None

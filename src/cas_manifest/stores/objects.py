@@ -97,6 +97,10 @@ class Objects:
         length = self.layout.digest_length
         return sorted(each for each in ids if len(each) == length and is_hex(each))
 
+    def lacking(self, blobs: Collection[str]) -> set[str]:
+        """Those that are absent, by the fewest requests."""
+        return set(blobs) - self.find(blobs).keys()
+
     def complete(self, found: Files) -> Files:
         """`found` without the blobs of which part is lost, where that is cheap to tell."""
         return found

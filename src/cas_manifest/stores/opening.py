@@ -93,6 +93,11 @@ def open_store(
     return store
 
 
+def scratch_store(like: Store, folder: FilePath) -> Store:
+    """A new store in a folder, in which things get the ids that they have in `like`."""
+    return LocalStore(folder, algorithm=like.algorithm)
+
+
 def list_outside(url: str) -> Iterator[tuple[str, int, str]]:
     """The key, size and ETag of the object at an `s3://` URL, or else of each one under it."""
     from cas_manifest.stores.s3.opening import list_s3

@@ -3,9 +3,11 @@
 import hashlib
 import os
 import re
+from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError
 
+_PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg")
 # `Path` makes one slash of a URL's two.
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://|(s3|gs|https?|file):/", re.IGNORECASE).match
 
@@ -65,3 +67,17 @@ def user_cache_folder(kind: str, identity: str) -> str:
     base = local_path(chosen) if chosen else platformdirs.user_cache_dir("cas-manifest")
     name = hashlib.sha256(os.fsencode(identity)).hexdigest()[:24]
     return os.path.join(base, kind, name)
+
+
+def work_tree(folder: str) -> Path | None:
+    """The innermost git work tree that holds `folder`, whether or not git will read it."""
+    places = (Path(folder), *Path(folder).parents)
+    return next((each for each in places if os.path.exists(each / ".git")), None)
+
+
+def marked_project(folder: str) -> str | None:
+    """The work tree that holds `folder`, or else the Python project."""
+    places = (Path(folder), *Path(folder).parents)
+    marked = (each for each in places for mark in _PROJECT_MARKS if os.path.exists(each / mark))
+    found = work_tree(folder) or next(marked, None)
+    return str(found) if found else None

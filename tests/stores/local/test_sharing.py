@@ -30,7 +30,7 @@ def folder(local):
 
 def use(location, name):
     store = open_store(location, create=True)
-    with record_run(store, "make") as run:
+    with record_run(store, "make", source=False) as run:
         run.save("value", name, tag="shared")
     Tags(store)[name] = item(store, name, blob(store, bytes(2**21)))
     blob(store, b"garbage")
@@ -117,7 +117,10 @@ def test_a_run_finds_a_closed_folder_before_the_work(folder, closed):
     def start():
         expected = pytest.warns if "tags" in closed else pytest.raises
         kind = UserWarning if "tags" in closed else AccessDeniedError
-        with expected(kind, match="permission denied"), record_run(open_store(folder), "train"):
+        with (
+            expected(kind, match="permission denied"),
+            record_run(open_store(folder), "train", source=False),
+        ):
             return True
         return False
 

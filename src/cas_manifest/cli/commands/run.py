@@ -48,6 +48,13 @@ def run(
     step: Annotated[
         str | None, typer.Option(metavar="NAME", help="The step's name.  [default: the program's]")
     ] = None,
+    cache: Annotated[
+        bool, typer.Option("--cache", help="Skip the command if an equal run is on record.")
+    ] = False,
+    variables: Annotated[
+        list[str] | None,
+        _repeatable("--env", "NAME", "With --cache, a variable that the result depends on."),
+    ] = None,
     no_source: Annotated[bool, typer.Option("--no-source", help="Store no code.")] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
@@ -64,8 +71,12 @@ def run(
       casm run --in raw=data/raw --out sorted=sorted.csv --tag data/sorted \\
         -- sort -o {sorted} {raw}
     """
-    from cas_manifest.provenance.commands import Command, CommandFailedError, record_command
+    from cas_manifest.provenance.programs.command import Command
+    from cas_manifest.provenance.programs.executing import CommandFailedError
+    from cas_manifest.provenance.programs.recording import record_command
 
+    if variables and not cache:
+        raise typer.BadParameter("It has a meaning only with --cache.", param_hint="--env")
     paths = _pairs("--out", outputs)
     job = Command(
         words=command,
@@ -78,6 +89,8 @@ def run(
         tags=_tags(tags, list(paths)),
         references=_pairs("--ref", references),
         source=not no_source,
+        cache=cache,
+        variables=variables or (),
     )
     fs = open_location(store)
     sys.stdout.flush()
@@ -90,9 +103,11 @@ def run(
         raise typer.Exit(error.exit_code) from None
     ids = {name: ref.hash_str for name, ref in recorded.outputs.items()}
     if as_json:
-        say_json({"run": recorded.ref.hash_str, "outputs": ids, "tags": list(job.tags)})
+        facts = {"outputs": ids, "tags": list(job.tags), "cached": recorded.cached}
+        say_json({"run": recorded.ref.hash_str, **facts})
         return
-    say(f"Recorded the run {recorded.ref.hash_str}.")
+    done = "Skipped the command, whose result is that of" if recorded.cached else "Recorded"
+    say(f"{done} the run {recorded.ref.hash_str}.")
     for name, output in ids.items():
         named = ", ".join(tag for tag, tagged in job.tags.items() if tagged == name)
         say(f"{name} -> {output}{f' ({named})' if named else ''}")

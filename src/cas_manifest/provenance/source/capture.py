@@ -9,11 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from cas_manifest.files.snapshots import Content
-from cas_manifest.provenance.source.git import tracked_files, untracked_files, work_tree
+from cas_manifest.format.shapes import CELLS
+from cas_manifest.provenance.source.git import tracked_files, untracked_files
 from cas_manifest.provenance.source.modules import Loaded, text_of
-from cas_manifest.provenance.source.notebook import CELLS, executed_cells
+from cas_manifest.provenance.source.notebook import executed_cells
 from cas_manifest.provenance.source.packages import is_installed
-from cas_manifest.provenance.source.selection import TYPED, Source, project_root, size_of
+from cas_manifest.provenance.source.selection import TYPED, Source, size_of
+from cas_manifest.support.local_paths import marked_project, work_tree
 
 _DESCRIBES_A_PROJECT = re.compile(
     r"pyproject\.toml|setup\.(py|cfg)|Pipfile(\.lock)?|(uv|poetry|pdm|pixi)\.lock|pixi\.toml"
@@ -32,7 +34,7 @@ def root_of(script: str | None) -> str:
     folder = Path(script).parent if script else Path.cwd()
     while script and (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
-    return project_root(str(folder))
+    return marked_project(str(folder)) or str(folder)
 
 
 def add_python(source: Source, modules: Loaded) -> None:

@@ -8,16 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cas_manifest.provenance.manifests import Code
+from cas_manifest.support.local_paths import work_tree
 
 _SECONDS_FOR_GIT = 60
 _URL = re.compile(r"(?P<scheme>(?:\w+::)?[A-Za-z][\w+.-]*://)?(?P<user>.*@)?(?P<place>[^?#]*).*")
 _NOTHING_FOUND = 1
-
-
-def work_tree(folder: str) -> Path | None:
-    """The innermost work tree that holds `folder`, whether or not git will read it."""
-    places = (Path(folder), *Path(folder).parents)
-    return next((each for each in places if os.path.exists(each / ".git")), None)
 
 
 def find_code(folders: Iterable[str], store_root: str) -> Code | None:

@@ -55,14 +55,14 @@ def origin_of(namespace: Namespace, origins: Origins | None = None) -> Origin | 
     file = namespace.get("__file__")
     if type(file) is not str:
         return None
-    if file not in _origins:
-        if not (os.path.isabs(file) or os.path.isfile(file)):
-            return None
+    # A profiler gives a script's path as it was typed, which holds until the folder changes.
+    is_here = not file.startswith("/") and os.path.isfile(file)
+    if is_here or (file not in _origins and file.startswith("/")):
         name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__")
         version = namespace.get("__version__")
-        path = file if file.startswith("/") and "/." not in file else os.path.abspath(file)
+        path = os.path.abspath(file) if is_here or "/." in file else file
         _origins[file] = (origins or Origins()).of(path, str(name), version)
-    return _origins[file]
+    return _origins.get(file)
 
 
 def namespace_of(module: ModuleType) -> Namespace:

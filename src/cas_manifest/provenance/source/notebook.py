@@ -3,7 +3,6 @@
 import re
 import sys
 
-CELLS = "notebook_cells.py"
 _SETS_A_VARIABLE = re.compile(r"get_ipython\(\)\.run_line_magic\('(?:set_)?env', '(\w+)[ =].*")
 
 

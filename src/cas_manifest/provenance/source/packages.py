@@ -6,6 +6,7 @@ import re
 import sys
 import sysconfig
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib import metadata
@@ -15,7 +16,7 @@ from urllib.parse import unquote, urlsplit
 _SITE = re.compile(r".*(?:/site-packages|/dist-packages|\.egg)(?=/)").match
 # One match for each run of lines that begin with the same folder.
 _TOPS = re.compile(r"^([^/,\n]+)(?:[/,].*\n?)(?:\1/.*\n?)*+", re.MULTILINE).findall
-_OURS = os.path.join(os.path.realpath(__file__).rpartition("/provenance/")[0], "")
+OURS = os.path.join(os.path.realpath(__file__).rpartition("/provenance/")[0], "")
 UNKNOWN = "unknown"
 
 
@@ -130,7 +131,7 @@ def _real_folder(folder: str) -> str:
 
 def is_installed(path: str) -> bool:
     """Whether an absolute path lies in Python, among its packages, or in this one."""
-    return bool(_SITE(path)) or path.startswith((*_pythons_own(), _OURS))
+    return bool(_SITE(path)) or path.startswith((*_pythons_own(), OURS))
 
 
 class Origins:
@@ -174,3 +175,9 @@ class Origins:
 
 def _packages(distributions: list[_Distribution]) -> tuple[Package, ...]:
     return tuple(each.package for each in distributions if each.package)
+
+
+def installed_packages(names: Iterable[str]) -> dict[str, Package]:
+    """Those of `names` that an import would find now."""
+    firsts = (next(iter(metadata.distributions(name=name)), None) for name in names)
+    return {each.name: each for each in _packages([_Distribution(each) for each in firsts if each])}

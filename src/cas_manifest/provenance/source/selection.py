@@ -12,28 +12,19 @@ from typing import Any
 
 from cas_manifest.files.file_names import stored_name
 from cas_manifest.files.snapshots import Content, read_content
-from cas_manifest.provenance.source.git import ignored_files, work_tree
+from cas_manifest.format.shapes import OUTSIDE
+from cas_manifest.provenance.source.git import ignored_files
+from cas_manifest.support.local_paths import work_tree
 from cas_manifest.support.text import format_bytes, some_of
 
 MOST_BYTES_IN_A_FILE = 4 * 2**20
 MOST_BYTES = 32 * 2**20
 MOST_FILES = 10_000
 _MOST_GAPS = 100
-OUTSIDE = ".outside"
-"""The folder of a source that holds the code from outside the project."""
-
 _HOLDS_VARIABLES = re.compile(r"(.*/)?(\.env(rc|[._-][^/]*)?|[^/]*\.env)(/.*)?", re.DOTALL)
-_PROJECT_MARKS = ("pyproject.toml", "setup.py", "setup.cfg")
 _TOO_LARGE = "past the size limit"
 _IGNORED = "ignored"
 TYPED = "not in a file"
-
-
-def project_root(folder: str) -> str:
-    """The work tree that holds `folder`, or else the Python project, or else `folder` itself."""
-    places = (Path(folder), *Path(folder).parents)
-    marked = (each for each in places for mark in _PROJECT_MARKS if os.path.exists(each / mark))
-    return str(work_tree(folder) or next(marked, folder))
 
 
 class Source:

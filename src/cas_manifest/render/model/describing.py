@@ -4,6 +4,7 @@ import json
 import shlex
 from typing import Any
 
+from cas_manifest.format.ids import short
 from cas_manifest.render.model.flow import Card
 from cas_manifest.render.model.objects import Object
 from cas_manifest.render.model.wording import clip
@@ -24,10 +25,12 @@ def describe(object_id: str, found: Object) -> Card:
         card.params = plain_fields(found.field("params", dict) or {})
         card.metrics = plain_fields(found.field("metrics", dict) or {})
         card.commit = _commit(found.field("code", dict) or {})
+        reused = found.field("reused", str)
         card.script = _script(found.field("invocation", dict) or {})
         card.notes = ["at a checkpoint"] * found.is_checkpoint + ["resumed"] * bool(
             found.resumed_from
         )
+        card.notes += [f"reused {printable(short(reused))}"] if reused else []
         return card
     if found.is_reference:
         files = found.field("files", int)

@@ -74,14 +74,17 @@ class ChunkIndex:
         if rows is None and discover:
             self.discover()
 
-    def lookup(self, keys: Collection[bytes]) -> dict[bytes, list[Place]]:
-        """Where each key was seen. Any of those packs may have gone since."""
+    def lookup(self, keys: Collection[bytes], *, every: bool = True) -> dict[bytes, list[Place]]:
+        """Where each key was seen, or unless `every` somewhere. A pack may have gone since."""
 
         def search(tables: list[IndexTable]) -> list[Place]:
             if sum(len(table.buckets) for table in tables) > _MOST_BUCKETS_IN_MEMORY:
                 for table in tables:
                     table.buckets.clear()
-            return [place for table in tables for place in table.lookup(wanted)]
+            found: list[Place] = []
+            for table in tables:  # The largest comes first, and each costs a request.
+                found += table.lookup(wanted if every else wanted - {each.key for each in found})
+            return found
 
         if not (wanted := set(keys)):
             return {}

@@ -79,7 +79,10 @@ class PackedObjects(Objects):
         for batch in batched(self.well_formed(ids), _BLOBS_AT_ONCE):
             found |= super().find(batch, every=every)
             if not loose:
-                grouped(self._indexed(each for each in batch if every or each not in found), found)
+                grouped(
+                    self._indexed((each for each in batch if every or each not in found), every),
+                    found,
+                )
                 wanted = (each for each in batch if _may_have_recipe(found.get(each), every))
                 grouped(self.recipes.find(wanted), found)
                 if lacking := [each for each in batch if each not in found]:
@@ -91,8 +94,11 @@ class PackedObjects(Objects):
         found = grouped(self._indexed(ids), {})
         return grouped(self.recipes.find(each for each in ids if each not in found), found)
 
-    def _indexed(self, ids: Iterable[str]) -> Collection[Stored]:
-        known = self.index.lookup(list(map(blob_key, ids))).values()
+    def lacking(self, blobs: Collection[str]) -> set[str]:
+        return super().lacking(set(blobs) - self.known_blobs(list(self.well_formed(blobs))).keys())
+
+    def _indexed(self, ids: Iterable[str], every: bool = True) -> Collection[Stored]:
+        known = self.index.lookup(list(map(blob_key, ids)), every=every).values()
         places = [place for group in known for place in group]
         return small_blobs(places, self.whole_packs({place.pack for place in places}))
 
@@ -120,10 +126,13 @@ class PackedObjects(Objects):
                         found.pop(stored.id, None)
         return found
 
-    def small_places(self, files: Iterable[Stored]) -> dict[str, Place]:
+    def small_places(self, files: Iterable[Stored], every: bool = True) -> dict[str, Place]:
         """By id, where the index has seen those of `files` that are small and packed."""
         keys = [blob_key(each.id) for each in files if each.packed and not has_recipe(each)]
-        return {key[:-1].hex(): places[-1] for key, places in self.index.lookup(keys).items()}
+        return {
+            key[:-1].hex(): places[-1]
+            for key, places in self.index.lookup(keys, every=every).items()
+        }
 
     def read_each(
         self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False
@@ -185,7 +194,7 @@ class PackedObjects(Objects):
                 raise self._gone(stored)
             joined = self._joined(stored, places, reader)
             yield from verified(joined, stored.id, self.layout, self.backend.location)
-        elif place := self.small_places([stored]).get(stored.id):
+        elif place := self.small_places([stored], every=False).get(stored.id):
             yield from self._joined(stored, [place], reader)
         else:
             raise self._gone(stored)

@@ -1,0 +1,1 @@
+"""Skipping a step whose result is on record. In doubt, a step runs."""

@@ -1,0 +1,106 @@
+"""What another program depends on, as far as that can be told from outside."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from cas_manifest.errors import CasError
+from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.provenance.caching.reach import IncomparableError, digest
+from cas_manifest.provenance.caching.reads import Reads
+from cas_manifest.provenance.source.capture import SCRIPT_SUFFIXES, add_program, parts_of, root_of
+from cas_manifest.provenance.source.git import tracked_files
+from cas_manifest.provenance.source.selection import MOST_FILES, Source
+from cas_manifest.stores.base import Store
+from cas_manifest.support.local_paths import work_tree
+
+_LIKE_A_VARIABLE = re.compile(r"""(?:\$\{?|["']|env\.|ENV\{)([A-Za-z_]\w+)""").findall
+_LIKE_A_PATH = re.compile(r"""(?<=["'])[^"'\n]{1,200}(?=["'])|[\w./-]{1,200}\.\w{1,10}""").findall
+_SAYS_WHERE = re.compile(r"PATH|HOME|PWD|TMPDIR|CASM_\w+").fullmatch
+
+
+def known_of_program(
+    store: Store, words: list[str], products: Collection[str], listed: Collection[str]
+) -> tuple[dict[str, str], dict[str, list[str]]]:
+    """Digests of its code and programs, and the states of the files that it names.
+
+    `words` include the values of its parameters.
+    """
+    source = Source(root_of(None))
+    scripts = add_program(source, words, [*products, store.root])
+    tree = work_tree(source.root)
+    if not (tree and tracked_files(tree)):
+        source.add({path: source.name_of(path) for path in _scripts_under(source.root)})
+    texts = {
+        name: content.data.decode(errors="replace")
+        for name, content in source.files.items()
+        if name in scripts or name.endswith(SCRIPT_SUFFIXES)
+    }
+    for name in sorted(set(_LIKE_A_VARIABLE(" ".join([*words, *texts.values()])))):
+        if name in os.environ and name not in listed and not _SAYS_WHERE(name):
+            raise IncomparableError(
+                f"its code names the variable {name}, which --env does not list"
+            )
+
+    parts = parts_of(words)
+    named = {*parts, *(each.partition("=")[2] for each in parts)}
+    named.update(path for name in scripts for path in _LIKE_A_PATH(texts.get(name, "")))
+    outputs = tuple(os.path.join(os.path.abspath(each), "") for each in products)
+    reads = Reads(store, source.root)
+    known = {
+        f"the source file {name}": digest(repr(each[1:]), each.data)
+        for name, each in source.files.items()
+    }
+    try:
+        reads.name(
+            (each for each in named if not _overlaps(each, outputs)),
+            (os.path.join(source.root, name) for name in source.gaps),
+        )
+        known |= _programs(store, parts)
+    except CasError as error:
+        raise IncomparableError(f"it names what cannot be compared: {error}") from None
+    known["the working folder"] = os.path.relpath(os.getcwd(), source.root)
+    return known, {label: [state] for label, state in sorted(reads.named.items())}
+
+
+def _overlaps(text: str, outputs: tuple[str, ...]) -> bool:
+    return text.isprintable() and f"{os.path.abspath(text)}/".startswith(outputs)
+
+
+def _scripts_under(root: str) -> Iterator[str]:
+    """Without git, any script in the project may be one that the command runs."""
+    count = 0
+    for top, folders, names in os.walk(root):
+        count += len(names) + 1
+        if count > MOST_FILES * 10:
+            raise IncomparableError(f"{root} has too many files to search for code without git")
+        if "pyvenv.cfg" in names or "conda-meta" in folders or ".cas" in folders:
+            folders.clear()
+            continue
+        folders[:] = sorted(each for each in folders if not each.startswith("."))
+        yield from (
+            os.path.join(top, name) for name in sorted(names) if name.endswith(SCRIPT_SUFFIXES)
+        )
+
+
+def _programs(store: Store, parts: Iterable[str]) -> dict[str, str]:
+    """Each word that names a program: by its environment's packages, or else by its bytes."""
+    known: dict[str, str] = {}
+    for word in parts:
+        if word.isprintable() and (path := shutil.which(word)):
+            name = os.path.basename(word)
+            with open(path, "rb") as file:
+                first_line = file.readline(200)
+            is_python = name.startswith("python") or (
+                first_line[:2] == b"#!" and b"python" in first_line
+            )
+            infos = Path(path).absolute().parent.parent.glob("lib/python*/*-packages/*-info")
+            packages = sorted(each.stem for each in infos) if is_python else []
+            known |= {f"the package {each.partition('-')[0]}": each for each in packages}
+            if not packages or first_line[:2] != b"#!":  # A launcher holds its own path.
+                known[f"the program {name}"] = fingerprint(
+                    store, os.path.realpath(path)
+                ).fingerprint
+    return known

@@ -1,0 +1,196 @@
+"""Finding a recorded result that still holds, and leaving word of a new one."""
+
+import json
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from pydantic import ValidationError
+
+from cas_manifest.errors import IntegrityError, InvalidInputError, NotFoundError
+from cas_manifest.format.manifest import encode_manifest
+from cas_manifest.format.shapes import OUTPUT, RUN, content_of, shape_of
+from cas_manifest.graph.reader import Reader, read_node
+from cas_manifest.models.encoding import encode_fields, encode_value
+from cas_manifest.provenance.caching.reach import digest
+from cas_manifest.provenance.manifests import Dependencies, Output, Run
+from cas_manifest.provenance.recording import Recorder
+from cas_manifest.provenance.source.packages import Package
+from cas_manifest.ref import Ref
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.hints import Hint, add_hint, read_hints
+from cas_manifest.support.text import some_of
+
+_UNUSABLE = (ValidationError, InvalidInputError, NotFoundError, IntegrityError, KeyError, TypeError)
+_MOST_VALUES = 10_000
+_values: WeakKeyDictionary[Store, dict[str, str]] = WeakKeyDictionary()
+
+
+class Result(NamedTuple):
+    """A recorded Run, whose outputs are present and claimed from gc."""
+
+    id: str
+    run: Run
+    values: dict[str, Ref]
+    outputs: dict[str, Ref]
+    hint: Hint
+
+
+def value_id(store: Store, ref: Ref) -> str:
+    """The id of an Output's value, or else the artifact's own."""
+    known = _values.setdefault(store, {})
+    if ref.hash_str not in known:
+        manifest = read_node(store, ref.hash_str).manifest if type(ref) is Ref else None
+        link = content_of(manifest) if shape_of(manifest).is_output else None
+        _remember_values(store, {ref.hash_str: link.id if link else ref.hash_str})
+    return known.get(ref.hash_str) or value_id(store, ref)
+
+
+def _remember_values(store: Store, values: Mapping[str, str]) -> None:
+    known = _values.setdefault(store, {})
+    if len(known) > _MOST_VALUES:
+        known.clear()
+    known.update(values)
+
+
+def claim(store: Store, hint: Hint, accept: Callable[[Run], bool]) -> Result | None:
+    """What a hint names, if the store bears it out. Call it inside `store.writing()`."""
+    with suppress(*_UNUSABLE), store.writing() as writer:
+        run = _run_of(store, hint)
+        if not accept(run):
+            return None
+        made = {
+            name: Output(value=value, run=Ref(hint["run"]), name=name)
+            for name, value in dict(hint["values"]).items()
+        }
+        # An Output that is present proves that this Run made this value.
+        ids = {
+            name: _id_of(store, OUTPUT, encode_fields(output, ())) for name, output in made.items()
+        }
+        values = {name: output.value for name, output in made.items()}
+        if writer.absent(ids.values() or [hint["run"]], allow_omitted=False):
+            return None
+        if _are_whole(store, values.values()):
+            _remember_values(store, {ids[name]: values[name].hash_str for name in ids})
+            return Result(hint["run"], run, values, {name: Ref(ids[name]) for name in ids}, hint)
+    return None
+
+
+def _run_of(store: Store, hint: Hint) -> Run:
+    """The hint's copy of the Run saves a request, and its hash shows that it is true."""
+    fields = hint.get("fields")
+    if not fields or _id_of(store, RUN, fields) != hint["run"]:
+        fields = shape_of(read_node(store, hint["run"]).manifest).value
+    return Run.model_validate(fields)
+
+
+def _id_of(store: Store, title: str, fields: dict[str, Any]) -> str:
+    return store.layout.new_hash(encode_manifest(title, fields)).hexdigest()
+
+
+def _are_whole(store: Store, values: Collection[Ref]) -> bool:
+    """A thin copy or a loss may have left a value without its bytes."""
+    reader, blobs = Reader(store), {each.hash_str for each in values}
+    level = {each.hash_str for each in values if type(each) is Ref}
+    seen = set(level)
+    while level:
+        nodes = reader.read(level).values()
+        if any(node.size is None for node in nodes):
+            return False
+        blobs.update(each for node in nodes for each in node.blobs)
+        level = {each for node in nodes for each in node.refs} - seen
+        seen |= level
+    return not store.objects.lacking(blobs - seen)
+
+
+def hint_of(run: Recorder, **more: Any) -> Hint:
+    values = encode_value(run._values)
+    _remember_values(
+        run._store, {run.outputs[name].hash_str: ref.hash_str for name, ref in run._values.items()}
+    )
+    return {"run": run.ref.hash_str, "values": values, "fields": run._fields, **more}
+
+
+class Lookup:
+    """One call of a step. `known` is all that can be told of it before it runs."""
+
+    def __init__(
+        self, store: Store, step: str, outputs: Iterable[str], known: dict[str, str]
+    ) -> None:
+        self._store = store
+        self._step = step
+        self._outputs = set(outputs)
+        self.known = dict(sorted(known.items()))
+        self._key = digest(step, json.dumps(self.known))
+        self._hints: list[Hint] = []
+        self.reason = ""
+        """Why nothing was found."""
+
+    def find(self, changed: Callable[[Run, Dependencies], str | None]) -> Result | None:
+        """`changed` names what a Run used as it ran that is different now."""
+        reasons = []
+
+        def accept(run: Run) -> bool:
+            if run.cache is None or run.step != self._step or run.cache.known != self.known:
+                return False
+            if change := changed(run, run.cache):
+                reasons.append(f"{change} has changed")
+            return not change
+
+        self._hints = read_hints(self._store, self._key)
+        if os.environ.get("CASM_RERUN", "0") not in ("", "0"):
+            self.reason = "CASM_RERUN is set"
+            return None
+        for hint in self._hints:
+            result = claim(self._store, hint, accept)
+            if result and result.values.keys() == self._outputs:
+                return result
+        gone = "its earlier result is no longer in the store"
+        self.reason = reasons[0] if reasons else gone if self._hints else self._since_last_time()
+        return None
+
+    def _since_last_time(self) -> str:
+        for hint in read_hints(self._store, f"step {self._step}"):
+            with suppress(*_UNUSABLE):
+                cache = _run_of(self._store, hint).cache
+                then = cache.known if cache else {}
+                both = [name for name in then.keys() & self.known if then[name] != self.known[name]]
+                if names := sorted(both or then.keys() ^ self.known.keys()):
+                    return f"{some_of(names)} {'has' if len(names) == 1 else 'have'} changed"
+        return "no earlier result is on record"
+
+    def remember(self, run: Recorder, replacing: Result | None, **more: Any) -> None:
+        hint = hint_of(run, **more)
+        earlier = [each for each in self._hints if not replacing or each["run"] != replacing.id]
+        with self._store.writing():
+            add_hint(self._store, self._key, hint, earlier)
+            add_hint(self._store, f"step {self._step}", {"run": hint["run"]}, [])
+
+
+def has_the_inputs(run: Run, inputs: Mapping[str, Ref]) -> bool:
+    """Whether a Run was given these very artifacts, by the same tags."""
+    return all(
+        name in run.inputs
+        and run.inputs[name].hash_str == ref.hash_str
+        and (run.input_tags or {}).get(name) == ref._tag
+        for name, ref in inputs.items()
+    )
+
+
+def reuse(run: Recorder, result: Result) -> None:
+    """Give a new Run the outputs of an earlier one, which it names as text and does not keep."""
+    for name, value in result.values.items():
+        run.save(name, value)
+    for name in result.run.inputs.keys() - run._inputs.keys():  # what the step itself referred to
+        run.use(name, result.run.inputs[name])
+    run.log(result.run.metrics)
+    commits, versions = result.run.package_commits or {}, result.run.environment.packages
+    run._context.inherited = [Package(name, versions[name], commits.get(name)) for name in versions]
+    run._extra |= {"reused": result.run.reused or result.id, "cache": result.run.cache}
+
+
+def hashed_variables(names: Iterable[str]) -> dict[str, str]:
+    found = {name: os.environ.get(name) for name in names}
+    return {f"the variable {name}": digest(name, repr(value)) for name, value in found.items()}

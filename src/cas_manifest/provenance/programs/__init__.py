@@ -1,0 +1,1 @@
+"""Steps that other programs carry out: recording them, and running them again."""

@@ -1,0 +1,180 @@
+"""A step as `casm run` describes it."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.files.fingerprints import is_on_s3
+from cas_manifest.graph.names import Name
+from cas_manifest.provenance.manifests import Recipe, Run
+from cas_manifest.provenance.secrets import HIDDEN, Secrets
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.tags.names import check_tag_name
+from cas_manifest.stores.writable import check_taggable
+from cas_manifest.support.local_paths import local_path
+
+_LIKE_A_COMMIT = re.compile(r"[0-9e]{7,}").fullmatch
+
+
+@dataclass(frozen=True)
+class Command:
+    words: Sequence[str]
+    step: str | None = None
+    inputs: Mapping[str, Name] = field(default_factory=dict)
+    used: Mapping[str, Name] = field(default_factory=dict)
+    references: Mapping[str, str] = field(default_factory=dict)
+    outputs: Mapping[str, str] = field(default_factory=dict)
+    params: Mapping[str, str] = field(default_factory=dict)
+    metrics: str | None = None
+    tags: Mapping[str, str | None] = field(default_factory=dict)
+    """The output that each is for, or None for the Run."""
+    expected: Mapping[str, str] = field(default_factory=dict)
+    """For some tags, the value that they must still have."""
+    source: bool = True
+    cache: bool = False
+    variables: Sequence[str] = ()
+    redoes: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.step or os.path.basename(self.words[0])
+
+    @property
+    def products(self) -> list[str]:
+        return [*self.outputs.values(), *filter(None, [self.metrics])]
+
+    @property
+    def given(self) -> dict[str, str]:
+        """The parameters as the program gets them: without quotes that only mark text."""
+        values = {name: (text, _parsed(text)) for name, text in self.params.items()}
+        return {
+            name: value if isinstance(value, str) and value.isprintable() else text
+            for name, (text, value) in values.items()
+        }
+
+    @property
+    def recorded_params(self) -> dict[str, Any]:
+        return {"command": list(self.words)} | {
+            name: _parsed(text) for name, text in self.params.items()
+        }
+
+    def filled_in(self, inputs: Mapping[str, str]) -> list[str]:
+        """The words, with the paths of `inputs` and all other values in place of their names."""
+        values = {**inputs, **self.outputs, **self.given, **self.references}
+        # Other braces belong to the program, as do a shell's ${variables}.
+        return [
+            re.sub(r"(?<!\$)\{([^{}]+)\}", lambda found: values.get(found[1], found[0]), word)
+            for word in self.words
+        ]
+
+    def recipe(self, secrets: Secrets) -> Recipe:
+        return Recipe(
+            inputs=list(self.inputs),
+            references=dict(self.references),
+            outputs=dict(self.outputs),
+            params={name: _without(secrets, name, text) for name, text in self.params.items()},
+            metrics=self.metrics,
+            cache=self.cache,
+            env=list(self.variables),
+        )
+
+    def writing_to(self, place: Callable[[str], str]) -> Self:
+        outputs = {name: place(path) for name, path in self.outputs.items()}
+        return replace(self, outputs=outputs, metrics=self.metrics and place(self.metrics))
+
+    def moved(self, old: str, new: str) -> Self:
+        """With each full path into one checkout leading into another."""
+
+        def move(text: str) -> str:
+            return re.sub(rf"(?<![\w./-]){re.escape(old)}(?![\w.-])", lambda _: new, text)
+
+        if old in (new, "/"):
+            return self
+        return replace(
+            self.writing_to(move),
+            words=list(map(move, self.words)),
+            params={name: move(text) for name, text in self.params.items()},
+            references={name: move(text) for name, text in self.references.items()},
+        )
+
+
+def command_of(run: Run) -> Command:
+    """What a Run ran. The error says why that is not known."""
+    if run.recipe is None:
+        in_python = run.invocation and "command" not in run.params
+        raise InvalidInputError(
+            "it was recorded in Python" if in_python else "how it ran is unknown"
+        )
+    recipe, words = run.recipe, run.params.get("command")
+    if not (isinstance(words, list) and words and all(isinstance(each, str) for each in words)):
+        raise InvalidInputError("its command is malformed")
+    if any(HIDDEN in each for each in (*words, *recipe.params.values())):
+        raise InvalidInputError("a secret in its command was not recorded")
+    given = {name: ref for name, ref in run.inputs.items() if name not in recipe.references}
+    return Command(
+        words=words,
+        step=run.step,
+        inputs={name: ref for name, ref in given.items() if name in recipe.inputs},
+        used={name: ref for name, ref in given.items() if name not in recipe.inputs},
+        references=recipe.references,
+        outputs=recipe.outputs,
+        params=recipe.params,
+        metrics=recipe.metrics,
+        source=run.source_gaps is not None,
+        cache=recipe.cache,
+        variables=recipe.env,
+    )
+
+
+def checked(store: Store, command: Command) -> Command:
+    """With its paths as they are meant. It refuses now what would otherwise fail after the work."""
+    for tag in command.tags:
+        check_tag_name(tag, store.layout)
+    if command.tags:
+        check_taggable(store)
+    if "command" in command.params:
+        raise InvalidInputError("The parameter 'command' holds the command. Choose another name.")
+    groups = (command.inputs, command.outputs, command.params, command.references)
+    for name in (name for group in groups for name in group):
+        if sum(name in group for group in groups) > 1 and f"{{{name}}}" in "\0".join(command.words):
+            raise InvalidInputError(f"{{{name}}} could mean two things. Give each its own name.")
+    for group in groups:
+        if len(set(map(variable_name, group))) < len(group):
+            raise InvalidInputError(
+                f"Two of the names {', '.join(group)} would share a variable. Rename one."
+            )
+    return replace(
+        command,
+        outputs={name: local_path(path) for name, path in command.outputs.items()},
+        metrics=None if command.metrics is None else local_path(command.metrics, file=True),
+        references={
+            name: each if is_on_s3(each) else local_path(each)
+            for name, each in command.references.items()
+        },
+    )
+
+
+def variable_name(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII).upper()
+
+
+def _parsed(text: str) -> Any:
+    """A parameter as JSON, or else as text. A commit such as 1234e56 is no number."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    is_text = isinstance(value, float) and (
+        _LIKE_A_COMMIT(text) or (math.isinf(value) and "Infinity" not in text)
+    )
+    return text if is_text else value
+
+
+def _without(secrets: Secrets, name: str, text: str) -> str:
+    value = _parsed(text)
+    return text if str(secrets.in_value(value, name)) == str(value) else HIDDEN

@@ -1,0 +1,197 @@
+"""Recording another program as a step, or taking its result from the record."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from cas_manifest.errors import SourceError
+from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.scratch import temporary_folder
+from cas_manifest.provenance.caching.programs import known_of_program
+from cas_manifest.provenance.caching.reach import IncomparableError, digest
+from cas_manifest.provenance.caching.results import (
+    Lookup,
+    Result,
+    has_the_inputs,
+    hashed_variables,
+    hint_of,
+    reuse,
+    value_id,
+)
+from cas_manifest.provenance.context import Program
+from cas_manifest.provenance.manifests import Dependencies
+from cas_manifest.provenance.programs.command import Command, checked
+from cas_manifest.provenance.programs.executing import Stage, make_outputs
+from cas_manifest.provenance.recording import Recorder, open_run, set_tags
+from cas_manifest.provenance.saving import resolve_input
+from cas_manifest.ref import Ref
+from cas_manifest.serializers import get_path, put_path
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.hints import Hint
+from cas_manifest.support.waiting import log
+
+
+class Recorded(NamedTuple):
+    ref: Ref
+    outputs: dict[str, Ref]
+    hint: Hint
+    cached: bool
+    """Whether the command was skipped."""
+
+
+def record_command(
+    store: Store,
+    command: Command,
+    result: Result | None = None,
+    *,
+    stdout: int | None = None,
+    stage: Stage = nullcontext,
+) -> Recorded:
+    """Run the program, store what it made, and sync. Given a `result`, it takes that instead."""
+    command = checked(store, command)
+    inputs = {
+        name: resolve_input(store, each)
+        for name, each in {**command.used, **command.inputs}.items()
+    }
+    command = replace(command, inputs={name: inputs[name] for name in command.inputs})
+    job = _Job(store, command, inputs, stage)
+    if command.cache and result is None:
+        job.prepare()
+    with store.writing():
+        if result := result or job.find():
+            return job.take(result)
+    return job.record(None, stdout)
+
+
+class _Job:
+    def __init__(
+        self, store: Store, command: Command, inputs: dict[str, Ref], stage: Stage
+    ) -> None:
+        self._store = store
+        self._command = command
+        self._inputs = inputs
+        self._stage = stage
+        self._lookup: Lookup | None = None
+
+    def prepare(self) -> None:
+        try:
+            known, self._files = self._dependencies()
+        except IncomparableError as error:
+            log.warning("%s runs every time: %s.", self._command.name, error)
+        else:
+            self._lookup = Lookup(self._store, self._command.name, self._command.outputs, known)
+
+    def _dependencies(self) -> tuple[dict[str, str], dict[str, list[str]]]:
+        store, command = self._store, self._command
+        words = [*command.words, *command.given.values()]
+        not_source = [*command.products, *command.references.values()]
+        known, files = known_of_program(store, words, not_source, command.variables)
+        settings = [
+            command.words,
+            [*command.inputs],
+            command.outputs,
+            command.metrics,
+            command.source,
+        ]
+        known["the command"] = digest(json.dumps([*settings, command.references], sort_keys=True))
+        for name, text in command.params.items():
+            known[f"the parameter {name}"] = digest(text)
+        for name, ref in self._inputs.items():
+            known[f"the input {name}"] = value_id(store, ref)
+        for name, location in command.references.items():
+            with self._stage() as progress:
+                known[f"the input {name}"] = fingerprint(store, location, progress).fingerprint
+        return known | hashed_variables(command.variables), files
+
+    def find(self) -> Result | None:
+        def changed(_: object, then: Dependencies) -> str | None:
+            labels = sorted(then.found.keys() | self._files.keys())
+            return next(
+                (each for each in labels if then.found.get(each) != self._files.get(each)), None
+            )
+
+        result = self._lookup.find(changed) if self._lookup else None
+        if self._lookup and not result:
+            log.warning("Running %s: %s.", self._command.name, self._lookup.reason)
+        return result
+
+    def take(self, result: Result) -> Recorded:
+        """Leave the files and tags as the command would have."""
+        store, command = self._store, self._command
+        for name, value in result.values.items():
+            with self._stage() as progress, temporary_folder("casm-run-") as scratch:
+                path = Path(command.outputs[name])
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.is_dir():  # What else the folder holds stays, as it would have.
+                    _merge(get_path(store, value, Path(scratch, "output"), progress=progress), path)
+                else:
+                    get_path(store, value, path, force=True, progress=progress)
+        if command.metrics:
+            Path(command.metrics).parent.mkdir(parents=True, exist_ok=True)
+            Path(command.metrics).write_text(json.dumps(result.run.metrics) + "\n")
+        if command.redoes or not has_the_inputs(result.run, self._inputs):
+            return self.record(result, None)
+        with store.writing(sync=True):
+            set_tags(store, command.tags, command.expected, Ref(result.id), result.outputs)
+        return Recorded(Ref(result.id), result.outputs, result.hint, True)
+
+    def record(self, result: Result | None, stdout: int | None) -> Recorded:
+        store, command = self._store, self._command
+        program = Program(command.words, [*command.products, *command.references.values()])
+        with (
+            ExitStack() as recording,
+            temporary_folder("casm-run-") as scratch,
+            open_run(
+                store, command.name, command.recorded_params, program, source=command.source
+            ) as run,
+        ):
+            run._extra |= {"recipe": command.recipe(run._context.secrets), "redoes": command.redoes}
+            run._expected = command.expected
+            for name, ref in self._inputs.items():
+                run.use(name, ref)
+            for name, location in command.references.items():
+                with self._stage() as progress:
+                    run.reference(name, location, progress=progress)
+            reuse(run, result) if result else self._execute(run, scratch, stdout)
+            for tag, output in command.tags.items():
+                run.tag(tag, output)
+            # `recording` closes after `open_run` has written the Run, so the sync covers that too.
+            recording.enter_context(store.writing(sync=True))
+        if self._lookup and run._extra.get("cache"):
+            self._lookup.remember(run, result)
+        return Recorded(run.ref, run.outputs, hint_of(run), result is not None)
+
+    def _execute(self, run: Recorder, scratch: str, stdout: int | None) -> None:
+        store, command = self._store, self._command
+        run.log(make_outputs(store, command, scratch, stdout, self._stage))
+        for name, path in command.outputs.items():
+            with self._stage() as progress, store.writing():
+                run.save(name, put_path(store, path, progress))
+        if lookup := self._lookup:
+            try:
+                known, files = self._dependencies()
+                _require_same(lookup.known | self._files, known | files)
+            except (IncomparableError, SourceError) as error:
+                log.warning("%s will run again next time: %s.", command.name, error)
+            else:
+                run._extra["cache"] = Dependencies(known=known, found=files, reason=lookup.reason)
+
+
+def _require_same(before: Mapping[str, object], after: Mapping[str, object]) -> None:
+    for label in sorted(before.keys() | after.keys()):
+        if before.get(label) != after.get(label):
+            raise IncomparableError(f"{label} changed while it ran, and is no --out")
+
+
+def _merge(new: Path, old: Path) -> None:
+    for each in new.iterdir():
+        target = old / each.name
+        if each.is_dir() and not each.is_symlink() and target.is_dir():
+            _merge(each, target)
+        else:
+            target.unlink(missing_ok=True)  # which refuses a folder
+            shutil.move(each, target)

@@ -1,0 +1,189 @@
+"""Bringing an artifact up to date by running the commands that it came from."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.format.manifest import as_dict
+from cas_manifest.format.shapes import CELLS
+from cas_manifest.graph.closure import dependencies_first
+from cas_manifest.graph.names import Resolved
+from cas_manifest.provenance.caching.results import Result, claim
+from cas_manifest.provenance.manifests import Run
+from cas_manifest.provenance.programs.command import Command, command_of
+from cas_manifest.provenance.programs.recording import Recorded
+from cas_manifest.questions.status import History
+from cas_manifest.ref import Ref, ref_of_tag
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.hints import add_hint, read_hints
+
+Execute = Callable[[Command, Result | None], Recorded]
+
+
+class Step(NamedTuple):
+    """One recorded step, and what was or would be done about it."""
+
+    step: str
+    run: str
+    command: str
+    """As a shell would take it. Empty if it is not known."""
+    folder: str
+    writes: list[str]
+    state: str
+    detail: str = ""
+
+
+def describe(history: History, run_id: str) -> tuple[Step, Command | None]:
+    """A step, which is `manual` if it has no command that can be run for it."""
+    shape = history.shape(run_id)
+    invocation = as_dict(shape.field("invocation", dict))
+    step = Step(shape.name, run_id, "", str(invocation.get("folder", ".")), [], "planned")
+    try:
+        command = command_of(Run.model_validate(shape.value))
+    except ValueError as error:
+        words = as_dict(shape.field("params", dict)).get("command")
+        if (script := invocation.get("script")) == CELLS:
+            words = ["ipython", CELLS]
+        elif script:
+            path = os.path.relpath(Path(shape.project, script), Path(shape.project, step.folder))
+            words = ["python", path, *invocation.get("arguments", ())]
+        words = words if isinstance(words, list) else []
+        reason = str(error) if isinstance(error, InvalidInputError) else "its record is malformed"
+        return step._replace(
+            command=shlex.join(map(str, words)), state="manual", detail=reason
+        ), None
+    return step._replace(
+        command=shlex.join(command.filled_in({})), writes=command.products
+    ), command
+
+
+class Update:
+    """The steps behind one name, following the tags that their inputs were asked for by."""
+
+    def __init__(self, store: Store, root: Resolved) -> None:
+        self._store = store
+        self._root = root
+        self._history = history = History(store)
+        if not (top := history.run_of(root.id)):
+            raise InvalidInputError(f"{root.tag or root.id} was made by no recorded step.")
+        self._order = list(dependencies_first([top], self._runs_before))
+        self._remade: dict[str, Ref] = {}
+        """By the id of each Output or Run, what has replaced it."""
+        self._tags = {root.tag: root.id} if root.tag else {}
+        for shape in map(history.shape, self._order):
+            for tag in (*shape.given_tags, *(each.tag for each in history.inputs(shape))):
+                if tag and (target := history.tag(tag)):
+                    self._tags.setdefault(tag, target)
+        self._outputs = [*self._tags.values(), root.id]
+        self._outputs += (
+            each.now
+            for run in self._order
+            for each in history.inputs(history.shape(run))
+            if each.now
+        )
+
+    def _runs_before(self, run: str) -> list[str]:
+        inputs = self._history.inputs(self._history.shape(run))
+        return list(filter(None, (self._history.run_of(each.now) for each in inputs if each.now)))
+
+    def plan(self) -> list[Step]:
+        """Those that are out of date, and those that will be if an input then changes."""
+        steps: dict[str, Step] = {}
+        for run in self._order:
+            findings = list(self._history.findings(run))
+            cause = next((each.text for each in findings if each.certain), None)
+            after = [steps[each].step for each in self._runs_before(run) if each in steps]
+            if cause or after:
+                step = describe(self._history, run)[0]
+                detail = cause or f"if {after[0]} makes something else"
+                steps[run] = step._replace(detail="; ".join(filter(None, [detail, step.detail])))
+        return list(steps.values())
+
+    def carry_out(self, plan: list[Step], execute: Execute) -> Iterator[Step]:
+        """Gives each step as it ends. It stops after one that cannot be run."""
+        for step in plan:
+            # An earlier attempt may have remade this step, and failed before any tag moved.
+            earlier = self._redone(step.run)
+            basis = earlier.id if earlier else step.run
+            inputs = self._inputs(step.run)
+            cause = self._cause(basis, inputs)
+            command = describe(self._history, step.run)[1]
+            if command is None and cause:
+                yield step
+                return
+            if command is None:
+                yield step._replace(state="skipped", detail="its inputs are equal")
+                continue
+            command = self._with_inputs(command, step.run, inputs)
+            same = None if cause else earlier or self._own_result(step.run)
+            with chdir(self._history.workplace.folder(self._history.shape(step.run))):
+                done = execute(command, same)
+            with self._store.writing():
+                add_hint(self._store, f"redone {step.run}", done.hint, [])
+            self._note(step.run, done)
+            state = "skipped" if done.cached else "ran"
+            yield step._replace(
+                run=done.ref.hash_str, state=state, detail=cause or "its inputs are equal"
+            )
+
+    def _inputs(self, run: str) -> dict[str, Ref]:
+        found = {}
+        for name, then, now, tag in self._history.inputs(self._history.shape(run)):
+            target = self._remade.get(now or then, Ref(now or then)).hash_str
+            found[name] = ref_of_tag(tag, target) if tag else Ref(target)
+        return found
+
+    def _cause(self, run_id: str, inputs: dict[str, Ref]) -> str | None:
+        history, run = self._history, self._history.shape(run_id)
+        # Earlier steps have run since the plan was made, and may have changed files.
+        workplace = History(self._store).workplace
+        findings = [*workplace.of_files(run), *workplace.of_source(run)]
+        for each in history.inputs(run):
+            findings += workplace.of_input(run, each.name, each.then)
+            if not history.same_value(each.then, inputs.get(each.name, Ref(each.then)).hash_str):
+                return f"the input {each.name} has changed"
+        return next((each.text for each in findings if each.certain), None)
+
+    def _with_inputs(self, command: Command, run: str, inputs: dict[str, Ref]) -> Command:
+        history, shape = self._history, self._history.shape(run)
+        tags = {
+            tag: None if target == run else history.shape(target).name
+            for tag, target in self._tags.items()
+            if history.run_of(target) == run
+        }
+        return replace(
+            command.moved(shape.project, history.workplace.root(shape)),
+            inputs={name: inputs.get(name, ref) for name, ref in command.inputs.items()},
+            used={name: inputs.get(name, ref) for name, ref in command.used.items()},
+            tags=tags,
+            expected={tag: self._tags[tag] for tag in tags},
+            redoes=run,
+        )
+
+    def _redone(self, run: str) -> Result | None:
+        hints = read_hints(self._store, f"redone {run}")
+        return claim(self._store, hints[0], lambda new: new.redoes == run) if hints else None
+
+    def _own_result(self, run: str) -> Result | None:
+        """With those of its outputs that are in use, since a Run does not refer to them."""
+        shapes = (
+            self._history.shape(each) for each in self._outputs if self._history.run_of(each) == run
+        )
+        values = {each.name: each.value.get("value") for each in shapes if each.is_output}
+        return claim(self._store, {"run": run, "values": values}, lambda _: True)
+
+    def _note(self, run: str, done: Recorded) -> None:
+        for each in self._outputs:
+            if self._history.run_of(each) == run:
+                self._remade[each] = (
+                    done.ref if each == run else done.outputs[self._history.shape(each).name]
+                )
+
+    @property
+    def result(self) -> str:
+        return self._remade.get(self._root.id, Ref(self._root.id)).hash_str

@@ -1,0 +1,75 @@
+import json
+
+from cas_manifest import Tags
+from tests.support.command import casm
+from tests.support.histories import stored_run
+from tests.support.projects import Project
+
+SCRIPT = """
+mkdir -p out; cat "$1" "conf.txt" raw/* > out/all; echo "$MODE$2" >> out/all
+echo '{"auc": 1}' > m.json; sh lib/more.sh; echo ran
+"""
+FILES = {"run.sh": SCRIPT, "lib/more.sh": "", "conf.txt": "c", "raw/a": "r", "in.txt": "1"}
+
+
+def run(project, *more, rate="1", **variables):
+    done = project.casm(
+        *("run", "--cache", "--in", "data=data", "--ref", "raw=raw", "--param", f"rate={rate}"),
+        *("--out", "o=out", "--metrics", "m.json", "--tag", "result", "--json", *more),
+        *("--", "sh", "run.sh", "{data}", "{rate}"),
+        **variables,
+    )
+    assert json.loads(done.stdout)["cached"] == ("ran\n" not in done.stderr)
+    return done.stderr
+
+
+def put(project, text):
+    casm(
+        "put",
+        project.write({"in.txt": text}).folder / "in.txt",
+        "--tag",
+        "data",
+        store=project.store,
+    )
+
+
+def test_a_hit_writes_the_outputs_and_sets_the_tags_in_any_checkout(project, tmp_path):
+    put(project.write(FILES), "1")
+    assert "no earlier result" in run(project)
+    made = Tags(project.store).pop("result")
+    other = Project(tmp_path / "other", project.store).write(FILES)
+    assert not run(other) and Tags(project.store)["result"] == made
+    assert json.loads((other.folder / "m.json").read_text()) == {"auc": 1}
+    assert not run(other.write({"out/all": "edited", "out/notes": "mine"}))
+    assert [path.read_text() for path in sorted(other.folder.glob("out/*"))] == ["1cr1\n", "mine"]
+
+
+def test_each_change_makes_the_command_run_and_is_named(project):
+    put(project.write(FILES), "1")
+    run(project, "--env", "MODE")
+    for files, reason in [
+        ({"lib/more.sh": "true"}, "the source file lib/more.sh"),
+        ({"conf.txt": "d"}, "the file conf.txt"),
+        ({"raw/b": ""}, "the input raw"),
+    ]:
+        assert f"{reason} has changed" in run(project.write(files), "--env", "MODE")
+    put(project, "2")
+    assert "the input data has changed" in run(project, "--env", "MODE")
+    assert "the variable MODE has changed" in run(project, "--env", "MODE", MODE="x")
+    assert "the parameter rate has changed" in run(project, "--env", "MODE", MODE="x", rate="1.0")
+    assert "CASM_RERUN" in run(project, "--env", "MODE", CASM_RERUN="1")
+    assert stored_run(project.store, "result")["cache"]["reason"] == "CASM_RERUN is set"
+
+
+def test_a_command_that_names_an_unlisted_variable_runs_every_time(project):
+    put(project.write(FILES), "1")
+    for _ in range(2):
+        assert "runs every time: its code names the variable MODE" in run(project, MODE="x")
+    assert "ran" in run(project)
+
+
+def test_a_command_that_changes_what_it_names_is_not_skipped(project):
+    for _ in range(2):
+        done = project.casm("run", "--cache", "--", "sh", "-c", "echo 1 >> log.txt")
+        assert "the file log.txt changed while it ran" in done.stderr
+    assert (project.folder / "log.txt").read_text() == "1\n1\n"
