@@ -7,6 +7,7 @@ import tempfile
 from datetime import timedelta
 from pathlib import Path
 
+import pandas as pd
 from sklearn.datasets import load_breast_cancer
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.metrics import roc_auc_score
@@ -17,34 +18,47 @@ from support.s3_server import point_boto3_at, running_s3_server
 
 
 def train_models(store: cas.Store) -> cas.Ref:
-    """Record a pipeline with three models. Gives the one that is left without a tag."""
-    tags = cas.Tags(store)
-    tags["data/raw"] = cas.Frame.dump(load_breast_cancer(as_frame=True).frame, store)
+    """Run a pipeline with three models. Gives the one that is left without a tag."""
 
-    # A block records a run with any number of inputs and outputs.
-    params = {"test_size": 0.3, "random_state": 0}
-    with cas.record_run(store, "split", params) as split:
-        train, test = train_test_split(split.load("raw", "data/raw"), **params)
-        split.save("train", train)
-        split.save("test", test)
-    train, test = split.outputs["train"], split.outputs["test"]
+    # A decorator records each call: Refs arrive unpacked, and results come back as Refs.
+    @cas.step(store, output=("train", "test"), cache=True)
+    def split(raw, test_size=0.3):
+        print("Running split")
+        rows = raw.drop_duplicates().reset_index(drop=True)
+        return train_test_split(rows, test_size=test_size, random_state=0)
 
-    # A decorator records each call: Refs arrive unpacked, and the result comes back as a Ref.
-    @cas.step(store, output="sample")
+    @cas.step(store, output="sample", cache=True)
     def sample(data, rows):
+        print("Running sample")
         return data.sample(rows, random_state=0)
 
-    @cas.step(store, output="model", serializer=cas.Pickled)
+    @cas.step(store, output="model", serializer=cas.Pickled, cache=True)
     def fit(train, test, trees, depth):
+        print("Running fit")
         model = RandomForestClassifier(trees, max_depth=depth, random_state=0)
         model.fit(train.drop(columns="target"), train["target"])
         scores = model.predict_proba(test.drop(columns="target"))[:, 1]
         cas.current_run().log(auc=round(roc_auc_score(test["target"], scores), 4))
         return model
 
+    tags = cas.Tags(store)
+    train, test = split(tags["data/raw"])
     tags["baseline"] = fit(train, test, trees=3, depth=1)
     tags["prod/model"] = fit(train, test, trees=100, depth=8)
     return fit(sample(train, rows=30), test, trees=3, depth=8)
+
+
+def change_the_data(store: cas.Store, raw: pd.DataFrame) -> cas.Ref:
+    """A new export repeats some rows. The split drops them, so no model has to be trained again."""
+    cas.Tags(store)["data/raw"] = cas.Frame.dump(pd.concat([raw, raw.head(5)]), store)
+    casm(store, "status")
+    before = set(cas.find(store, cas.Run).ids)
+    abandoned = train_models(store)
+    casm(store, "status", "--check")
+    runs = [run for run in cas.find(store, cas.Run) if run.id not in before]
+    ran = [run.name for run in runs if "reused" not in run.value]
+    check(ran == ["split"] and len(runs) == 5, "of five steps, only the split ran again")
+    return abandoned
 
 
 def predictions(store: cas.Store) -> list[list[float]]:
@@ -66,7 +80,7 @@ def ship(store: cas.Store) -> None:
         check(same, "the model from S3, through an empty cache, predicts as the original does")
 
 
-def prune(store: cas.Store, abandoned: cas.Ref) -> None:
+def prune(store: cas.Store, abandoned: list[cas.Ref]) -> None:
     wanted = set(cas.walk(store, list(cas.Tags(store))))
     unwanted = set(cas.walk(store, abandoned)) - wanted
     report = cas.collect_garbage(store, grace=timedelta(0))
@@ -77,11 +91,14 @@ def prune(store: cas.Store, abandoned: cas.Ref) -> None:
 
 def main(output: Path) -> None:
     store = cas.open_store(claim(output) / "store", create=True, packed=True)
-    abandoned = train_models(store)
+    raw = load_breast_cancer(as_frame=True).frame
+    cas.Tags(store)["data/raw"] = cas.Frame.dump(raw, store)
+    abandoned = [train_models(store), *cas.Tags(store).values()]
     casm(store, "lineage", "prod/model")
     casm(store, "impact", "data/raw")
     casm(store, "diff", "baseline", "prod/model")
     casm(store, "du")
+    abandoned.append(change_the_data(store, raw))
     ship(store)
     prune(store, abandoned)
     picture = cas.draw(cas.walk(store, "prod/model", "baseline"), output / "lineage.svg")
@@ -91,7 +108,7 @@ def main(output: Path) -> None:
 def casm(store: cas.Store, *words: str) -> None:
     print(f"\n$ casm {' '.join(words)}", flush=True)
     command = [sys.executable, "-m", "cas_manifest", "--store", store.location, *words]
-    subprocess.run(command, check=True)
+    subprocess.run(command, check=True, cwd=Path(__file__).parent)
 
 
 def check(holds: bool, claim: str) -> None:

@@ -17,11 +17,14 @@ def test_the_demo_does_the_main_job_and_leaves_other_files_alone(tmp_path):
     for expected in (
         "Tags affected: baseline, data/raw, prod/model.",
         "params.trees",
+        "the tag data/raw has moved",
+        "only the split ran again",
         "predicts as the original does",
         "gc removed exactly the abandoned work",
         f"Picture: {tmp_path / 'lineage.svg'}",
     ):
         assert expected in done.stdout
+    assert done.stdout.count("Running fit") == 3
     assert "prod/model" in (tmp_path / "lineage.svg").read_text()
     store = open_store(tmp_path / "store")
     assert list(Tags(store)) == ["baseline", "data/raw", "prod/model"] and verify(store).ok

@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, cast
 
 from cas_manifest.errors import CasError
@@ -17,7 +16,7 @@ from cas_manifest.provenance.caching.results import Lookup, Result, hashed_varia
 from cas_manifest.provenance.caching.watching import Watch, install
 from cas_manifest.provenance.manifests import Dependencies, Run
 from cas_manifest.provenance.recording import Recorder
-from cas_manifest.provenance.source.capture import root_of
+from cas_manifest.provenance.source.capture import read_file, root_of
 from cas_manifest.provenance.source.modules import loaded
 from cas_manifest.provenance.source.packages import installed_packages
 from cas_manifest.ref import Ref
@@ -115,9 +114,12 @@ class CachedCall:
 
     def has_the_source_of(self, result: Result) -> bool:
         """If not, a new Run is recorded, so that the artifact does not look out of date."""
-        with suppress(OSError, KeyError, TypeError, ValueError):
-            files = dict(result.hint["source"])
-            return all(digest(Path(self._root, name).read_bytes()) == files[name] for name in files)
+        with suppress(OSError, KeyError, AttributeError):
+            files = {f"{self._root}/{name}": then for name, then in result.hint["source"].items()}
+            return all(
+                os.path.isfile(path) and digest(read_file(path).data) == then
+                for path, then in files.items()
+            )
         return False
 
     def add_source_of(self, result: Result, run: Recorder) -> None:

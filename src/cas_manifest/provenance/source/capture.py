@@ -60,7 +60,8 @@ def add_python(source: Source, modules: Loaded) -> None:
 
 def read_file(path: str) -> Content:
     """With what a symlink leads to, since a link alone may lead nowhere once it is restored."""
-    return Content(Path(path).read_bytes(), os.access(path, os.X_OK))
+    with open(path, "rb", buffering=0) as file:
+        return Content(file.readall(), os.access(path, os.X_OK))
 
 
 def _project_files(root: str, script: str | None) -> Iterator[str]:

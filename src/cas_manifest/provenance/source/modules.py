@@ -55,12 +55,18 @@ def origin_of(namespace: Namespace, origins: Origins | None = None) -> Origin | 
     file = namespace.get("__file__")
     if type(file) is not str:
         return None
+    if file[:1] == "/" and (origin := _origins.get(file)):
+        return origin
+    settled = origins and origins.settled.get(str(namespace.get("__name__")).partition(".")[0])
+    if settled and file.startswith(settled[0]):  # as most of a few thousand modules are
+        _origins[file] = settled[1]
+        return settled[1]
     # A profiler gives a script's path as it was typed, which holds until the folder changes.
     is_here = not file.startswith("/") and os.path.isfile(file)
-    if is_here or (file not in _origins and file.startswith("/")):
+    if is_here or file.startswith("/"):
         name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__")
         version = namespace.get("__version__")
-        path = os.path.abspath(file) if is_here or "/." in file else file
+        path = os.path.abspath(file) if is_here or "/./" in file or "/../" in file else file
         _origins[file] = (origins or Origins()).of(path, str(name), version)
     return _origins.get(file)
 

@@ -41,10 +41,15 @@ class Origin(NamedTuple):
 class _Distribution:
     def __init__(self, found: metadata.Distribution) -> None:
         self._found = found
+        self._folder = str(getattr(found, "_path", ""))
+        self._is_a_folder = os.path.isdir(self._folder)
 
     def text(self, name: str) -> str:
         with suppress(OSError, ValueError):  # A broken package must not stop a run.
-            return self._found.read_text(name) or ""
+            if not self._is_a_folder:  # in a zip file, or a single file
+                return self._found.read_text(name) or ""
+            with open(f"{self._folder}/{name}", "rb", buffering=0) as file:
+                return file.readall().decode()
         return ""
 
     @cached_property
@@ -138,6 +143,8 @@ class Origins:
     """For one look at the modules of this process."""
 
     def __init__(self) -> None:
+        self.settled: dict[str, tuple[str, Origin]] = {}
+        """By top-level name, a folder all of which is one distribution's."""
         self._site = cache(_site)
         self._own_folder = cache(self._editables_of)
 
@@ -146,6 +153,9 @@ class Origins:
         if site := _SITE(file):
             import_path = file[site.end() + 1 :]
             packages = _packages(self._site(site[0]).owners(import_path))
+            top = import_path.partition("/")[0]
+            if len(self._site(site[0]).by_top.get(top, ())) == 1:
+                self.settled[top] = f"{site[0]}/{top}/", Origin(file, True, packages)
             if not (packages or module.startswith("_")) and "." not in module:
                 packages = (Package(module, version if type(version) is str else UNKNOWN),)
             return Origin(file, True, packages)
