@@ -1,5 +1,6 @@
 import argparse
 import dataclasses
+import enum
 import functools
 import sys
 from collections import OrderedDict
@@ -83,7 +84,10 @@ def test_omegaconf_is_resolved_as_far_as_it_can_be(local):
         (like_torch("device", "cuda:0"), "cuda:0"),
         (like_torch("dtype", "torch.bfloat16"), "torch.bfloat16"),
         (functools.partial(max, 1), {"function": "max", "args": [1], "keywords": {}}),
-        (slice(1, 2), "slice(1, 2, None)"),
+        (slice(1, 2), {"class": "slice", "start": 1, "stop": 2, "step": None}),
+        (enum.Enum("Device", {"CPU": "cpu"}).CPU, "cpu"),
+        (np.timedelta64(1, "D"), "1 days"),
+        (np.random.RandomState(0), "<numpy.random.mtrand.RandomState>"),
         ({(1, 2): 3}, {"(1, 2)": 3}),
         ({int, str}, ["int", "str"]),
     ],
@@ -96,6 +100,25 @@ def test_an_estimator_is_stored_with_its_settings_and_an_open_file_by_name(local
     with open(sys.executable, "rb") as file:
         found = stored(local, {"model": make_pipeline(Ridge(alpha=3)), "file": file})
     assert found["model"]["steps"][0][1]["alpha"] == 3 and found["file"] == sys.executable
+
+
+def test_an_object_is_told_by_its_attributes_and_not_by_a_repr_that_hides_them(local):
+    class Loss:
+        def __init__(self):
+            self.smoothing, self._scale, self.table, self.itself = 0.1, 2, np.zeros(5000), self
+
+        def __repr__(self):
+            return "Loss()"
+
+    found = stored(local, {"loss": Loss()})["loss"]
+    assert (found["smoothing"], found["_scale"], found["table"]) == (0.1, 2, "<numpy.ndarray>")
+
+
+def test_omegaconf_does_not_fill_in_a_secret_variable(local, monkeypatch):
+    monkeypatch.setenv("DB_PASS", "hush")
+    monkeypatch.setenv("RATE", "3")
+    config = OmegaConf.create({"login": "${oc.env:DB_PASS}", "rate": "${oc.env:RATE}"})
+    assert stored(local, config) == {"login": "${oc.env:DB_PASS}", "rate": "3"}
 
 
 def test_a_ref_inside_a_config_is_an_edge(local):

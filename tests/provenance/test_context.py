@@ -10,11 +10,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from cas_manifest import open_store, record_run
+from cas_manifest import diff, open_store, record_run
 from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.git import without_credentials
 from tests.support.histories import ran, stored_run
-from tests.support.projects import Project, installed
+from tests.support.projects import PRELUDE, Project, installed
 
 
 def git(*arguments):
@@ -204,6 +204,7 @@ def test_a_run_holds_its_user_script_and_arguments_without_secrets(project):
         "project": str(project.folder),
         "folder": "jobs",
         "script": "jobs/train.py",
+        "module": None,
         "arguments": ["--hub-token", "<hidden>", "--max-tokens", "5", "x=<hidden>"],
     }
     assert run["params"] == {"login": "<hidden>", "api_key": "<hidden>"}
@@ -217,6 +218,8 @@ def test_a_run_holds_its_user_script_and_arguments_without_secrets(project):
         "--db.password=S3CR",
         "'--api-key=a S3CR'",
         "wandb.api_key=S3CR",
+        """--config '{"api_key": "S3CR"}'""",
+        "'UID=me;PWD=S3CR'",
         "postgres://me:S3CR@db/x",
         "https://b.example.com/k?X-Amz-Signature=S3CR&a=1",
         "-H 'Authorization: Bearer S3CR'",
@@ -233,5 +236,19 @@ def test_what_only_sounds_like_a_secret_stays():
     line = "--tokenizer bert --pad-token [PAD] --use-token --fast --key id --token {token} "
     words = shlex.split(line + "sh -c 'curl --token $TOKEN http://host:80/a@b'")
     assert Secrets().in_words(words) == words
-    params = {"token": "[CLS]", "max_tokens": 5, "eos_token": "<|endoftext|>", "password": None}
+    params = {"token": "[CLS]", "max_tokens": 5, "stop_token": "<|endoftext|>", "password": None}
     assert Secrets().in_value(params) == params
+
+
+def test_secrets_among_parameters_are_hidden_and_diff_says_so(local):
+    params = {"password": 12345678, "api_keys": ["S3CR"], "headers": {"Authorization": "S3CR"}}
+    with pytest.warns(UserWarning, match="secret"):
+        outputs = [ran(local, "train", 1, params) for _ in range(2)]
+    assert str(stored_run(local, outputs[0])["params"]).count("<hidden>") == 3
+    assert "hidden parameters" in diff(local, *outputs).unknown[-1]
+
+
+def test_a_run_is_recorded_though_its_working_folder_has_been_deleted(project):
+    lines = "os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')\n" + RECORDS
+    project.python("-c", PRELUDE + lines, "--fast")
+    assert stored_run(project.store, "run")["invocation"]["arguments"] == ["--fast"]

@@ -100,3 +100,12 @@ def test_a_run_that_a_wrapper_or_a_fixture_opened_is_current_in_its_block(local)
     with contextmanager(opening)("one"), contextmanager(opening)("two") as inner:
         assert current_run() is inner
     fixture.close()
+
+
+def test_a_thread_of_a_run_that_a_running_generator_opened_gets_that_run(local):
+    def inner():
+        with record_run(local, "inner"):
+            return asyncio.run(asyncio.to_thread(current_run)).step
+
+    with record_run(local, "outer"):
+        assert next(inner() for _ in "x") == "inner"

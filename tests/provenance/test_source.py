@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -64,7 +65,14 @@ def test_a_model_from_uncommitted_code_is_made_again_from_the_store_alone(shop, 
 def test_a_model_from_a_notebook_is_made_again_from_the_store_alone(shop, make_store, tmp_path):
     shop.variables["IPYTHONDIR"] = str(tmp_path / "ipython")
     manager, client = start_new_kernel(cwd=shop.folder, env=os.environ | shop.variables)
-    cells = [PRELUDE, "%env HUB=hush", "strength = 0.5\n1 / 0", "not python !", "%time x = 1"]
+    cells = [
+        PRELUDE,
+        "%env HUB=hush",
+        "%%writefile .env\nHUB=hush",
+        "strength = 0.5\n1 / 0",
+        "not python !",
+        "%time x = 1",
+    ]
     try:
         for cell in [*cells, TRAINS.replace("0.01", "strength")]:
             reply = client.execute_interactive(cell, timeout=120, output_hook=lambda _: None)
@@ -243,3 +251,55 @@ def test_unchanged_source_costs_the_same_few_requests_however_many_files(watched
     assert len(watched.during(lambda: store_snapshot(blobs, files))) <= 6
     requests = watched.during(lambda: store_snapshot(blobs, files | {"part1/m1.py": Content(b"x")}))
     assert len(ids_in(watched.store) - before) == 3 and len(requests) < 25
+
+
+def test_code_that_is_in_no_list_of_modules_goes_in_too(project):
+    names = ["by_path.py", "run_path.py", "in_worker.py", "real.py", "../private/keys.py"]
+    project.write(dict.fromkeys(names, "") | {".gitignore": "keys.py"}).script("""
+        import importlib.util, runpy, keys, linked
+        spec = importlib.util.spec_from_file_location("loaded", "BY_PATH.PY".lower())
+        spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
+        def work():
+            import in_worker
+        with cas.record_run(store, "train") as run:
+            runpy.run_path("run_path.py")
+            run.tag("run")
+    """)
+    (project.folder / "linked.py").symlink_to("real.py")
+    (project.folder / "keys.py").symlink_to("../private/keys.py")
+    project.python()
+    assert set(project.source("run")) == {"train.py", "linked.py", *names[:3]}
+
+
+def test_a_command_keeps_what_its_scripts_import_and_run_even_without_git(project):
+    project.write(
+        {
+            "go.sh": f"{sys.executable} jobs/train.py",
+            "jobs/train.py": "import helper, shared\nfrom lib.parts import (\n  one,\n)",
+            "jobs/lib/parts/__init__.py": "",
+            "jobs/lib/parts/one.py": "from ..two import *",
+        }
+        | dict.fromkeys(["jobs/helper.py", "jobs/lib/two.py", "../far/shared.py", "unused.py"], "")
+    )
+    words = ["run", "--ref", "all=.", "--tag", "run", "--", "sh", "go.sh"]
+    project.casm(*words, PYTHONPATH=f"{project.folder}/../far:{os.environ.get('PYTHONPATH', '')}")
+    found = {name.rpartition("/")[2] for name in project.source("run")}
+    assert found == {
+        "go.sh",
+        "train.py",
+        "helper.py",
+        "shared.py",
+        "__init__.py",
+        "one.py",
+        "two.py",
+    }
+
+
+def test_a_constant_that_was_edited_after_its_import_is_a_gap(project):
+    project.write({"conf.py": "RATE = 1"}).script("""
+        import conf
+        open("conf.py", "w").write("RATE = 22")
+        with cas.record_run(store, "train"):
+            pass
+    """)
+    assert "conf.py (edited since" in project.python("-B", "train.py").stderr

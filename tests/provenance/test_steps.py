@@ -1,5 +1,6 @@
 import os
 from collections import OrderedDict, namedtuple
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ from cas_manifest import (
     current_run,
     diff,
     find,
+    status,
     step,
 )
 from cas_manifest.errors import InvalidInputError, UnstorableError
@@ -177,3 +179,17 @@ def test_the_content_of_a_path_argument_is_part_of_the_record(local, tmp_path):
         "Cannot tell"
         in diff(local, output, count([tmp_path / "data"], tmp_path / "data")).unknown[0]
     )
+
+
+def test_a_path_in_a_config_counts_and_a_steps_own_use_of_one_wins(local, tmp_path):
+    @step(local)
+    def train(config, path, out):
+        current_run().use("path", path)
+        (out / "log").write_text("done")
+
+    (tmp_path / "out").mkdir()
+    (data := tmp_path / "data").write_text("1")
+    output = train(SimpleNamespace(data=data), data, tmp_path / "out")
+    run = stored_run(local, output)
+    assert run["inputs"].keys() == {"config.data", "path", "out"} and "path" in run["input_paths"]
+    assert run["written_inputs"] == ["out"] and not status(local, output).outdated

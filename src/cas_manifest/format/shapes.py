@@ -26,6 +26,8 @@ OUTPUT_VALUE, OUTPUT_RUN = "value", "run"
 """The fields that hold an Output's two Refs."""
 CELLS, OUTSIDE = "notebook_cells.py", ".outside"
 """In a Run's source: the cells of a notebook, and the folder of code from outside the project."""
+HIDDEN = "<hidden>"
+"""In a Run, what stands in place of a secret."""
 
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
 EXTENSIONS[PICKLED] = ".pkl"

@@ -5,22 +5,25 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import is_dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
-from cas_manifest.errors import InvalidInputError, SourceError, UnstorableError
-from cas_manifest.files.fingerprints import full_location
+from cas_manifest.errors import SourceError
+from cas_manifest.files.fingerprints import fingerprint, full_location
 from cas_manifest.format.manifest import field_path
 from cas_manifest.provenance.configs import name_of, settings_of
 from cas_manifest.provenance.manifests import Reference
 from cas_manifest.provenance.recording import Recorder
-from cas_manifest.provenance.values import snapshot
+from cas_manifest.provenance.values import Owner
 from cas_manifest.ref import Ref
-from cas_manifest.support.hashfs_types import HashAddress
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
+from cas_manifest.support.local_paths import working_folder
 
 _ARTIFACT = Ref | HashAddress
+_HOLD_NO_DATA = (str, bytes, int, float, type(None), HashFS)
+_DEEPEST_OBJECT = 2
+_MOST_ITEMS = 100
 
 
 def with_inputs(
@@ -34,43 +37,55 @@ def with_inputs(
 
 
 def refer_to_paths(run: Recorder, bound: inspect.BoundArguments) -> None:
-    def refer(name: str, path: os.PathLike[str]) -> os.PathLike[str]:
-        if os.path.exists(path):  # Otherwise it is where something will be written.
-            try:
-                run.reference(name, path)
-            except SourceError as error:
-                warnings.warn(f"The record lacks the content of {name}. {error}", stacklevel=1)
-                kind = "folder" if os.path.isdir(path) else "file"
-                run._refer(
-                    name, Reference(location=full_location(path), kind=kind, fingerprint=None)
-                )
-        return path
-
-    for key, value in bound.arguments.items():
-        _replaced(value, "" if _is_keywords(bound, key) else key, refer, os.PathLike)
+    for key, value in _by_name(bound):
+        for name, path in _paths_in(value, key):
+            # One that is not there is where something will be written.
+            if os.path.exists(path) and name not in run._inputs:
+                run._refer(name, _reference(run, name, path), unasked=True)
 
 
-def params_of(bound: inspect.BoundArguments, digest_length: int) -> dict[str, Any]:
-    def storable(value: Any) -> bool:
-        try:
-            snapshot("params", {"self": value}, digest_length)
-        except (InvalidInputError, UnstorableError):
-            return False
-        return True
+def note_written_paths(run: Recorder) -> None:
+    """Such a path was where the step put something, and so does not make it out of date."""
+    paths = {name: run._references[name] for name in sorted(run._unasked)}
+    with warnings.catch_warnings(action="ignore"):
+        written = [
+            name for name, then in paths.items() if _reference(run, name, then.location) != then
+        ]
+    run._extra["written_inputs"] = written or None
 
+
+def _reference(run: Recorder, name: str, path: str | os.PathLike[str]) -> Reference:
+    try:
+        return Reference(**fingerprint(run._store, path)._asdict())
+    except SourceError as error:
+        warnings.warn(f"The record lacks the content of {name}. {error}", stacklevel=1)
+        kind = "folder" if os.path.isdir(path) else "file"
+        return Reference(location=full_location(path), kind=kind, fingerprint=None)
+
+
+def _paths_in(value: Any, name: str, objects: int = 0) -> Iterator[tuple[str, os.PathLike[str]]]:
+    """Also those in a config or in `self`, but for the folder that holds the whole project."""
+    if isinstance(value, os.PathLike):
+        if not (objects and Path(working_folder()).is_relative_to(os.path.realpath(value))):
+            yield name, value
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value[:_MOST_ITEMS] if objects else value):
+            yield from _paths_in(item, f"{name}[{index}]", objects)
+    elif isinstance(value, dict):
+        for key, item in islice(value.items(), _MOST_ITEMS if objects else None):
+            yield from _paths_in(item, field_path(name, str(key)), objects)
+    elif objects < _DEEPEST_OBJECT and not isinstance(value, _HOLD_NO_DATA) and not name_of(value):
+        yield from _paths_in(settings_of(value) or {}, name, objects + 1)
+
+
+def params_of(bound: inspect.BoundArguments) -> dict[str, Any]:
     params = {
         key: _replaced(value, key, lambda path, ref: None)
         for key, value in _by_name(bound)
         if not _only_artifacts(value)
     }
-    # An object also holds what is no setting, such as a model, a logger or the store.
     if next(iter(bound.arguments), None) == "self" and "self" in params:
-        owner = params["self"]
-        if not (isinstance(owner, BaseModel) or is_dataclass(owner)) or not storable(owner):
-            params["self"] = {"class": name_of(type(owner))} | {
-                key: value if storable(value) else f"<{name_of(type(value))}>"
-                for key, value in (settings_of(owner) or {}).items()
-            }
+        params["self"] = Owner(params["self"])
     return params
 
 
@@ -96,16 +111,13 @@ def _only_artifacts(value: Any) -> bool:
     return False
 
 
-def _replaced(
-    value: Any, path: str, replace: Callable[[str, Any], Any], kind: Any = _ARTIFACT
-) -> Any:
-    """`value` with each `kind` in it replaced. Without any, it is the caller's own object."""
-    if isinstance(value, kind):
+def _replaced(value: Any, path: str, replace: Callable[[str, Any], Any]) -> Any:
+    """`value` with each artifact in it replaced. Without any, it is the caller's own object."""
+    if isinstance(value, _ARTIFACT):
         return replace(path, value)
     if isinstance(value, dict):
         fields = {
-            key: _replaced(item, field_path(path, str(key)), replace, kind)
-            for key, item in value.items()
+            key: _replaced(item, field_path(path, str(key)), replace) for key, item in value.items()
         }
         if all(fields[key] is item for key, item in value.items()):
             return value
@@ -114,9 +126,7 @@ def _replaced(
             changed[key] = item
         return changed
     if isinstance(value, list | tuple):
-        items = [
-            _replaced(item, f"{path}[{index}]", replace, kind) for index, item in enumerate(value)
-        ]
+        items = [_replaced(item, f"{path}[{index}]", replace) for index, item in enumerate(value)]
         same = all(new is old for new, old in zip(items, value, strict=True))
         return value if same else getattr(value, "_make", type(value))(items)
     return value

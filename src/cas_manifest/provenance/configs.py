@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import io
+import re
 import sys
 from contextlib import suppress
 from types import ModuleType
@@ -11,7 +12,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from cas_manifest.provenance.secrets import is_a_secret_variable
+
 _LONGEST_DESCRIPTION = 10_000
+_VARIABLES = re.compile(r"oc\.env: *(\w+)").findall
+_HAVE_DTYPES = ("numpy", "pandas", "torch", "jax", "jaxlib", "tensorflow", "mlx")
 
 
 def resolved(value: Any) -> Any:
@@ -23,8 +28,10 @@ def resolved(value: Any) -> Any:
     if not isinstance(written, dict | list):
         return written
     for key in written if isinstance(written, dict) else range(len(written)):
+        names = _VARIABLES(written[key]) if isinstance(written[key], str) else ()
         with suppress(omegaconf.errors.OmegaConfBaseException):
-            written[key] = resolved(value[key])
+            if not any(map(is_a_secret_variable, names)):
+                written[key] = resolved(value[key])
     return written
 
 
@@ -35,9 +42,10 @@ def name_of(value: Any) -> str | None:
         return value.__name__
     if isinstance(value, io.IOBase):
         return name if isinstance(name := getattr(value, "name", None), str) else None
-    if kind.__name__.lower().endswith(("dtype", "device")) and " at 0x" not in str(value):
-        return str(value)
-    if kind.__module__ == "torch" and kind.__name__ in ("dtype", "layout", "memory_format"):
+    endings = ("dtype", "device", "layout", "memory_format", "datetime64", "timedelta64")
+    if kind.__module__.partition(".")[0] in _HAVE_DTYPES and kind.__name__.lower().endswith(
+        endings
+    ):
         return str(value)
     if isinstance(value, type) or inspect.isroutine(value) or kind.__name__ == "ufunc":
         module, name = getattr(value, "__module__", None), getattr(value, "__qualname__", None)
@@ -53,7 +61,7 @@ def settings_of(value: Any) -> dict[str, Any] | None:
     if isinstance(value, BaseModel):
         return {name: item for name, item in value if not _is_excluded(value, name)}
     if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
     for method, arguments in (("get_params", [False]), ("to_dict", []), ("_asdict", [])):
         if callable(getattr(type(value), method, None)):
             with suppress(TypeError):
@@ -67,7 +75,11 @@ def settings_of(value: Any) -> dict[str, Any] | None:
         if inspect.ismemberdescriptor(item) or not hasattr(item, "__get__")
     }
     found |= getattr(value, "__dict__", {})
-    return {name: item for name, item in found.items() if not name.startswith("_")} or None
+    return {
+        name: item
+        for name, item in found.items()
+        if not name.startswith("_") or (type(item) in (bool, int, float, str) and name[:2] != "__")
+    } or None
 
 
 def _is_excluded(model: BaseModel, name: str) -> bool:
@@ -75,7 +87,7 @@ def _is_excluded(model: BaseModel, name: str) -> bool:
 
 
 def described(value: Any) -> Any:
-    """What tells this setting from another, such as an estimator, a loss or a transform."""
+    """What tells this setting from another, such as an estimator or a loss. None if nothing."""
     kind = type(value)
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
@@ -85,11 +97,15 @@ def described(value: Any) -> Any:
         return settings_of(value)
     if hasattr(value, "bit_generator"):
         return value.bit_generator.state
-    is_config = hasattr(kind, "get_params") or hasattr(kind, "to_dict")
-    if not is_config and kind.__module__ != "types":
-        text = repr(value)
-        # An address differs in every run, and a Ref in text would be hidden from gc.
-        if len(text) <= _LONGEST_DESCRIPTION and " at 0x" not in text and "Ref(" not in text:
-            return text
-    settings = settings_of(value)
-    return None if settings is None else {"class": name_of(kind), **settings}
+    if hasattr(kind, "initial_seed"):
+        return {"class": name_of(kind), "seed": value.initial_seed()}
+    settings, text = settings_of(value), repr(value)
+    # An address differs in every run, and a Ref in text would be hidden from gc.
+    is_telling = len(text) <= _LONGEST_DESCRIPTION and " at 0x" not in text and "Ref(" not in text
+    if settings is None:
+        return text if is_telling else f"<{name_of(kind)}>" if hasattr(kind, "get_state") else None
+    # A PyTorch module keeps its layers and its class weights apart from its attributes.
+    settings |= getattr(value, "_buffers", {})
+    if is_telling and getattr(value, "_modules", None):
+        settings["layers"] = text
+    return {"class": name_of(kind), **settings}

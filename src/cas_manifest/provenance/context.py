@@ -1,26 +1,26 @@
-"""What a run records without being told: its code, its packages and how it was started.
-
-No environment variable is ever recorded.
-"""
+"""What a run records without being told: its code, its packages and how it was started."""
 
 import os
 import platform
 import sys
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.snapshots import store_snapshot
 from cas_manifest.format.shapes import CELLS
-from cas_manifest.provenance.manifests import Environment, Invocation
+from cas_manifest.provenance.manifests import Code, Environment, Invocation
 from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.capture import add_program, add_python, root_of
 from cas_manifest.provenance.source.git import find_code
-from cas_manifest.provenance.source.modules import loaded, origin_of
+from cas_manifest.provenance.source.modules import loaded, origin_of, running_script
 from cas_manifest.provenance.source.notebook import executed_cells
 from cas_manifest.provenance.source.packages import Package, installed_packages
 from cas_manifest.provenance.source.selection import Source
 from cas_manifest.ref import Ref
+from cas_manifest.support.local_paths import working_folder
+from cas_manifest.support.parallel import Background
 from cas_manifest.support.waiting import user_name
 
 
@@ -43,26 +43,28 @@ class Context:
         """Those of the run that did the work, if this one is skipped."""
 
     def begin(self) -> None:
-        modules = None if self._program else loaded()
-        script, here = modules and modules.script, os.getcwd()
-        self.source = source = Source(root_of(script or None))
+        script, here = None if self._program else running_script(), working_folder()
+        self.source = source = Source(root_of(script))
+        self._scripts = [source.name_of(script)] if script else []
         folders = [os.path.dirname(script), here] if script else [here]
-        self._code = find_code(folders, self._blobs.store.root)
+        git: Background[Code | None] = Background(1)  # which takes as long as all the rest
+        git.start(partial(find_code, folders, self._blobs.store.root))
+        if self._keep_source and self._program:
+            not_source = [*self._program.not_source, self._blobs.store.root]
+            self._scripts = add_program(source, self._program.words, not_source)
+        elif self._keep_source:
+            add_python(source, loaded())
+        (self._code,) = git.finish()
         self._invocation = Invocation(
             user=user_name(), project=source.root, folder=os.path.relpath(here, source.root)
         )
-        self._scripts: list[str] = []
-        arguments = self.secrets.in_words(list(map(str, sys.argv[1:])))
-        if script:
-            self._scripts = [source.name_of(script)]
-            self._invocation.script, self._invocation.arguments = self._scripts[0], arguments
-        elif modules and executed_cells():
+        if not script and not self._program and executed_cells():
             self._invocation.script = CELLS
-        if self._keep_source and modules:
-            add_python(source, modules)
-        elif self._keep_source and self._program:
-            not_source = [*self._program.not_source, self._blobs.store.root]
-            self._scripts = add_program(source, self._program.words, not_source)
+        elif not self._program:
+            spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+            self._invocation.script = self._scripts[0] if script else None
+            self._invocation.module = spec and spec.name.removesuffix(".__main__")
+            self._invocation.arguments = self.secrets.in_words(list(map(str, sys.argv[1:])))
         source.warn_of_gaps(self._scripts)
 
     def fields(self) -> dict[str, Any]:

@@ -51,8 +51,9 @@ def innermost() -> Any:
         for entry in reversed(_in_generators[:]):
             if entry.generator is frame:
                 return entry.run
-    if outside := [entry for entry in here if entry.generator is None]:
-        return outside[-1].run
+    # A generator that runs on another thread has a caller, and one that waits has none.
+    if running := [entry for entry in here if not entry.generator or entry.generator.f_back]:
+        return running[-1].run
     # What is left was opened by a generator that now waits, as a test's fixture does.
     if len({entry.generator for entry in here}) > 1:
         raise InvalidInputError(

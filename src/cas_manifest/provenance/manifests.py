@@ -41,6 +41,8 @@ class Invocation(BaseModel):
     folder: str
     """The working folder, from `project`."""
     script: str | None = None
+    module: str | None = None
+    """What `python -m` was given."""
     arguments: list[str] = []
 
 
@@ -53,6 +55,8 @@ class Recipe(BaseModel):
     outputs: dict[str, str]
     params: dict[str, str]
     metrics: str | None
+    folders: list[str] = []
+    """The outputs that were there as folders before it ran."""
     cache: bool
     env: list[str]
 
@@ -89,6 +93,8 @@ class Run(Registerable):
     invocation: Invocation | None = None
     input_tags: dict[str, str] | None = None
     input_paths: dict[str, str] | None = None
+    written_inputs: list[str] | None = None
+    """The `Path` arguments whose content the step itself changed."""
     output_tags: dict[str, list[str]] | None = None
     resumed_from: list[str] | None = None
     """The inputs that are checkpoints of the same step."""

@@ -61,6 +61,8 @@ class Recorder:
         self._input_tags: dict[str, str] = {}
         self._input_paths: dict[str, str] = {}
         self._references: dict[str, Reference] = {}
+        self._unasked: set[str] = set()
+        """The inputs that stand for `Path` arguments. The step's own call replaces one."""
         self._resumed: dict[str, Ref] = {}
         """For each input that is a checkpoint of this step, the Run that made it."""
         self._values: dict[str, Ref] = {}
@@ -225,11 +227,12 @@ class Recorder:
         ref = resolve_input(self._store, artifact)
         return self._keep(ref), ref._tag
 
-    def _refer(self, name: str, reference: Reference) -> Ref:
+    def _refer(self, name: str, reference: Reference, *, unasked: bool = False) -> Ref:
         with self._store.writing():
             ref = self._keep(reference.self_dump(self._fs))
         self._note("input", self._inputs, name, ref)
         self._references[name] = reference
+        self._unasked.update([name] * unasked)
         return ref
 
     def _note_input(self, name: str, ref: Ref, tag: str | None) -> None:
@@ -261,6 +264,9 @@ class Recorder:
 
     def _note(self, role: str, refs: dict[str, Ref], name: str, ref: Ref) -> None:
         self._require_open()
+        if refs is self._inputs and name in self._unasked:
+            self._unasked.remove(name)
+            del refs[name], self._references[name]
         if refs.setdefault(name, ref).hash_str != ref.hash_str:
             raise InvalidInputError(
                 f"The run of {self.step!r} already has another {role} named {name!r}. "

@@ -8,18 +8,22 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-HIDDEN = "<hidden>"
+from cas_manifest.format.shapes import HIDDEN
+
 _NAME = (
-    r"(?:pass(?:word|wd|phrase)|secret|(?:api|access|secret|private|auth|license)[-_]?key"
+    r"(?:pass(?:word|wd|phrase)|[-_]pass|secret|authorization"
+    r"|(?:api|access|account|secret|private|auth|license)[-_]?keys?"
     r"|(?<!pad[-_])(?<!eos[-_])(?<!bos[-_])(?<!unk[-_])(?<!sep[-_])(?<!cls[-_])(?<!mask[-_])"
     r"(?<!per[-_])token)"
 )
 _IS_SECRET = re.compile(rf"(?is).*{_NAME}").fullmatch
+is_a_secret_variable = re.compile(rf"(?is).*(?:{_NAME}|_key)").fullmatch
 _VALUE = r"""(?P<secret>"[^"]+"|'[^']+'|[^\s"'&;]+)"""
 _FORMS = [
     re.compile(each)
     for each in (
-        rf"(?i){_NAME}=(?![-$]){_VALUE}",
+        rf"(?i)(?:{_NAME}|;pwd)=(?![-$]){_VALUE}",
+        rf"""(?i){_NAME}["']: *["'](?P<secret>[^"']+)""",
         rf"(?i)(?<![^\s])--?[\w.-]{{0,40}}{_NAME} +(?![-$]){_VALUE}",
         r"(?i)://[^/\s:@]{0,200}:(?!\$)(?P<secret>[^\s/]{1,500})@",
         rf"(?i)[?&](?:[\w-]{{0,20}}signature|sig|key)=(?!\$){_VALUE}",
@@ -31,7 +35,9 @@ _FORMS = [
 # A shorter secret, such as `postgres`, is also an ordinary word elsewhere.
 _SHORTEST_TO_SEARCH_FOR = 12
 _SHORTEST_TOKEN = 8
-_IS_A_PLACEHOLDER = re.compile(r"""["']?(\$.*|\{\w+\})["']?""").fullmatch
+_SHORTEST_NUMBER = 4
+# A variable, a name that `casm run` fills in, or a token of a language model.
+_IS_A_PLACEHOLDER = re.compile(r"""["']?(\$.*|\{\w+\}|<.*>|\[.*\])["']?""").fullmatch
 
 
 class Secrets:
@@ -39,7 +45,7 @@ class Secrets:
 
     def __init__(self) -> None:
         self._known: set[str] = set()
-        for name in filter(_IS_SECRET, os.environ):
+        for name in filter(is_a_secret_variable, os.environ):
             self._hide(os.environ[name])
 
     def in_words(self, words: Sequence[str]) -> list[str]:
@@ -59,13 +65,14 @@ class Secrets:
         if isinstance(value, dict):
             return {key: self.in_value(item, key) for key, item in value.items()}
         if isinstance(value, list):
-            if all(isinstance(item, str) for item in value):
+            if not _IS_SECRET(name) and all(isinstance(item, str) for item in value):
                 return self.in_words(value)
-            return [self.in_value(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        is_a_word = name.lower().endswith("token") and len(value) < _SHORTEST_TOKEN
-        return self._hide(value) if _IS_SECRET(name) and not is_a_word else self._in_text(value)
+            return [self.in_value(item, name) for item in value]
+        is_a_word = name.lower().endswith("token") and len(str(value)) < _SHORTEST_TOKEN
+        if _IS_SECRET(name) and not is_a_word:
+            is_a_number = type(value) is int and len(str(value)) >= _SHORTEST_NUMBER
+            return self._hide(str(value)) if isinstance(value, str) or is_a_number else value
+        return self._in_text(value) if isinstance(value, str) else value
 
     def _hide(self, secret: str) -> str:
         if not secret or _IS_A_PLACEHOLDER(secret):

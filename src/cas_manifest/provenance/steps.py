@@ -10,7 +10,12 @@ from dataclasses import dataclass
 from typing import Any, overload
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.provenance.arguments import params_of, refer_to_paths, with_inputs
+from cas_manifest.provenance.arguments import (
+    note_written_paths,
+    params_of,
+    refer_to_paths,
+    with_inputs,
+)
 from cas_manifest.provenance.caching.functions import CachedCall
 from cas_manifest.provenance.caching.reach import IncomparableError
 from cas_manifest.provenance.caching.results import Result, has_the_inputs, reuse
@@ -170,11 +175,12 @@ class _Step:
             refer_to_paths(run, bound)
             with watching(cached.watch) if cached else nullcontext():
                 bound.arguments.update(with_inputs(bound, load))
-                given = set(run._inputs)
+                given = dict(run._inputs)
                 call = functools.partial(self.function, *bound.args, **bound.kwargs)
                 result = cached.watch.call(call) if cached else call()
+            note_written_paths(run)
             try:
-                run._extra["cache"] = cached and cached.dependencies(run, given)
+                run._extra["cache"] = cached and cached.dependencies(run, given, result)
             except IncomparableError as error:
                 self._warn(error)
             names = list(self.serializers)
@@ -204,7 +210,7 @@ class _Step:
         return run.outputs
 
     def _recording(self, bound: inspect.BoundArguments) -> AbstractContextManager[Recorder]:
-        params = params_of(bound, self.store.layout.digest_length)
+        params = params_of(bound)
         return record_run(self.fs, self.title, params, source=self.source)
 
     def _warn(self, error: IncomparableError) -> None:

@@ -1,9 +1,11 @@
 """Parameters and metrics as the plain JSON that a Run holds."""
 
+import logging
 import math
+import os
 from argparse import Namespace
 from collections.abc import KeysView, Mapping, Sequence, ValuesView
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -13,9 +15,11 @@ from cas_manifest.format.shapes import RUN
 from cas_manifest.models.encoding import check_refs_kept, encode_fields
 from cas_manifest.provenance.configs import described, name_of, resolved, settings_of
 from cas_manifest.ref import Ref
-from cas_manifest.support.hashfs_types import HashAddress
+from cas_manifest.support.hashfs_types import HashAddress, HashFS
 
 _MOST_ARRAY_ITEMS = 1000
+_DEEPEST_OBJECT = 4
+_NO_SETTINGS = (HashFS, logging.Logger, type(os.environ))
 
 
 class _Values(BaseModel):
@@ -56,25 +60,49 @@ def check_name(what: str, name: object) -> None:
         raise InvalidInputError(f"{what} must be a string that is not empty, not {name!r:.80}.")
 
 
-def _simplified(value: Any, path: str) -> Any:
+class Owner(NamedTuple):
+    """The object of a method, which may also hold data."""
+
+    value: Any
+
+
+def _simplified(value: Any, path: str, inside: tuple[int, ...] = ()) -> Any:
+    """`inside` are the objects that hold it. What those hold and JSON cannot is only named."""
     if isinstance(value, HashAddress):  # As a tuple it would be stored as a list, not a Ref.
         return Ref(value)
-    if value is None or isinstance(value, str | bytes | bytearray | int | float | Ref):
+    if isinstance(value, Owner):
+        return _simplified(value.value, path, (id(value),))
+    if value is None or isinstance(value, str | int | float | Ref):
         return value
+    by_its_class = f"<{name_of(type(value))}>"
+    is_a_collection = isinstance(value, Mapping | Sequence | KeysView | ValuesView)
+    is_too_much = len(inside) > _DEEPEST_OBJECT or (
+        is_a_collection and len(value) > _MOST_ARRAY_ITEMS
+    )
+    if inside and (id(value) in inside or is_too_much or isinstance(value, _NO_SETTINGS)):
+        return by_its_class
+    if isinstance(value, bytes | bytearray):
+        return by_its_class if inside else value
     value = vars(value) if isinstance(value, Namespace) else resolved(value)
     if isinstance(value, Mapping):
+        keys = {key: _key(key) for key in value}
+        if inside and not all(map(_has_a_json_form, keys.values())):
+            return by_its_class
         return {
-            _key(key): _simplified(item, field_path(path, str(key))) for key, item in value.items()
+            keys[key]: _simplified(item, field_path(path, str(key)), inside)
+            for key, item in value.items()
         }
     if isinstance(value, Sequence | KeysView | ValuesView):
-        return [_simplified(item, f"{path}[{index}]") for index, item in enumerate(value)]
+        return [_simplified(item, f"{path}[{index}]", inside) for index, item in enumerate(value)]
     if name := name_of(value):
         return name
-    if hasattr(value, "__next__"):
-        raise UnstorableError(f"{path} is an iterator, which storing would use up. Pass a list.")
     if _is_small_array(value):
         items = value.tolist()
-        return _simplified(items, path) if isinstance(items, list) else items
+        return _simplified(items, path, inside) if isinstance(items, list) else items
+    if inside and (hasattr(value, "__next__") or hasattr(value, "shape")):
+        return by_its_class
+    if hasattr(value, "__next__"):
+        raise UnstorableError(f"{path} is an iterator, which storing would use up. Pass a list.")
     if _has_a_json_form(value):
         return value
     if hasattr(value, "shape"):
@@ -84,7 +112,9 @@ def _simplified(value: Any, path: str) -> Any:
             "with Array.dump or Frame.dump and keep a Ref, or in a run call save."
         )
     description = described(value) if path.startswith("params") else None
-    return value if description is None else _simplified(description, path)
+    if description is None:
+        return by_its_class if inside else value
+    return _simplified(description, path, (*inside, id(value)))
 
 
 def _key(key: object) -> object:

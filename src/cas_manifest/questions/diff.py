@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
 from cas_manifest.format.manifest import ABSENT, as_dict, ref_target
-from cas_manifest.format.shapes import OUTPUT_VALUE, RUN_SOURCE, Entry, Shape, shape_of
+from cas_manifest.format.shapes import HIDDEN, OUTPUT_VALUE, RUN_SOURCE, Entry, Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.differences import (
@@ -164,6 +164,8 @@ class _Comparison:
         if a.source(self._length) and b.source(self._length):
             causes += unequal("code", RUN_SOURCE)
         self.unknown |= dict.fromkeys(unknown_code(pair.step, a, b, self._length))
+        if all(HIDDEN in str(each.value.get("params")) for each in (a, b)):
+            self.unknown[f"Cannot tell whether the hidden parameters of {pair.step} differ."] = None
         # A package that only one run lists was merely not imported by the other.
         causes += [
             (kind, part)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,8 @@ from cas_manifest.files.fingerprints import fingerprint
 from cas_manifest.files.repeats import ENTRIES_TO_COMPARE
 from cas_manifest.files.states import LABELS, state_of
 from cas_manifest.format.manifest import as_dict
-from cas_manifest.format.shapes import CELLS, OUTSIDE, Entry, Shape
+from cas_manifest.format.shapes import CELLS, OUTSIDE, RUN, Entry, Shape
+from cas_manifest.questions.find import find
 from cas_manifest.stores.base import Store
 from cas_manifest.support.local_paths import marked_project
 from cas_manifest.support.progress import ProgressCallback
@@ -65,7 +66,7 @@ class Workplace:
         then = as_dict(shape.field("data", dict)).get("hash_str") if shape.is_file else object_id
         if shape.is_reference:
             location, then = shape.name, shape.field("fingerprint", str)
-        if not isinstance(location, str):
+        if not isinstance(location, str) or name in (run.field("written_inputs", list) or ()):
             return
         place = self.place(run, location)
         try:
@@ -82,13 +83,16 @@ class Workplace:
             if label.startswith(LABELS) and isinstance(states, list) and states:
                 try:
                     if state_of(self._store, label, self.root(run), self.folder(run)) not in states:
-                        yield Finding(self._has_source(run), f"{label} has changed")
+                        yield Finding(self.has_source(run), f"{label} has changed")
                 except (CasError, OSError) as error:
                     yield Finding(False, f"{label} cannot be compared. {error}")
 
-    def _has_source(self, run: Shape) -> bool:
+    def has_source(self, run: Shape) -> bool:
+        """Whether this is the Run's project, or a checkout with most of its files."""
         source = run.source(self._store.layout.digest_length)
-        return source is None or self._compared(source, self.root(run)).is_here
+        if source is None or self.root(run) == run.project:
+            return True
+        return self._compared(source, self.root(run)).is_here
 
     def of_source(self, run: Shape) -> Iterator[Finding]:
         source, root = run.source(self._store.layout.digest_length), self.root(run)
@@ -96,12 +100,33 @@ class Workplace:
             yield Finding(False, "its source was not recorded")
             return
         found = self._compared(source, root) if source else _Compared([], [], True)
-        if not found.is_here:
-            yield Finding(False, f"none of its source is in {root}")
-        elif found.changed:
-            yield Finding(True, f"its source differs in {some_of(found.changed)}")
+        if not self.has_source(run):
+            yield Finding(False, f"its source is not in {root}")
+        elif changed := [name for name in found.changed if not self._is_a_product(run, name)]:
+            yield Finding(True, f"its source differs in {some_of(changed)}")
         if unknown := sorted([*found.unknown, *run.source_gaps]):
             yield Finding(False, f"its source cannot be compared in {some_of(unknown)}")
+
+    def _is_a_product(self, run: Shape, name: str) -> bool:
+        """git may track what another command writes, such as its metrics. That is no source."""
+        if not run.field("recipe", dict) or os.path.basename(name) in str(run.value.get("params")):
+            return False
+        return not self._products.isdisjoint([name, *map(str, Path(name).parents[:-1])])
+
+    @cached_property
+    def _products(self) -> set[str]:
+        found = set()
+        for match in find(self._store, RUN):
+            run = Shape(match.type, match.value)
+            recipe, invocation = (
+                as_dict(run.field(each, dict)) for each in ("recipe", "invocation")
+            )
+            for path in filter(
+                None, [*as_dict(recipe.get("outputs")).values(), recipe.get("metrics")]
+            ):
+                full = os.path.join(run.project, str(invocation.get("folder")), str(path))
+                found.add(os.path.relpath(full, run.project))
+        return found
 
     def _compare(self, source: str, root: str) -> "_Compared":
         changed, unknown, names = [], [], []
@@ -120,7 +145,9 @@ class Workplace:
                 else:
                     names.append(path := os.path.join(root, local_name(name)))
                     changed += [] if self._holds(path, entry) else [name]
-        return _Compared(sorted(changed), unknown, not names or any(map(os.path.lexists, names)))
+        return _Compared(
+            sorted(changed), unknown, 2 * sum(map(os.path.lexists, names)) > len(names) or not names
+        )
 
     def _holds(self, path: str, entry: Entry) -> bool:
         try:

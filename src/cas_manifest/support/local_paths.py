@@ -81,3 +81,11 @@ def marked_project(folder: str) -> str | None:
     marked = (each for each in places for mark in _PROJECT_MARKS if os.path.exists(each / mark))
     found = work_tree(folder) or next(marked, None)
     return str(found) if found else None
+
+
+def working_folder() -> str:
+    """The root, if the folder has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return os.sep

@@ -1,7 +1,9 @@
 import json
+import shlex
+import sys
 
 from cas_manifest import Tags
-from tests.support.command import casm
+from tests.support.command import CASM, casm
 from tests.support.histories import stored_run
 from tests.support.projects import Project
 
@@ -73,3 +75,23 @@ def test_a_command_that_changes_what_it_names_is_not_skipped(project):
         done = project.casm("run", "--cache", "--", "sh", "-c", "echo 1 >> log.txt")
         assert "the file log.txt changed while it ran" in done.stderr
     assert (project.folder / "log.txt").read_text() == "1\n1\n"
+
+
+def test_an_output_with_files_from_before_is_never_written_back(project):
+    words = ["run", "--cache", "--out", "o=out", "--", "sh", "-c", "echo 1 > {o}/result"]
+    assert "will run again" in project.write({"out/notes": "old"}).casm(*words).stderr
+    project.write({"out/notes": "new"}).casm(*words)
+    assert (project.folder / "out/notes").read_text() == "new"
+
+
+def test_standard_input_patterns_short_variables_and_ignored_modules_count(project):
+    def made(line, before="", **variables):
+        words = [*CASM, "run", "--cache", "--out", "o=out", "--", "sh", "-c", f"{line} > {{o}}"]
+        project.run("sh", "-c", before + shlex.join(words), **variables)
+        return (project.folder / "out").read_text().strip()
+
+    project.write({"main.py": "import local", ".gitignore": "local.py\ndata\nout"}).commit()
+    for text in "12":
+        project.write({"data/a.csv": text, "local.py": f"print({text})"})
+        assert made("cat", f"echo {text} | ") == made("cat data/*.csv") == text
+        assert made("echo $K", K=text) == made(f"{sys.executable} -B main.py") == text

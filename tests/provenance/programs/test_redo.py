@@ -142,3 +142,21 @@ def test_a_step_that_cannot_be_run_from_its_record_is_named(pipeline):
     ]:
         assert why in casm("redo", name, "--yes", store=store, code=1).stdout
     assert "no recorded step" in casm("redo", "raw", store=store, code=1).stderr
+
+
+def test_latest_names_the_tags_that_move_and_refuses_another_project(pipeline, monkeypatch):
+    pipeline.put("z\n")
+    shown = casm("redo", "model", "--latest", "--dry-run", store=pipeline.store).stdout
+    assert "moves sorted" in shown and "moves model" in shown
+    pipeline.project.write({"../other/pyproject.toml": ""})
+    monkeypatch.chdir("../other")
+    refused = casm("redo", "model", "--latest", "-y", store=pipeline.store, code=1)
+    assert "lacks its source" in refused.stderr and not pipeline.ran()
+
+
+def test_an_output_that_git_tracks_is_no_source_of_other_steps(pipeline):
+    pipeline.project.commit()
+    pipeline.run("sort", "raw", "sort {x} > {o}", "sorted")
+    pipeline.put("z\n")
+    pipeline.redo("--latest")
+    assert set(pipeline.states().values()) == {"current"}

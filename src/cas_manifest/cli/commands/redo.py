@@ -92,6 +92,8 @@ def _show_plan(plan: "list[Step]", show: Callable[[str], None]) -> None:
             )
         if step.writes:
             show(f"  writes {', '.join(step.writes)}")
+        if step.tags:
+            show(f"  moves {', '.join(step.tags)}")
 
 
 def _shown(steps: "Iterator[Step]", show: Callable[[str], None]) -> "Iterator[Step]":

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.states import LABELS
+from cas_manifest.files.states import ABSENT, LABELS
 from cas_manifest.format.shapes import CELLS, OUTSIDE
 from cas_manifest.provenance.caching.libraries import own_module
 from cas_manifest.provenance.caching.reach import IncomparableError, Reach, digest
@@ -17,12 +17,12 @@ from cas_manifest.provenance.caching.watching import Watch, install
 from cas_manifest.provenance.manifests import Dependencies, Run
 from cas_manifest.provenance.recording import Recorder
 from cas_manifest.provenance.source.capture import read_file, root_of
-from cas_manifest.provenance.source.modules import loaded
+from cas_manifest.provenance.source.modules import loaded, loaded_files
 from cas_manifest.provenance.source.packages import installed_packages
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 
-_CODE = "the code of "
+_CODE, _UNSET = "the code of ", "the variable "
 
 
 class CachedCall:
@@ -45,7 +45,7 @@ class CachedCall:
             reach.add(label, value)
         self._reads = Reads(self._store, self._root)
         try:
-            self._reads.name(reach.texts, reach.paths)
+            self._reads.name(reach.texts)
         except CasError as error:
             raise IncomparableError(f"it names what cannot be compared: {error}") from None
         known = reach.parts | hashed_variables(self._variables)
@@ -75,6 +75,8 @@ class CachedCall:
         return None
 
     def _state(self, label: str) -> str | None:
+        if label.startswith(_UNSET):
+            return None if label.removeprefix(_UNSET) in os.environ else ABSENT
         if label.startswith(LABELS):
             return self._reads.named.get(label) or self._reads.state(label)
         name, _, path = label.removeprefix(_CODE).partition(":")
@@ -86,9 +88,9 @@ class CachedCall:
         reach.add(label, value)
         return digest(*(text for item in sorted(reach.parts.items()) for text in item))
 
-    def dependencies(self, run: Recorder, given: Collection[str]) -> Dependencies:
+    def dependencies(self, run: Recorder, given: Mapping[str, Ref], result: Any) -> Dependencies:
         """Once the step has run, before its result is saved. `given` are its arguments' inputs."""
-        for name in run._inputs.keys() - given:
+        for name in (name for name, ref in run._inputs.items() if given.get(name) != ref):
             if reference := run._references.get(name):
                 self._reads.refer(reference.location, str(reference.fingerprint))
             else:
@@ -98,7 +100,13 @@ class CachedCall:
         if self.watch.doubt:
             raise IncomparableError(self.watch.doubt)
         try:
-            found = self._reads.states()
+            for path in self.watch.executed - loaded_files():
+                if os.path.isfile(path):
+                    self._reads.note("whole", (path,))
+            values = result.values() if isinstance(result, dict) else result
+            for each in values if isinstance(result, dict | tuple | list) else [result]:
+                self._reads.returned(each)
+            found = self._reads.states() | {_UNSET + name: [ABSENT] for name in self.watch.unset}
         except CasError as error:
             raise IncomparableError(str(error)) from None
         for module, name in sorted(self.watch.code):

@@ -1,5 +1,6 @@
 """Telling the project's code from installed code, and what some libraries add to the former."""
 
+import dataclasses
 import importlib
 import importlib.util
 import sys
@@ -100,6 +101,8 @@ def class_members(kind: type) -> dict[str, Any]:
         if name not in _KEPT_BY_PYTHON and not name.startswith("__pydantic_")
         if not (name == "__annotations__" and not value)
     }
+    if dataclasses.is_dataclass(kind) and str(kind.__doc__).startswith(f"{kind.__name__}("):
+        members.pop("__doc__", None)  # made from the defaults, with their addresses
     if decorators := vars(kind).get("__pydantic_decorators__"):
         groups = (getattr(decorators, name) for name in decorators.__slots__)
         members["decorators"] = [
@@ -116,4 +119,4 @@ def tensor_state(value: Any) -> list[Any] | None:
         return None
     data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     facts = str((value.dtype, value.shape, value.device, value.requires_grad))
-    return [type(value), facts, data, value.grad if value.is_leaf else None]
+    return [type(value), facts, data, value.grad if value.is_leaf else None, vars(value)]

@@ -2,23 +2,27 @@
 
 import os
 import re
+import select
 import shutil
+import stat
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from cas_manifest.errors import CasError
 from cas_manifest.files.fingerprints import fingerprint
 from cas_manifest.provenance.caching.reach import IncomparableError, digest
 from cas_manifest.provenance.caching.reads import Reads
-from cas_manifest.provenance.source.capture import SCRIPT_SUFFIXES, add_program, parts_of, root_of
+from cas_manifest.provenance.source.capture import add_program, root_of
 from cas_manifest.provenance.source.git import tracked_files
+from cas_manifest.provenance.source.scripts import SCRIPT_SUFFIXES, parts_of
 from cas_manifest.provenance.source.selection import MOST_FILES, Source
 from cas_manifest.stores.base import Store
 from cas_manifest.support.local_paths import work_tree
 
-_LIKE_A_VARIABLE = re.compile(r"""(?:\$\{?|["']|env\.|ENV\{)([A-Za-z_]\w+)""").findall
+_LIKE_A_VARIABLE = re.compile(r"""(?:\$\{?|["']|env\.|ENV\{)([A-Za-z_]\w*)""").findall
 _LIKE_A_PATH = re.compile(r"""(?<=["'])[^"'\n]{1,200}(?=["'])|[\w./-]{1,200}\.\w{1,10}""").findall
-_SAYS_WHERE = re.compile(r"PATH|HOME|PWD|TMPDIR|CASM_\w+").fullmatch
+_SAYS_WHERE = re.compile(r"PATH|HOME|PWD|TMPDIR|_|CASM_\w+").fullmatch
 
 
 def known_of_program(
@@ -28,6 +32,8 @@ def known_of_program(
 
     `words` include the values of its parameters.
     """
+    if _has_input():
+        raise IncomparableError("its standard input is a pipe or a file. Add </dev/null if unused")
     source = Source(root_of(None))
     scripts = add_program(source, words, [*products, store.root])
     tree = work_tree(source.root)
@@ -54,15 +60,25 @@ def known_of_program(
         for name, each in source.files.items()
     }
     try:
-        reads.name(
-            (each for each in named if not _overlaps(each, outputs)),
-            (os.path.join(source.root, name) for name in source.gaps),
-        )
+        gaps = (os.path.join(source.root, name) for name in source.gaps)
+        reads.name([*(each for each in named if not _overlaps(each, outputs)), *gaps])
         known |= _programs(store, parts)
     except CasError as error:
         raise IncomparableError(f"it names what cannot be compared: {error}") from None
     known["the working folder"] = os.path.relpath(os.getcwd(), source.root)
     return known, {label: [state] for label, state in sorted(reads.named.items())}
+
+
+def _has_input() -> bool:
+    """An empty pipe that nobody can write to any more is as good as none."""
+    with suppress(OSError):
+        mode = os.fstat(0).st_mode
+        if stat.S_ISFIFO(mode):
+            waiting = select.poll()
+            waiting.register(0, select.POLLIN)
+            return [event for _, event in waiting.poll(0)] != [select.POLLHUP]
+        return stat.S_ISREG(mode) and os.fstat(0).st_size > 0
+    return False
 
 
 def _overlaps(text: str, outputs: tuple[str, ...]) -> bool:

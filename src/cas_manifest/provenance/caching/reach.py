@@ -4,6 +4,7 @@ import copyreg
 import functools
 import hashlib
 import inspect
+import json
 import os
 import sys
 from collections.abc import Iterable
@@ -28,6 +29,14 @@ _READS_THE_ARGUMENTS = frozenset({"argv", "parse_args", "parse_known_args"})
 _READS_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _CANNOT_BE_FOLLOWED = frozenset({"__subclasses__", "stdin", "_getframe", "currentframe"})
 _LONGEST_TEXT = 4096
+_MANY = 1000
+_OF_EVERY_MODULE = frozenset(vars(ModuleType(""))) | {
+    "__builtins__",
+    "__cached__",
+    "__file__",
+    "__path__",
+    "__warningregistry__",
+}
 
 
 class IncomparableError(Exception):
@@ -49,7 +58,6 @@ class Reach:
     def __init__(self, root: str) -> None:
         self.parts: dict[str, str] = {}
         self.texts: set[str] = set()
-        self.paths: set[str] = set()
         self.remembering: list[str] = []
         """The functions that hold results of earlier calls, whose reads would go unseen."""
         self._root = root
@@ -92,6 +100,9 @@ class Reach:
 
     def _compound(self, value: Any) -> str:
         kind = type(value)
+        if kind in (list, tuple) and len(value) > _MANY and set(map(type, value)) == {str}:
+            self.texts.update(value)
+            return digest(kind.__name__, json.dumps(value))
         if kind in (list, tuple):
             return self._all(kind.__name__, value)
         if kind in (dict, MappingProxyType):
@@ -99,7 +110,7 @@ class Reach:
         if kind in (set, frozenset):
             return digest(kind.__name__, *sorted(map(self._of, value)))
         if issubclass(kind, PurePath):
-            self.paths.add(str(value))
+            self.texts.add(str(value))
             return digest(self._of(kind), self._portable(str(value)))
         if issubclass(kind, HashFS):
             raise IncomparableError("a store, whose tags can move")
@@ -161,7 +172,7 @@ class Reach:
         return parts
 
     def _whole(self, namespace: dict[str, Any]) -> str:
-        names = sorted(name for name in list(namespace) if not name.startswith("__"))
+        names = sorted(name for name in list(namespace) if name not in _OF_EVERY_MODULE)
         return digest(*(self._chain(namespace, (name,)) for name in names))
 
     def _chain(self, namespace: dict[str, Any], chain: tuple[str, ...]) -> str:
@@ -173,6 +184,9 @@ class Reach:
             if not (issubclass(type(value), ModuleType) and hasattr(value, attribute)):
                 break
             value, name = getattr(value, attribute), f"{value.__name__}.{attribute}"
+        if chain[0] == "__file__":  # The code counts already, and paths may start from above it.
+            self.texts.update(map(str, PurePath(os.path.abspath(value)).parents))
+            return self._portable(os.path.abspath(value))
         if value is sys.argv:
             return "the script's arguments"
         try:
@@ -212,6 +226,8 @@ class Reach:
             return self._all("cached", [value.func])
         if inspect.ismemberdescriptor(value) or inspect.isgetsetdescriptor(value):
             return digest("slot", value.__name__)
+        if kind.__name__ == "LazyFrame":
+            raise IncomparableError("a LazyFrame, whose files cannot be told")
         if state := tensor_state(value):
             return self._all("tensor", state)
         return self._reduced(value)
@@ -229,7 +245,9 @@ class Reach:
                 self.remembering.append(state)
             return digest(state, self._all("named", [kind, getattr(value, "__dict__", None)]))
         items = [None if each is None else list(each) for each in state[3:5]]
-        return self._all("object", [kind, *state[:3], *items])
+        # The project's own class may leave out of a pickle what its methods use.
+        dropped = None if installed_as(kind) else getattr(value, "__dict__", None)
+        return self._all("object", [kind, *state[:3], *items, dropped])
 
 
 def _contents(cell: Any) -> list[Any]:

@@ -5,6 +5,7 @@ Threads that a step starts cannot be told from others, so every thread is watche
 
 import importlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -14,13 +15,14 @@ from functools import cache
 from types import FrameType
 from typing import Any, Literal, TypeVar
 
+from cas_manifest.provenance.caching.bytecode import summarize
 from cas_manifest.provenance.caching.libraries import is_own
 from cas_manifest.provenance.caching.reads import Reads
 from cas_manifest.provenance.source.packages import OURS
 from cas_manifest.stores.base import STORE_EVENT
 
 T = TypeVar("T")
-Actor = Literal["project", "library", "import", "ours"]
+Actor = Literal["project", "library", "import", "inspection", "ours"]
 
 _STARTS_A_PROCESS = frozenset(
     {
@@ -39,12 +41,12 @@ _USES_A_FILE = frozenset(
         "open",
         "os.listdir",
         "os.scandir",
-        "os.mkdir",
+        "tempfile.mkdtemp",
         "os.rename",
         "sqlite3.connect",
     }
 )
-_OTHER_EVENTS = frozenset({"import", "pickle.find_class", "builtins.input", STORE_EVENT})
+_OTHER_EVENTS = frozenset({"import", "exec", "pickle.find_class", "builtins.input", STORE_EVENT})
 _EVENTS = _STARTS_A_PROCESS | _USES_THE_NETWORK | _USES_A_FILE | _OTHER_EVENTS
 # Libraries run these to count cores and find shared objects.
 _ASKS_ABOUT_THE_MACHINE = frozenset(
@@ -57,9 +59,27 @@ _ASKS_ABOUT_THE_MACHINE = frozenset(
         "fc-list",
     }
 )
-_READS_CODE = ("linecache", "importlib.metadata", "importlib_metadata", "inspect", "pkgutil")
-_LOOKS_AT_PATHS = ("pathlib", "genericpath", "posixpath", "glob")
-_ASKS_IF_IT_EXISTS = ("exists", "lexists", "is_file", "isfile", "is_dir", "isdir", "glob", "iglob")
+_FINDS_CODE = re.compile(r"importlib[._](metadata|_bootstrap_external)|pkgutil$").match
+_SHOWS_CODE = ("linecache", "inspect")
+_LOOKS_AT_PATHS = re.compile(r"(pathlib|genericpath|posixpath|glob|fsspec)(\.|$)").match
+_FRAMES_TO_SEARCH = 4
+_ABILITIES = (
+    os.supports_fd,
+    os.supports_dir_fd,
+    os.supports_follow_symlinks,
+    os.supports_effective_ids,
+)
+_ASKS_IF_IT_EXISTS = (
+    "access",
+    "exists",
+    "lexists",
+    "is_file",
+    "isfile",
+    "is_dir",
+    "isdir",
+    "glob",
+    "iglob",
+)
 _ASKS_ABOUT_CONTENT = ("stat", "lstat", "getsize", "getmtime")
 _PASSES_ON = frozenset({"os", "collections.abc", "_collections_abc"})
 
@@ -71,6 +91,10 @@ class Watch:
         """Why the result must not be used again."""
         self.code: set[tuple[str, str]] = set()
         """The modules, with a name in each or none, that were looked up by text."""
+        self.executed: set[str] = set()
+        """The files whose code it ran. One that was loaded by its path is in no module list."""
+        self.unset: set[str] = set()
+        """The variables that a library looked for on its behalf, and did not find."""
         self._listed = listed
         self._texts = texts
 
@@ -91,7 +115,11 @@ class Watch:
         elif event == STORE_EVENT:
             if _inside.get() is self:
                 self.suspect("it opens a store or records another step")
-        elif actor in ("ours", "import"):
+        elif event == "exec":
+            self.executed.add(getattr(arguments[0], "co_filename", ""))
+        elif actor == "inspection" and event == "open" and not str(arguments[0]).endswith(".py"):
+            self.reads.note(event, arguments)
+        elif actor in ("ours", "import", "inspection"):
             pass
         elif event == "import":
             self.code.add((arguments[0], ""))
@@ -104,10 +132,9 @@ class Watch:
         elif not _only_asks(arguments):
             self.suspect("it starts a process")
 
-    def _looked_at(self, path: Any, frame: FrameType) -> None:
+    def _looked_at(self, path: Any, frame: FrameType, call: str) -> None:
         """A `stat` counts if the project's own code asks whether a file is there, or its size."""
-        call = "stat"
-        while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_LOOKS_AT_PATHS):
+        while frame.f_back and _LOOKS_AT_PATHS(str(frame.f_globals.get("__name__"))):
             call, frame = frame.f_code.co_name, frame.f_back
         if call in _ASKS_IF_IT_EXISTS + _ASKS_ABOUT_CONTENT and is_own(frame.f_globals):
             self.reads.note("exists", (path,))
@@ -116,12 +143,18 @@ class Watch:
 
     def _variable(self, name: str | None, frame: FrameType, actor: Actor) -> None:
         """A library's own settings do not count, but a variable that the step names to it does."""
-        if actor in ("ours", "import") or name in self._listed:
+        if actor not in ("project", "library") or name in self._listed:
             return
         if name is None:
             self.suspect("it reads the whole environment")
-        elif _is_projects(frame) or (name != "HOME" and any(name in each for each in self._texts)):
+            return
+        is_direct = _is_projects(frame) or name in self._texts
+        if not is_direct and _is_a_setting(name, frame):
+            return
+        if is_direct or name in os.environ or any(name in each for each in self._texts):
             self.suspect(f"it reads the variable {name}, which env= does not list")
+        else:
+            self.unset.add(name)
 
 
 _BOUNDARY = Watch.call.__code__
@@ -135,6 +168,7 @@ _inside: ContextVar[Watch | None] = ContextVar("watch", default=None)
 def watching(watch: Watch) -> Iterator[None]:
     global _watches
     started = _processes_started()
+    watch.reads.begin()
     with _changing:
         _watches += (watch,)
     try:
@@ -186,19 +220,19 @@ def _install() -> None:
         return module
 
     def looking(look: Callable[..., T]) -> Callable[..., T]:
-        def watched(path: Any, **options: Any) -> T:
+        def watched(path: Any, *more: Any, **options: Any) -> T:
             if _watches:
-                _tell(lambda watch, frame, actor: watch._looked_at(path, frame))
-            return look(path, **options)
+                _tell(lambda watch, frame, actor: watch._looked_at(path, frame, look.__name__))
+            return look(path, *more, **options)
 
         watched.__module__, watched.__qualname__ = "os", look.__name__
         watched.__name__ = look.__name__
-        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        for able in _ABILITIES:
             able.update([watched] * (look in able))
         return watched
 
     sys.addaudithook(audit)
-    os.stat, os.lstat = looking(os.stat), looking(os.lstat)
+    os.stat, os.lstat, os.access = looking(os.stat), looking(os.lstat), looking(os.access)
     environ.__getitem__, environ.__iter__ = get_variable, iterate_variables
     bootstrap._gcd_import = find_module
 
@@ -229,8 +263,10 @@ def _actor(frame: FrameType | None) -> Actor:
             break
         if frame.f_code.co_filename.startswith(OURS) and frame.f_globals is not globals():
             return "ours"
-        if module.startswith(_READS_CODE) or module.endswith("_bootstrap_external"):
+        if _FINDS_CODE(module) or module == "_frozen_importlib_external":
             return "import"
+        if module in _SHOWS_CODE:
+            return "inspection"
         if is_own(frame.f_globals):
             return "project"
         frame = frame.f_back
@@ -241,6 +277,20 @@ def _is_projects(frame: FrameType) -> bool:
     while frame.f_globals.get("__name__") in _PASSES_ON and frame.f_back:
         frame = frame.f_back
     return frame.f_code is _BOUNDARY or is_own(frame.f_globals)
+
+
+def _is_a_setting(name: str, frame: FrameType | None) -> bool:
+    """Whether a library's own code spells the name. One from the step's data or text does not."""
+    for _ in range(_FRAMES_TO_SEARCH):
+        while frame and frame.f_globals.get("__name__") in _PASSES_ON:
+            frame = frame.f_back
+        if frame is None or is_own(frame.f_globals):
+            break
+        texts = (each for each in frame.f_globals.values() if type(each) is str)
+        if name in summarize(frame.f_code).texts or name in texts:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _only_asks(arguments: tuple[Any, ...]) -> bool:

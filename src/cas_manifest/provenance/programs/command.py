@@ -10,9 +10,10 @@ from typing import Any, Self
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.files.fingerprints import is_on_s3
+from cas_manifest.format.shapes import HIDDEN
 from cas_manifest.graph.names import Name
 from cas_manifest.provenance.manifests import Recipe, Run
-from cas_manifest.provenance.secrets import HIDDEN, Secrets
+from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.stores.writable import check_taggable
@@ -79,6 +80,7 @@ class Command:
             outputs=dict(self.outputs),
             params={name: _without(secrets, name, text) for name, text in self.params.items()},
             metrics=self.metrics,
+            folders=[name for name, path in self.outputs.items() if os.path.isdir(path)],
             cache=self.cache,
             env=list(self.variables),
         )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
 from cas_manifest.errors import CasError, SourceError
 from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
@@ -37,25 +37,32 @@ class CommandFailedError(CasError):
         self.was_stopped = was_stopped
 
 
+class Made(NamedTuple):
+    metrics: dict[str, Any]
+    has_leftovers: bool
+    """Whether an output holds something that the command did not write."""
+
+
 def make_outputs(
     store: Store, command: Command, scratch: str, stdout: int | None, stage: Stage = nullcontext
-) -> dict[str, Any]:
-    """Gives the metrics. `stage` gives a progress callback, so that none is shown as it runs."""
+) -> Made:
+    """`stage` gives a progress callback for each transfer, so that none is shown as it runs."""
     with stage() as progress:
         paths = {
             name: _fetch(store, each, scratch, progress) for name, each in command.inputs.items()
         }
     before = list(map(_state, command.products))
     _execute(command, paths, stdout)
+    has_leftovers = False
     for path, state in zip(command.products, before, strict=True):
         if not os.path.exists(path):
             raise SourceError(
                 f"{command.name} succeeded, but made no {path}. Nothing was recorded."
             )
-        _warn_of_leftovers(command.name, path, state)
+        has_leftovers |= _warn_of_leftovers(command.name, path, state)
     for path in command.outputs.values():
         _copy_linked_inputs(path, scratch)
-    return _read_metrics(command.metrics) if command.metrics else {}
+    return Made(_read_metrics(command.metrics) if command.metrics else {}, has_leftovers)
 
 
 def _copy_linked_inputs(output: str, scratch: str) -> None:
@@ -96,7 +103,7 @@ def _state(path: str) -> set[tuple[str, int, int]]:
     return state
 
 
-def _warn_of_leftovers(step: str, path: str, before: set[tuple[str, int, int]]) -> None:
+def _warn_of_leftovers(step: str, path: str, before: set[tuple[str, int, int]]) -> bool:
     after = _state(path)
     if after == before:
         log.warning("%s was there before, and %s did not change it.", path, step)
@@ -105,6 +112,7 @@ def _warn_of_leftovers(step: str, path: str, before: set[tuple[str, int, int]]) 
             "The output %s also holds files that %s did not write: %s.",
             *(path, step, some_of(untouched)),
         )
+    return after == before or bool(untouched)
 
 
 def _execute(command: Command, inputs: Mapping[str, str], stdout: int | None) -> None:

@@ -51,7 +51,10 @@ def record_command(
     stdout: int | None = None,
     stage: Stage = nullcontext,
 ) -> Recorded:
-    """Run the program, store what it made, and sync. Given a `result`, it takes that instead."""
+    """Run the program, store what it made, and sync.
+
+    Given a `result`, it records that in place of running, and writes no file.
+    """
     command = checked(store, command)
     inputs = {
         name: resolve_input(store, each)
@@ -62,7 +65,9 @@ def record_command(
     if command.cache and result is None:
         job.prepare()
     with store.writing():
-        if result := result or job.find():
+        if result:
+            return job.record(result, None)
+        if result := job.find():
             return job.take(result)
     return job.record(None, stdout)
 
@@ -167,12 +172,15 @@ class _Job:
 
     def _execute(self, run: Recorder, scratch: str, stdout: int | None) -> None:
         store, command = self._store, self._command
-        run.log(make_outputs(store, command, scratch, stdout, self._stage))
+        made = make_outputs(store, command, scratch, stdout, self._stage)
+        run.log(made.metrics)
         for name, path in command.outputs.items():
             with self._stage() as progress, store.writing():
                 run.save(name, put_path(store, path, progress))
         if lookup := self._lookup:
             try:
+                if made.has_leftovers:  # A hit would write them over what is there by then.
+                    raise IncomparableError("an output holds files that it did not write")
                 known, files = self._dependencies()
                 _require_same(lookup.known | self._files, known | files)
             except (IncomparableError, SourceError) as error:

@@ -13,7 +13,7 @@ from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.shapes import CELLS
 from cas_manifest.graph.closure import dependencies_first
 from cas_manifest.graph.names import Resolved
-from cas_manifest.provenance.caching.results import Result, claim
+from cas_manifest.provenance.caching.results import Result, claim, hashed_variables
 from cas_manifest.provenance.manifests import Run
 from cas_manifest.provenance.programs.command import Command, command_of
 from cas_manifest.provenance.programs.recording import Recorded
@@ -36,6 +36,8 @@ class Step(NamedTuple):
     writes: list[str]
     state: str
     detail: str = ""
+    tags: tuple[str, ...] = ()
+    """Those that move to what it makes."""
 
 
 def describe(history: History, run_id: str) -> tuple[Step, Command | None]:
@@ -49,6 +51,8 @@ def describe(history: History, run_id: str) -> tuple[Step, Command | None]:
         words = as_dict(shape.field("params", dict)).get("command")
         if (script := invocation.get("script")) == CELLS:
             words = ["ipython", CELLS]
+        elif module := invocation.get("module"):
+            words = ["python", "-m", module, *invocation.get("arguments", ())]
         elif script:
             path = os.path.relpath(Path(shape.project, script), Path(shape.project, step.folder))
             words = ["python", path, *invocation.get("arguments", ())]
@@ -99,10 +103,29 @@ class Update:
             cause = next((each.text for each in findings if each.certain), None)
             after = [steps[each].step for each in self._runs_before(run) if each in steps]
             if cause or after:
-                step = describe(self._history, run)[0]
-                detail = cause or f"if {after[0]} makes something else"
-                steps[run] = step._replace(detail="; ".join(filter(None, [detail, step.detail])))
+                steps[run] = self._planned(run, cause or f"if {after[0]} makes something else")
         return list(steps.values())
+
+    def _planned(self, run: str, cause: str) -> Step:
+        shape, workplace = self._history.shape(run), self._history.workplace
+        step, command = describe(self._history, run)
+        details, folder = [cause, step.detail], workplace.folder(shape)
+        if command is None:
+            return step._replace(detail="; ".join(details))
+        if not (workplace.has_source(shape) and os.path.isdir(folder)):
+            raise InvalidInputError(
+                f"{step.step} cannot run in {folder}, which is not there or lacks its source. "
+                f"Run this inside its project, which was at {shape.project}."
+            )
+        then = as_dict(as_dict(shape.field("cache", dict)).get("known"))
+        now = hashed_variables(command.variables)
+        details += (f"{name} is not as it was" for name in now if then.get(name) != now[name])
+        return step._replace(
+            detail="; ".join(filter(None, details)), folder=folder, tags=tuple(self._moving(run))
+        )
+
+    def _moving(self, run: str) -> dict[str, str]:
+        return {tag: at for tag, at in self._tags.items() if self._history.run_of(at) == run}
 
     def carry_out(self, plan: list[Step], execute: Execute) -> Iterator[Step]:
         """Gives each step as it ends. It stops after one that cannot be run."""
@@ -153,8 +176,7 @@ class Update:
         history, shape = self._history, self._history.shape(run)
         tags = {
             tag: None if target == run else history.shape(target).name
-            for tag, target in self._tags.items()
-            if history.run_of(target) == run
+            for tag, target in self._moving(run).items()
         }
         return replace(
             command.moved(shape.project, history.workplace.root(shape)),

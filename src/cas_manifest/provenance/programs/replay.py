@@ -11,7 +11,7 @@ from cas_manifest.errors import CasError, InvalidInputError
 from cas_manifest.files.fingerprints import fingerprint, is_on_s3
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.format.ids import short
-from cas_manifest.format.manifest import ref_target
+from cas_manifest.format.manifest import as_dict, ref_target
 from cas_manifest.format.shapes import OUTPUT_VALUE, Entry, Shape, shape_of
 from cas_manifest.graph.closure import dependencies_first
 from cas_manifest.graph.names import Resolved
@@ -107,6 +107,12 @@ class Replay:
             return path
 
         command = command.writing_to(confined)
+        for name in as_dict(run.field("recipe", dict)).get("folders", ()):
+            _made_inside(scratch, folder / command.outputs.get(name, "."))
+        # Installed packages are no part of a source, and a command may name their folder.
+        for marker in Path(self._history.workplace.root(run)).glob("*/pyvenv.cfg"):
+            if not os.path.lexists(link := project / marker.parent.name):
+                link.symlink_to(marker.parent)
         other, found = scratch_store(self._store, scratch / "store"), []
         with chdir(folder):
             make_outputs(self._store, command, str(scratch), stdout)

@@ -2,9 +2,8 @@
 
 import os
 import re
-import shlex
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,25 +12,25 @@ from cas_manifest.format.shapes import CELLS
 from cas_manifest.provenance.source.git import tracked_files, untracked_files
 from cas_manifest.provenance.source.modules import Loaded, text_of
 from cas_manifest.provenance.source.notebook import executed_cells
-from cas_manifest.provenance.source.packages import is_installed
+from cas_manifest.provenance.source.scripts import (
+    SCRIPT_SUFFIXES,
+    mentioned,
+    named_in,
+    reached_from,
+)
 from cas_manifest.provenance.source.selection import TYPED, Source, size_of
-from cas_manifest.support.local_paths import marked_project, work_tree
+from cas_manifest.support.local_paths import marked_project, work_tree, working_folder
 
 _DESCRIBES_A_PROJECT = re.compile(
     r"pyproject\.toml|setup\.(py|cfg)|Pipfile(\.lock)?|(uv|poetry|pdm|pixi)\.lock|pixi\.toml"
     r"|pylock.*\.toml|(requirements|constraints).*\.(txt|in|lock)|(environment|conda-lock).*\.ya?ml"
     r"|\.python-version"
 ).fullmatch
-SCRIPT_SUFFIXES = (
-    *(".py", ".ipynb", ".sh", ".bash", ".zsh", ".R", ".r", ".Rmd", ".qmd", ".jl", ".js", ".mjs"),
-    *(".ts", ".rb", ".pl", ".lua", ".m", ".sql", ".awk", ".sed", ".jq"),
-)
-_NAMES_A_PROGRAM = ("-m", "--module")
 
 
 def root_of(script: str | None) -> str:
     """The project of a script, or without one that of the working folder."""
-    folder = Path(script).parent if script else Path.cwd()
+    folder = Path(script).parent if script else Path(working_folder())
     while script and (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
     return marked_project(str(folder)) or str(folder)
@@ -55,7 +54,13 @@ def add_python(source: Source, modules: Loaded) -> None:
         source.keep(CELLS, Content(cells.encode(errors="backslashreplace")))
     elif modules.script is None and sys.argv[:1] in ([""], ["-"], ["-c"]):
         source.gaps["<typed code>"] = TYPED
-    source.add(names, read)
+    source.add(names, read, aliases={path: modules.own[path].origin.aliases for path in paths})
+    # What only a worker imports, or what is run by its path, is in no list of modules.
+    script = source.files.get(names[modules.script] if modules.script else CELLS)
+    folder = os.path.dirname(modules.script or "") or working_folder()
+    text = script.data.decode(errors="replace") if script else ""
+    others = [path for path, _ in mentioned(text, folder, [folder]) if path not in names]
+    source.add({path: source.name_of(path) for path in others}, read_file)
 
 
 def read_file(path: str) -> Content:
@@ -66,7 +71,7 @@ def read_file(path: str) -> Content:
 
 def _project_files(root: str, script: str | None) -> Iterator[str]:
     """From the script's folder up to the root, since one repository can hold many projects."""
-    start = Path(script).parent if script else Path.cwd()
+    start = Path(script).parent if script else Path(working_folder())
     for folder in (each for each in (start, *start.parents) if each.is_relative_to(root)):
         with suppress(OSError):
             found = (folder / name for name in filter(_DESCRIBES_A_PROJECT, os.listdir(folder)))
@@ -74,56 +79,38 @@ def _project_files(root: str, script: str | None) -> Iterator[str]:
 
 
 def add_program(source: Source, words: Sequence[str], not_source: Collection[str]) -> list[str]:
-    """Add the scripts that `words` name, and all that git tracks. Gives the scripts' names.
+    """Add what git tracks, and the scripts that `words` lead to. Gives those that it names.
 
     `not_source` are the paths of outputs, of data that stays where it is, and of the store.
     """
-    inside = tuple(os.path.join(os.path.realpath(each), "") for each in not_source)
+    inside: list[str] = []
+    for each in not_source:
+        with suppress(OSError):
+            inside.append(os.path.join(os.path.realpath(each), ""))
+    # Data may be a folder that holds the project, whose code is source all the same.
+    below = tuple(each for each in inside if not f"{source.root}/".startswith(each))
 
-    def named(paths: Iterator[str] | list[str]) -> dict[str, str]:
-        return {path: source.name_of(path) for path in paths if not f"{path}/".startswith(inside)}
+    def named(paths: Iterable[str]) -> dict[str, str]:
+        return {
+            path: source.name_of(path, reached.get(path, ""))
+            for path in paths
+            if not f"{path}/".startswith(below if path.endswith(SCRIPT_SUFFIXES) else tuple(inside))
+        }
 
-    scripts = named(_scripts(words))
-    source.add(scripts)
+    given = list(named_in(words))
+    import_path = [working_folder(), *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
+    reached = reached_from(given, import_path)
+    scripts = {path: source.name_of(path) for path in given if not path.startswith(below)}
+    source.add(scripts | named(reached), read_file)
     tree = work_tree(source.root)
     tracked = tracked_files(tree) if tree else None
     if tree and tracked is not None:
         # The smallest first, so that it is data and not code which meets the limit.
         present = (path for path in tracked if os.path.isfile(path) or os.path.islink(path))
         source.add(named(sorted(present, key=size_of)), tracked=True)
-        for name in named(untracked_files(tree, SCRIPT_SUFFIXES)).values():
+        repositories = filter(os.path.isdir, tracked)
+        for name in named([*untracked_files(tree, SCRIPT_SUFFIXES), *repositories]).values():
             if name not in source.files:
                 source.gaps.setdefault(name, "not tracked by git")
     source.add(named(_project_files(source.root, None)), read_file)
     return list(scripts.values())
-
-
-def parts_of(words: Sequence[str]) -> list[str]:
-    """The words, and those inside each, as in `sh -c 'python train.py > log'`."""
-    return [part for word in words for part in dict.fromkeys([word, *_split(word)])]
-
-
-def _scripts(words: Sequence[str]) -> Iterator[str]:
-    parts = parts_of(words)
-    for before, part in zip(["", *parts], parts, strict=False):
-        stem = part.replace(".", "/")
-        modules = [f"{stem}.py", f"{stem}/__main__.py"] if before in _NAMES_A_PROGRAM else []
-        for each in (part, part.partition("=")[2], *modules):
-            with suppress(OSError, ValueError):
-                if os.path.isfile(each) and _is_script(path := os.path.realpath(each)):
-                    yield path
-
-
-def _split(word: str) -> list[str]:
-    reader = shlex.shlex(word, posix=True, punctuation_chars=True)
-    reader.whitespace_split = True
-    with suppress(ValueError):
-        return list(reader)
-    return word.split()
-
-
-def _is_script(path: str) -> bool:
-    if is_installed(path):
-        return False
-    with open(path, "rb") as file:
-        return path.endswith(SCRIPT_SUFFIXES) or file.read(2) == b"#!"

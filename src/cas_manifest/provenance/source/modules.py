@@ -1,12 +1,15 @@
 """The modules that this process runs, and the text that each had when it was imported."""
 
+import dis
 import os
 import sys
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -38,16 +41,30 @@ _origins: dict[str, Origin] = {}
 
 
 def loaded() -> Loaded:
-    own, packages, script, origins = {}, set[Package](), None, Origins()
+    own, packages, origins = {}, set[Package](), Origins()
     for namespace in _namespaces():
         if (origin := origin_of(namespace, origins)) is None:
             continue
         packages.update(origin.packages)
         if not origin.installed:
             own[origin.path] = Module(origin, namespace)
-            if script is None and namespace.get("__name__") in _SCRIPTS:
-                script = origin.path
-    return Loaded(own, packages, script)
+    return Loaded(own, packages, running_script())
+
+
+def loaded_files() -> set[str]:
+    """The `__file__` of each module that has been imported by its name."""
+    modules = (each for each in sys.modules.copy().values() if issubclass(type(each), ModuleType))
+    return {str(namespace_of(each).get("__file__")) for each in modules}
+
+
+def running_script() -> str | None:
+    """None for an installed launcher, such as pytest or a notebook's kernel."""
+    main = (namespace_of(sys.modules[name]) for name in _SCRIPTS if name in sys.modules)
+    for namespace in (*(frame.f_globals for frame in _frames()), *main):
+        origin = origin_of(namespace) if namespace.get("__name__") in _SCRIPTS else None
+        if origin and not origin.installed:
+            return origin.path
+    return None
 
 
 def origin_of(namespace: Namespace, origins: Origins | None = None) -> Origin | None:
@@ -79,7 +96,11 @@ def namespace_of(module: ModuleType) -> Namespace:
 
 def _namespaces() -> Iterator[Namespace]:
     # A profiler or `runpy` runs a script that `sys.modules` does not list.
-    yield from (frame.f_globals for frame in _frames())
+    for namespace in {id(frame.f_globals): frame.f_globals for frame in _frames()}.values():
+        yield namespace
+        if namespace.get("__name__") in _SCRIPTS:  # which may have loaded a module by its path
+            held = (each for each in list(namespace.values()) if type(each) is ModuleType)
+            yield from map(namespace_of, held)
     for module in sys.modules.copy().values():
         if issubclass(type(module), ModuleType):
             yield namespace_of(module)
@@ -121,10 +142,10 @@ def text_of(module: Module) -> tuple[Content, bool]:
             return known.content, known.certain
         raise
     stamp = status.st_ino, status.st_size, status.st_ctime_ns
-    if known and known.stamp != stamp and not _defines(known.content, module):
+    if known and known.stamp != stamp and not _defines(known.content, module, constants=False):
         known = None
     if known is None:
-        content = read_content(path)
+        content = read_content(os.path.realpath(path))
         certain = status.st_ctime < _process_start() or (
             not _compiled_before(namespace, status) and _defines(content, module)
         )
@@ -150,7 +171,7 @@ def _compiled_before(namespace: Namespace, status: os.stat_result) -> bool:
     return False
 
 
-def _defines(content: Content, module: Module) -> bool:
+def _defines(content: Content, module: Module, *, constants: bool = True) -> bool:
     """Whether this text compiles to the module's functions, and to all of it that is running."""
     namespace = module.namespace
     if not module.origin.path.endswith(".py") and namespace.get("__name__") not in _SCRIPTS:
@@ -166,8 +187,21 @@ def _defines(content: Content, module: Module) -> bool:
     running += (function.__code__ for function in _functions(namespace))
     file = namespace["__file__"]
     # pytest rewrites the asserts of the modules that it imports.
-    return "@pytest_ar" in namespace or set(codes).issuperset(
-        code for code in running if code.co_filename == file
+    if "@pytest_ar" in namespace:
+        return True
+    own = (code for code in running if code.co_filename == file)
+    return set(codes).issuperset(own) and (not constants or _has_the_constants(codes, namespace))
+
+
+def _has_the_constants(codes: list[CodeType], namespace: Namespace) -> bool:
+    """Those that the module, which is the first code, sets once and for all."""
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    stores = Counter(step.argval for step in steps if step.opname in ("STORE_NAME", "STORE_GLOBAL"))
+    return all(
+        value.argval == namespace[store.argval]
+        for value, store in pairwise(dis.get_instructions(codes[0]))
+        if (value.opname, store.opname) == ("LOAD_CONST", "STORE_NAME") and not store.is_jump_target
+        if stores[store.argval] == 1 and type(namespace.get(store.argval)) in (int, float, str)
     )
 
 

@@ -3,7 +3,10 @@
 import re
 import sys
 
+from cas_manifest.provenance.source.selection import holds_variables
+
 _SETS_A_VARIABLE = re.compile(r"get_ipython\(\)\.run_line_magic\('(?:set_)?env', '(\w+)[ =].*")
+_WRITES_A_FILE = re.compile(r"get_ipython\(\)\.run_cell_magic\('\w*file', '[^']*?([^' ]+)'").match
 
 
 def executed_cells() -> str | None:
@@ -16,6 +19,8 @@ def executed_cells() -> str | None:
     cells = []
     for number, cell in enumerate(history.input_hist_parsed):
         text = _SETS_A_VARIABLE.sub(r"pass  # %env set \1, whose value is not recorded", cell)
+        if (written := _WRITES_A_FILE(text)) and holds_variables(written[1]):
+            text = f"pass  # %%writefile wrote {written[1]}, which is not recorded"
         if number in failed:  # What it did before it failed still counts.
             text = f"try:\n    exec({text!r})\nexcept Exception:\n    pass  # It failed then too."
         if text:

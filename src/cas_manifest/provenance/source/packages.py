@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -36,6 +37,8 @@ class Origin(NamedTuple):
     packages: tuple[Package, ...] = ()
     import_path: str = ""
     """Its path below the folder that it was imported from."""
+    aliases: tuple[str, ...] = ()
+    """The symlinks on its way, and where they lead."""
 
 
 class _Distribution:
@@ -162,15 +165,19 @@ class Origins:
         if file.startswith(_pythons_own()):
             return Origin(file, True)
         folder, name = os.path.split(file)
-        path = os.path.realpath(file) if os.path.islink(file) else f"{_real_folder(folder)}/{name}"
+        path = os.path.join(_real_folder(folder), name)
+        target = os.path.realpath(file) if os.path.islink(file) else path
+        links = (each for each in Path(file).parents if each.is_symlink()) if path != file else ()
+        aliases = {target, *(f"{_real_folder(str(each.parent))}/{each.name}" for each in links)}
+        path = target if module == "__main__" else path  # Python starts from where it leads.
         depth = module.count(".") + 1 + name.startswith("__init__.")
         entry = file.rsplit("/", depth)[0]
         import_path = file[len(entry) + 1 :]
         owners = self._site(entry).owners(import_path)
         # `pip install --target` leaves a list of files, and an editable install does not.
-        installed = is_installed(path) or any(each.record for each in owners)
+        installed = is_installed(target) or any(each.record for each in owners)
         packages = _packages(owners or self._own_folder(os.path.dirname(path)))
-        return Origin(path, installed, packages, import_path)
+        return Origin(path, installed, packages, import_path, tuple(aliases - {path}))
 
     def _editables_of(self, folder: str) -> list[_Distribution]:
         sites = (self._site(entry) for entry in sys.path if isinstance(entry, str))

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ MOST_BYTES_IN_A_FILE = 4 * 2**20
 MOST_BYTES = 32 * 2**20
 MOST_FILES = 10_000
 _MOST_GAPS = 100
-_HOLDS_VARIABLES = re.compile(r"(.*/)?(\.env(rc|[._-][^/]*)?|[^/]*\.env)(/.*)?", re.DOTALL)
+holds_variables = re.compile(r"(?s)(.*/)?(\.env(rc|[._-][^/]*)?|[^/]*\.env)(/.*)?").fullmatch
 _TOO_LARGE = "past the size limit"
 _IGNORED = "ignored"
 TYPED = "not in a file"
@@ -50,16 +51,21 @@ class Source:
         read: Callable[[str], Content] = read_content,
         *,
         tracked: bool = False,
+        aliases: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """Take in files, given as names by path, for as long as there is room."""
+        """Take in files, given as names by path, for as long as there is room.
+
+        A file is ignored if one of its `aliases` is.
+        """
         fresh = {
             path: name
             for path, name in names.items()
             if name not in self.files and name not in self.gaps
         }
-        ignored = set() if tracked else self._ignored(fresh)
+        spellings = {path: (path, *(aliases or {}).get(path, ())) for path in fresh}
+        ignored = set() if tracked else self._ignored(chain(*spellings.values()))
         for path, name in fresh.items():
-            if path in ignored or _HOLDS_VARIABLES.fullmatch(name):
+            if ignored.intersection(spellings[path]) or holds_variables(name):
                 self.gaps[name] = _IGNORED
             elif not self._has_room(size_of(path)):
                 self.gaps[name] = _TOO_LARGE
@@ -115,7 +121,7 @@ class Source:
 
 def size_of(path: str) -> int:
     with suppress(OSError):
-        return os.lstat(path).st_size
+        return os.stat(path).st_size if os.path.isfile(path) else 0
     return 0
 
 
@@ -126,9 +132,12 @@ def _ignored_without_git(paths: list[str], tree: Path | None) -> list[str]:
     def rules(folder: str) -> list[tuple[str, Callable[[str], bool | None]]]:
         parent = os.path.dirname(folder)
         above = [] if parent == folder or Path(folder) == tree else rules(parent)
-        try:
-            text = Path(folder, ".gitignore").read_text("utf-8-sig", "surrogateescape")
-        except OSError:
+        files = [".git/info/exclude"] * (Path(folder) == tree) + [".gitignore"]
+        text = ""
+        for name in files:
+            with suppress(OSError):
+                text += Path(folder, name).read_text("utf-8-sig", "surrogateescape") + "\n"
+        if not text:
             return above
         from pathspec import GitIgnoreSpec
 

@@ -1,0 +1,116 @@
+"""The many ways in which a step can come to depend on a file or a variable."""
+
+import dataclasses
+import importlib.util
+import linecache
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import fsspec
+import polars as pl
+import pytest
+from omegaconf import OmegaConf
+
+from cas_manifest import BUILTINS, SerializableRegistry, status, step
+from cas_manifest.provenance.caching.reach import Reach
+
+pytestmark = pytest.mark.filterwarnings("error:The step")
+
+
+@pytest.fixture(autouse=True)
+def here(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setenv("HOME", str(project.folder / "home"))
+
+
+def result(store, function):
+    with SerializableRegistry(store, BUILTINS).open(step(store, cache=True)(function)()) as value:
+        return value.read_text() if isinstance(value, Path) else value
+
+
+def resuming():
+    os.makedirs("NEW".lower(), exist_ok=True)
+    return len(os.listdir("NEW".lower()))
+
+
+def in_place():
+    total = pl.read_csv("data/a.csv")["x"].sum()
+    Path("data/a.csv").write_text("x\n1")
+    return total
+
+
+def by_its_path():
+    spec = importlib.util.spec_from_file_location("settings", "SETTINGS.PY".lower())
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.RATE
+
+
+@pytest.mark.parametrize(
+    ("function", "changed"),
+    [
+        (resuming, "new/state"),
+        (in_place, "data/a.csv"),
+        (by_its_path, "settings.py"),
+        (lambda: len(pl.read_csv("data/*.csv")), "data/b.csv"),
+        (lambda: pl.read_csv("~/a.csv")["x"].sum(), "home/a.csv"),
+        (
+            lambda: linecache.getline("DATA/A.CSV".lower(), 2) + str(linecache.clearcache()),
+            "data/a.csv",
+        ),
+        (lambda: Path("DATA/A.CSV".lower()), "data/a.csv"),
+        (lambda: os.access("FLAG".lower(), os.R_OK), "flag"),
+        (lambda: fsspec.filesystem("file").exists("FLAG".lower()), "flag"),
+    ],
+)
+def test_a_changed_file_is_noticed(project, function, changed):
+    project.write({"data/a.csv": "x\n1", "home/a.csv": "x\n1", "settings.py": "RATE = 1"})
+    first = result(project.store, function)
+    project.write({changed: "RATE = 22" if changed.endswith(".py") else "x\n22"})
+    assert result(project.store, function) != first
+
+
+def test_a_database_that_is_named_by_a_uri_is_compared(project):
+    def count():
+        with closing(sqlite3.connect("file:rows.db?mode=ro", uri=True)) as database:
+            return database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+
+    for number in (1, 2):
+        with closing(sqlite3.connect("rows.db")) as database:
+            database.execute(f"CREATE TABLE t{number} (x)")
+        assert result(project.store, count) == number
+
+
+def test_a_variable_that_a_library_reads_for_a_file_counts(project, monkeypatch):
+    def train():
+        return OmegaConf.load("conf.yaml").rate
+
+    project.write({"conf.yaml": "rate: ${oc.env:THE_RATE,1}"})
+    assert result(project.store, train) == "1"
+    monkeypatch.setenv("THE_RATE", "2")
+    with pytest.warns(UserWarning, match="THE_RATE"):
+        assert result(project.store, train) == "2"
+
+
+def test_a_step_that_writes_into_a_folder_that_is_there_is_skipped(project):
+    @step(project.store, cache=True)
+    def train():
+        Path("logs", "last.txt").write_text("done")
+        return os.urandom(8).hex()
+
+    project.write({"logs/last.txt": "earlier", "logs/other.txt": ""})
+    assert (output := train()) == train() and not status(project.store, output).outdated
+
+
+def test_a_dataclass_is_the_same_wherever_its_defaults_lie_in_memory():
+    def parts():
+        @dataclasses.dataclass
+        class Config:
+            activation: object = lambda x: x
+
+        (reach := Reach("/")).add("config", Config)
+        return reach.parts, Config
+
+    first, second = parts(), parts()
+    assert first[0] == second[0]
