@@ -72,7 +72,7 @@ def settings_of(value: Any) -> dict[str, Any] | None:
     found = {
         name: getattr(value, name, None) if inspect.ismemberdescriptor(item) else item
         for name, item in defaults.items()
-        if inspect.ismemberdescriptor(item) or not hasattr(item, "__get__")
+        if inspect.ismemberdescriptor(item) or not (hasattr(item, "__get__") or name[0] == "_")
     }
     found |= getattr(value, "__dict__", {})
     return {
