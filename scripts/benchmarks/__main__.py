@@ -11,6 +11,7 @@ from benchmarks import (
     packed_scale_work,
     packed_speed_work,
     put_work,
+    reading_work,
     s3_work,
     scale_work,
     step_work,
@@ -40,6 +41,10 @@ WORK = {
     "packed-more-bytes": packed_scale_work.more_bytes,
     "packed-memory-bytes": packed_scale_work.memory_for_bytes,
     "packed-memory-files": packed_scale_work.memory_for_files,
+    "one-column": reading_work.one_column,
+    "data-loader": reading_work.data_loader,
+    "put-again": reading_work.put_again,
+    "put-large-again": reading_work.put_large_again,
     "scale-s3": scale_work.scale_s3,
 }
 BY_DEFAULT = [name for name in WORK if name != "scale-s3"]

@@ -1,5 +1,7 @@
 # The public names. `__init__.py` reads this list too, so keep each import on one line.
 from cas_manifest.errors import CasError as CasError
+from cas_manifest.files.file_system import filesystem as filesystem
+from cas_manifest.files.keeping import local_path as local_path
 from cas_manifest.graph.walker import walk as walk
 from cas_manifest.operations.copy import CopyReport as CopyReport
 from cas_manifest.operations.copy import copy_closure as copy_closure
@@ -39,6 +41,8 @@ from cas_manifest.serializers import File as File
 from cas_manifest.serializers import Frame as Frame
 from cas_manifest.serializers import Json as Json
 from cas_manifest.serializers import Pickled as Pickled
+from cas_manifest.serializers import Table as Table
+from cas_manifest.serializers import Tensors as Tensors
 from cas_manifest.stores.base import Store as Store
 from cas_manifest.stores.local.store import LocalStore as LocalStore
 from cas_manifest.stores.opening import open_store as open_store

@@ -21,7 +21,8 @@ class Ref:
 
     hash_str: str
     _tag: ClassVar[str | None] = None
-    """On one that was read from a tag, its name. It is no part of the value."""
+    _path: ClassVar[str] = ""
+    """These say how an input was asked for, and are no part of the value."""
 
     def __init__(self, hash_str: str | HashAddress) -> None:
         text = hash_str.id if isinstance(hash_str, HashAddress) else hash_str
@@ -67,10 +68,10 @@ class BlobRef(Ref):
         self.blob_size = blob_size
 
 
-def ref_of_tag(tag: str, target: str) -> Ref:
-    """A Ref that lets a run record the name by which its input was asked for."""
+def ref_of_tag(tag: str | None, target: str, path: str = "") -> Ref:
+    """A Ref that lets a run record the tag, and the path in it, that an input was asked for by."""
     ref = Ref(target)
-    vars(ref)["_tag"] = tag
+    vars(ref).update({name: text for name, text in (("_tag", tag), ("_path", path)) if text})
     return ref
 
 

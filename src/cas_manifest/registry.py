@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from cas_manifest.errors import InvalidInputError, ManifestError
 from cas_manifest.format.hashing import corrupt
 from cas_manifest.format.manifest import Manifest, parse_manifest, title_of
-from cas_manifest.format.shapes import OUTPUT, shape_of, value_of
+from cas_manifest.format.shapes import FILE, OUTPUT, shape_of, value_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.models.decoding import decode_fields
@@ -58,8 +58,12 @@ class Registry(Generic[T]):
     def _load(self, name: Name, *, through_outputs: bool = False) -> Any:
         by_title = self._by_title()
         store = as_store(self.fs)
-        object_id = resolve(store, name).id
-        if through_outputs or OUTPUT not in by_title:
+        object_id, *_, file = resolve(store, name)
+        if file:  # A file of a folder has no manifest of its own, and opens as a File.
+            fields = {"name": file.name, "data": file.encoded()["ref"]}
+            manifest: Manifest | None = Manifest(FILE, fields, [])
+            assert manifest is not None
+        elif through_outputs or OUTPUT not in by_title:
             object_id, manifest = value_of(object_id, partial(self._read, store))
             if manifest is None or shape_of(manifest).is_output:
                 raise ManifestError(

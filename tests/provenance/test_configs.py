@@ -138,10 +138,9 @@ def test_each_refusal_names_a_call_that_works(local):
     Tags(local)["a-tag"] = Json.dump(1, local)
     with record_run(local, "train") as run:
         for call, advice in [
-            (lambda: run.save("x", table), r"its to_pandas\(\)"),
             (lambda: Frame.dump(table, local), r"its to_pandas\(\)"),
-            (lambda: run.save("x", table.lazy()), r"collect\(\).to_pandas\(\)"),
-            (lambda: run.save("x", table["x"]), r"to_frame\(\).to_pandas\(\)"),
+            (lambda: run.save("x", table.lazy()), r"its collect\(\)"),
+            (lambda: run.save("x", table["x"]), r"its to_frame\(\)"),
             (lambda: run.save("x", OrderedDict(weight=tensor)), r"torch.save"),
             (lambda: run.save("x", {"epoch": 1, "model": OrderedDict(w=tensor)}), r"torch.save"),
             (lambda: stored(local, {"x": np.zeros(1001)}), "over 1,000 items.*Array.dump"),
@@ -149,4 +148,4 @@ def test_each_refusal_names_a_call_that_works(local):
         ]:
             with pytest.raises((UnstorableError, MissingObjectError), match=advice):
                 call()
-        run.save("x", table["x"].to_frame().to_pandas())
+        run.save("x", table["x"].to_frame())

@@ -19,7 +19,7 @@ from cas_manifest import (
     verify,
 )
 from cas_manifest.errors import SourceError
-from cas_manifest.files import fingerprints
+from cas_manifest.files import fingerprints, known
 from tests.support.artifacts import NO_GRACE, Item, ids_in
 from tests.support.command import casm, casm_json
 from tests.support.histories import ENVIRONMENT, TIMES, stored_run
@@ -139,7 +139,7 @@ def test_an_unchanged_file_is_hashed_once_and_a_changed_one_again(local, tmp_pat
     path.write_bytes(bytes(2**20))
     assert fingerprints.fingerprint(local, path) == fingerprints.fingerprint(local, path)
     assert len(reads) == 2  # since it is too fresh to be trusted
-    monkeypatch.setattr(fingerprints, "_COARSEST_TICK_NS", 0)
+    monkeypatch.setattr(known, "_COARSEST_TICK_NS", 0)
     first, times = fingerprints.fingerprint(local, path), path.stat()
     assert fingerprints.fingerprint(local, path) == first and len(reads) == 3
     while path.stat().st_ctime_ns == times.st_ctime_ns:

@@ -12,6 +12,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from cas_manifest.cli.output import report_waiting
 from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.support.text import bytes_in
 
 if TYPE_CHECKING:
     from cas_manifest.stores.base import Store
@@ -60,7 +61,9 @@ PackedOption = Annotated[
     typer.Option("--packed", help="Keep data as shared, compressed chunks."),
 ]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
-NameArgument = Annotated[str, name_argument("NAME", "A tag, an id or an id prefix.")]
+NameArgument = Annotated[
+    str, name_argument("NAME", "A tag, TAG~N, TAG@TIME or an id, with any :PATH.")
+]
 NamesArgument = Annotated[list[str], name_argument("NAME", "Tags, ids or id prefixes.")]
 
 
@@ -127,12 +130,9 @@ def parse_duration(text: str, option: str) -> timedelta:
 
 
 def parse_size(text: str, option: str) -> int:
-    """`500MB`, `2GiB`, `2G` (which is binary) or a number of bytes."""
-    match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(i?b?)|b?)", text.strip().lower())
-    if not match or len(match[1]) > 20:
+    if (size := bytes_in(text)) is None:
         raise typer.BadParameter(f"{text!r} is no size. Write 500MB, 2GiB or 0.", param_hint=option)
-    power = "kmgt".index(match[2]) + 1 if match[2] else 0
-    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
+    return size
 
 
 class StrictCommand(TyperCommand):

@@ -1,18 +1,23 @@
 """Writing and reading the blobs of the built-in serializers. Every read is verified."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO, cast
 
 from cas_manifest.errors import MissingObjectError
+from cas_manifest.files.ranges import RangeFile
 from cas_manifest.format.hashing import verified
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.stores.batches import add_blob, add_blobs
 from cas_manifest.stores.objects import Stored, Use
-from cas_manifest.stores.opening import as_store, is_foreign
+from cas_manifest.stores.opening import as_store, cache_of, is_foreign
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_by_size
 from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import Chunk, Source, read_source
+
+_SMALL_BYTES = 256 * 1024
 
 
 class Blobs:
@@ -25,6 +30,8 @@ class Blobs:
         self.store = as_store(fs)
         self.foreign = fs if is_foreign(fs) else None
         self._cached = cached and self.store.objects.remote
+        self._located: dict[str, Stored] = {}
+        self._verified_ids: set[str] = set()
 
     def add(self, source: Source, extension: str = "", meter: Meter = SILENT) -> BlobRef:
         stored = self._add(source, extension, meter)
@@ -61,10 +68,8 @@ class Blobs:
         """The bytes of a blob, followed by an `IntegrityError` if they are not its id's."""
         if self._cached or self.foreign is not None:
             return self._from_file(object_id, ())
-        if self.store.layout.digest_of(object_id) != object_id:
-            self.store.locate(object_id)  # raises, and so keeps a malformed id out of any key
         guess = Stored(object_id, "", size, packed=True)
-        return self._or_found(guess, self.store.objects.chunks(guess))
+        return self._or_found(guess, self._lazily(guess))
 
     def _or_found(self, guess: Stored, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         # The files of a folder have no extension, so most reads need no lookup first.
@@ -89,6 +94,40 @@ class Blobs:
         for _ in self._verified(path, object_id) if verify and not checked else ():
             pass
         return path
+
+    def open(self, ref: BlobRef, *, verify: bool = True) -> BinaryIO:
+        """A blob as a file to seek in. Where its ranges cannot be verified, all of it is first.
+
+        Without `verify`, only what is read is fetched from any store.
+        """
+        object_id, size = self.id_of(ref), ref.blob_size
+        if self.foreign is None and size <= _SMALL_BYTES:
+            return io.BytesIO(self._small(object_id, size))
+        stored = (
+            None if self.foreign else self._located.get(object_id) or self.store.locate(object_id)
+        )
+        if stored is None or (verify and not stored.packed):
+            is_known = object_id in self._verified_ids and not self.store.objects.remote
+            path = self.path(ref, verify=verify and not is_known)
+            self._verified_ids.update([object_id] * verify)
+            return open(path, "rb")
+        self._located[object_id] = stored
+        return cast(BinaryIO, RangeFile(self.store.objects.parts(stored), stored.size))
+
+    def open_for(self, ref: BlobRef, *, whole: bool, verify: bool) -> BinaryIO:
+        """One that is to be read whole goes through the cache."""
+        return open(self.path(ref, verify=verify), "rb") if whole else self.open(ref, verify=verify)
+
+    def _small(self, object_id: str, size: int) -> bytes:
+        """With no request if the cache has it, since a data loader reads each file many times."""
+        guess = Stored(object_id, "", size, packed=True)
+        chunks = self._or_found(guess, self._lazily(guess))
+        return cache_of(self.store).read(guess, chunks) if self._cached else b"".join(chunks)
+
+    def _lazily(self, guess: Stored) -> Iterator[Chunk]:
+        if self.store.layout.digest_of(guess.id) != guess.id:
+            self.store.locate(guess.id)  # raises, and so keeps a malformed id out of any key
+        yield from self.store.objects.chunks(guess)
 
     def id_of(self, ref: Ref) -> str:
         return self.store.layout.digest_of(ref.hash_str) or ref.hash_str

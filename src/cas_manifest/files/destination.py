@@ -9,10 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from cas_manifest.errors import CasError, InvalidInputError
-from cas_manifest.files.scratch import NEW, OLD, PREFIX, remove_tree
+from cas_manifest.files.scratch import NEW, OLD, PREFIX
 from cas_manifest.stores.base import Store
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.syncing import sync_file_system, sync_path
+from cas_manifest.support.trees import remove_tree
 
 _ACL = "system.posix_acl_access"
 

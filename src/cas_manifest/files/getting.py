@@ -11,7 +11,7 @@ from cas_manifest.files.restoring import file_item, read_elsewhere, write_file, 
 from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import Manifest, as_dict
 from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
-from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.ref import BlobRef
 from cas_manifest.stores.opening import as_store
@@ -25,7 +25,7 @@ from cas_manifest.support.waiting import log
 
 def get_path(
     fs: HashFS,
-    name: Name,
+    name: Name | Resolved,
     destination: FilePath,
     *,
     force: bool = False,
@@ -43,7 +43,7 @@ def get_path(
     blobs, path = Blobs(fs, cached=False), Path(text)
     if source:
         name = source_of(fs, name)
-    content = _content(blobs, resolve(blobs.store, name).id)
+    content = content_at(blobs, resolve(blobs.store, name))
 
     def write(staged: str) -> None:
         if isinstance(content, Manifest):
@@ -63,7 +63,7 @@ def get_path(
     return path
 
 
-def source_of(fs: HashFS, name: Name) -> str:
+def source_of(fs: HashFS, name: Name | Resolved) -> str:
     """The Directory of the code that made an artifact."""
     store = as_store(fs)
     object_id, length = resolve(store, name).id, store.layout.digest_length
@@ -83,17 +83,20 @@ def source_of(fs: HashFS, name: Name) -> str:
     )
 
 
-def file_chunks(fs: HashFS, name: Name) -> Iterator[Chunk]:
+def file_chunks(fs: HashFS, name: Name | Resolved) -> Iterator[Chunk]:
     """The bytes of the file that `get_path` would write, followed by an error if they are wrong."""
     blobs = Blobs(fs, cached=False)
-    content = _content(blobs, object_id := resolve(blobs.store, name).id)
+    content = content_at(blobs, found := resolve(blobs.store, name))
     if isinstance(content, Manifest):
-        raise InvalidInputError(f"{short(object_id)} is a folder. Name a path to write it to.")
+        raise InvalidInputError(f"{short(found.id)} is a folder. Name a path to write it to.")
     return blobs.chunks(content.target, content.size or 0)
 
 
-def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
+def content_at(blobs: Blobs, found: Resolved) -> Manifest | Entry:
     """The manifest of a folder, or the one blob that an artifact comes down to."""
+    if file := found.file:
+        data = BlobRef(file.target, file.size or 0)
+        return file_item(blobs, file.name, data)._replace(executable=file.executable)
     sizes: dict[str, int | None] = {}
 
     def read(each: str) -> Manifest | None:
@@ -104,7 +107,7 @@ def _content(blobs: Blobs, object_id: str) -> Manifest | Entry:
         sizes[each] = node.size
         return node.manifest
 
-    object_id, manifest = value_of(object_id, read)
+    object_id, manifest = value_of(found.id, read)
     shape, link = shape_of(manifest), content_of(manifest)
     if manifest is None or shape.is_folder:
         return manifest or Entry("", "file", object_id, sizes.get(object_id))

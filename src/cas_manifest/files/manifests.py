@@ -28,7 +28,7 @@ def build_tree(
     folders: list[Folder],
     layout: Layout,
     identify: Callable[[list[str], list[int]], Sequence[Stored]],
-    keep: Callable[[Levels], None] = lambda levels: None,
+    keep: Callable[[Levels], None] | None = None,
 ) -> bytes:
     """The manifest of the top folder. It uses up the folders' entries.
 
@@ -61,7 +61,7 @@ def build_tree(
                 if at:
                     ids[at] = layout.new_hash(data).hexdigest()
                     levels[folder.height][Stored(ids[at], "", len(data))] = data
-        if levels:
+        if levels and keep:
             keep([levels[height] for height in sorted(levels)])
     return data
 

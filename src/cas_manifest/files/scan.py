@@ -3,19 +3,22 @@
 import marshal
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from cas_manifest.errors import SourceError
 from cas_manifest.files.file_names import local_name, stored_name
 from cas_manifest.files.scratch import PREFIX, is_staging
 from cas_manifest.format.shapes import Entry
+from cas_manifest.support.ignoring import Rules, is_ignored, read_lines, rules_of
 from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter
 from cas_manifest.support.waiting import log
 
 _ENTRIES_PER_BLOCK = 10_000
+_IGNORE_FILE = ".casmignore"
+_RARELY_DATA = frozenset({".git", "__pycache__"})
 _SPECIAL = {stat.S_IFIFO: "FIFO", stat.S_IFSOCK: "socket"}
 
 
@@ -44,6 +47,7 @@ class Scan:
     size: int = 0
     outward_links: list[str] = field(default_factory=list)
     """The symlinks that lead to something outside the tree."""
+    rarely_data: list[str] = field(default_factory=list)
 
 
 def path_text(path: object) -> str:
@@ -62,12 +66,22 @@ def is_folder(path: object) -> bool:
     return stat.S_ISDIR(mode)
 
 
-def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks: bool) -> Scan:
-    """List all that is under `path`, but for the store's own folder and unfinished writes."""
+def scan_tree(
+    path: object,
+    store_folder: str,
+    meter: Meter,
+    *,
+    follow_symlinks: bool,
+    exclude: Sequence[str] | None = (),
+) -> Scan:
+    """List all that is under `path`, but for the store's own folder and unfinished writes.
+
+    It leaves out what `exclude` and .casmignore files match, unless `exclude` is None.
+    """
     root = path_text(path)
     if not is_folder(root):
         raise SourceError(f"{root!r} is a file, not a folder. Store it as a File.")
-    scanner = _Scanner(root, store_folder, follow_symlinks)
+    scanner = _Scanner(root, store_folder, follow_symlinks, exclude)
     for index, folder in enumerate(scanner.scan.folders):  # which grows meanwhile
         for block in batched(scanner.read_folder(index), _ENTRIES_PER_BLOCK):
             folder.blocks.append(marshal.dumps(list(map(tuple, block))))
@@ -76,10 +90,14 @@ def scan_tree(path: object, store_folder: str, meter: Meter, *, follow_symlinks:
 
 
 class _Scanner:
-    def __init__(self, root: str, store_folder: str, follow_symlinks: bool) -> None:
+    def __init__(
+        self, root: str, store_folder: str, follow_symlinks: bool, exclude: Sequence[str] | None
+    ) -> None:
         self.scan = Scan([Folder(root, -1)])
         self._inside = os.path.join(os.path.realpath(root), "")
         self._follow = follow_symlinks
+        self._given = [rules_of(os.path.join(root, ""), exclude)] if exclude else []
+        self._from_files: dict[int, list[Rules]] | None = None if exclude is None else {}
         self._statuses = [os.stat(root)]
         self._store = os.stat(store_folder) if os.path.isdir(store_folder) else None
         if self._is_store(self._statuses[0]):
@@ -92,8 +110,14 @@ class _Scanner:
         path = scan.folders[index].path
         try:
             inside = os.path.join(path, "")
-            for name in sorted(map(stored_name, os.listdir(path))):
+            names = sorted(map(stored_name, os.listdir(path)))
+            rules = self._rules(index, inside, names)
+            for name in names:
                 path = inside + local_name(name)
+                if rules and is_ignored(rules, path, is_folder=self._is_folder(path)):
+                    continue
+                if name in _RARELY_DATA:
+                    scan.rarely_data.append(path)
                 if name.startswith(PREFIX) and is_staging(path):
                     log.warning("Left out %r, which an unfinished casm command wrote.", path)
                     continue
@@ -117,6 +141,23 @@ class _Scanner:
             raise
         except OSError as error:
             raise _unreadable(path, error) from error
+
+    def _rules(self, index: int, inside: str, names: list[str]) -> list[Rules]:
+        """Those that were given come first, and then the nearest file's."""
+        if self._from_files is None:
+            return []
+        rules = self._from_files.get(self.scan.folders[index].parent, [])
+        if _IGNORE_FILE in names and os.path.isfile(path := inside + _IGNORE_FILE):
+            lines = read_lines(path)
+            if any("\0" in line for line in lines):
+                raise SourceError(f"{path!r} is not UTF-8 text. Save it as that.")
+            rules = [rules_of(inside, lines), *rules]
+        if rules:
+            self._from_files[index] = rules
+        return self._given + rules
+
+    def _is_folder(self, path: str) -> bool:
+        return os.path.isdir(path) and (self._follow or not os.path.islink(path))
 
     def _add_folder(self, folder: Folder, status: os.stat_result) -> None:
         above = folder.parent if self._follow else -1

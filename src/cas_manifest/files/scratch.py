@@ -6,11 +6,12 @@ import stat
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from cas_manifest.support.local_errors import explain
+from cas_manifest.support.trees import remove_tree
 
 _BYTES_IN_MEMORY = 64 * 1024 * 1024
 _WHERE = "the temporary folder (TMPDIR)"
@@ -64,35 +65,6 @@ def close_temporary(path: Path) -> None:
     """Remove what `open_temporary` gave. Any other path is the user's, and is left alone."""
     if folder := _opened.pop(Path(path), None):
         remove_tree(folder)
-
-
-def remove_tree(root: str) -> None:
-    """Remove what can be removed of a folder, read-only subfolders included.
-
-    `shutil.rmtree` recurses before Python 3.13, and so fails on a deep tree.
-    """
-    try:
-        _remove_tree(root)
-    except KeyboardInterrupt:  # The first one must leave nothing behind; a second is obeyed.
-        _remove_tree(root)
-        raise
-
-
-def _remove_tree(root: str) -> None:
-    folders = [root]
-    for folder in folders:  # which grows meanwhile
-        with suppress(OSError):
-            os.chmod(folder, 0o700)
-        with suppress(OSError), os.scandir(folder) as listing:
-            for child in list(listing):
-                if child.is_dir(follow_symlinks=False):
-                    folders.append(child.path)
-                else:
-                    with suppress(OSError):
-                        os.unlink(child.path)
-    for folder in reversed(folders):
-        with suppress(OSError):
-            os.rmdir(folder)
 
 
 def staging_file_name() -> str:

@@ -18,6 +18,8 @@ FRAME = "cas.Frame"
 ARRAY = "cas.Array"
 JSON = "cas.Json"
 PICKLED = "cas.Pickled"
+TABLE = "cas.Table"
+TENSORS = "cas.Tensors"
 RUN = "cas.Run"
 OUTPUT = "cas.Output"
 REFERENCE = "cas.Reference"
@@ -30,7 +32,7 @@ HIDDEN = "<hidden>"
 """In a Run, what stands in place of a secret."""
 
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
-EXTENSIONS[PICKLED] = ".pkl"
+EXTENSIONS |= {PICKLED: ".pkl", TABLE: ".parquet", TENSORS: ".safetensors"}
 """The classes that hold data, with the extension of their blobs."""
 
 _GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
@@ -70,7 +72,7 @@ class Shaped:
     is_reference = property(lambda self: self.type == REFERENCE)
     is_folder = property(lambda self: self.type == DIRECTORY)
     is_file = property(lambda self: self.type == FILE)
-    is_frame = property(lambda self: self.type == FRAME)
+    is_frame = property(lambda self: self.type in (FRAME, TABLE))
     is_data = property(lambda self: self.type in EXTENSIONS)
     is_array = property(lambda self: self.type == ARRAY)
     is_pickled = property(lambda self: self.type == PICKLED)
@@ -130,6 +132,10 @@ class Shaped:
         """The tag by which a Run asked for an input."""
         tag = as_dict(self.field("input_tags", dict)).get(name) if self.is_run else None
         return tag if isinstance(tag, str) else None
+
+    def part_of_input(self, name: str) -> str:
+        """The path inside an input to which a Run went. Empty if it used the whole."""
+        return str(as_dict(self.field("input_parts", dict)).get(name) or "")
 
     def tags_of_output(self, name: str) -> list[str]:
         """The tags that a Run gave an output."""
@@ -213,7 +219,7 @@ def _entry(entry: dict[str, Any], digest_length: int) -> Entry:
 
 def holds_cells(manifest: Manifest) -> bool:
     """Whether this is a Frame, as the first release wrote it, with values from its rows."""
-    return shape_of(manifest).is_frame and has_cells(as_dict(manifest.value.get("details")))
+    return manifest.title == FRAME and has_cells(as_dict(manifest.value.get("details")))
 
 
 def has_cells(details: dict[str, Any]) -> bool:

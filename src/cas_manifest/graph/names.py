@@ -1,10 +1,23 @@
-"""The one way to name an artifact: a Ref, an address, an id, an id prefix or a tag."""
+"""The one way to name an artifact: a Ref, an address, an id, an id prefix or a tag.
 
-from collections.abc import Iterable
+A tag may be followed by `~N` or `@TIME`, and any text by `:PATH`.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, date, datetime, time
+from functools import partial
 from typing import NamedTuple, TypeVar
 
-from cas_manifest.errors import AmbiguousNameError, InvalidInputError, UnknownNameError
+from cas_manifest.errors import (
+    AmbiguousNameError,
+    InvalidInputError,
+    MissingObjectError,
+    UnknownNameError,
+)
 from cas_manifest.format.ids import is_hex
+from cas_manifest.format.shapes import Entry
+from cas_manifest.graph.folders import Folders
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.files import TagEvent, read_tag
@@ -13,6 +26,8 @@ from cas_manifest.support.hashfs_types import HashAddress
 T = TypeVar("T")
 
 MIN_PREFIX_LENGTH = 6
+_MOST_COLONS = 8
+_EARLIER = re.compile(r"(?s)(.+)(?:~([0-9]{1,9})|@([0-9]{4}-[0-9]{2}-[0-9]{2}[^@]*))").fullmatch
 
 Name = str | Ref | HashAddress
 Names = Name | Iterable[Name]
@@ -24,10 +39,14 @@ class Resolved(NamedTuple):
     id: str
     tag: str | None = None
     history: tuple[TagEvent, ...] = ()
+    file: Entry | None = None
+    """Set if a path led to a file. Its bytes are opaque, whatever they look like."""
 
 
-def resolve(store: Store, name: Name) -> Resolved:
+def resolve(store: Store, name: Name | Resolved) -> Resolved:
     """What `name` means. A full id is taken at its word: the object may be absent."""
+    if isinstance(name, Resolved):
+        return name
     if isinstance(name, Ref | HashAddress):
         text = name.hash_str if isinstance(name, Ref) else name.id
         return Resolved(store.layout.digest_of(text) or text)
@@ -36,9 +55,41 @@ def resolve(store: Store, name: Name) -> Resolved:
             f"An artifact is named by a tag, an id, a Ref or a HashAddress, "
             f"not by {type(name).__name__}."
         )
+    whole, path = split(store, name)
+    if not path.strip("/"):
+        return whole
+    folders = Folders(store)
+    entry = folders.at(folders.top(whole.id), path)
+    return Resolved(entry.target, file=entry if entry.kind == "file" else None)
+
+
+def split(
+    store: Store, name: str, look_up: Callable[[str], Resolved | None] | None = None
+) -> tuple[Resolved, str]:
+    """The artifact and the path in a name. The longest start that means something wins."""
+    look_up = look_up or partial(whole_artifact, store)
+    for start, path in splits(name):
+        # A file may be named after its hash, which would pass for an id with an extension.
+        if not (":" in start and store.layout.digest_of(start)) and (found := look_up(start)):
+            return found, path
+    if digest := store.layout.digest_of(name):
+        return Resolved(digest), ""
+    hint = "`casm tag` lists the tags."
+    if is_hex(name.lower()) and len(name) < MIN_PREFIX_LENGTH:
+        hint = f"An id prefix needs {MIN_PREFIX_LENGTH} digits or more."
+    raise UnknownNameError(f"{name[:200]!r} is no tag or id in {store.location}. {hint}")
+
+
+def splits(name: str) -> Iterator[tuple[str, str]]:
+    yield name, ""
+    colons = [found.start() for found in re.finditer(":", name)][:_MOST_COLONS]
+    yield from ((name[:at], name[at + 1 :]) for at in reversed(colons))
+
+
+def whole_artifact(store: Store, name: str) -> Resolved | None:
+    """What a name without a path means."""
     if digest := store.layout.digest_of(name):
         return Resolved(digest)
-
     file = read_tag(store, name)
     tagged = file.id
     prefix, matches = name.lower(), []
@@ -58,10 +109,46 @@ def resolve(store: Store, name: Name) -> Resolved:
         return Resolved(tagged, name, file.events)
     if matches:
         return Resolved(matches[0])
-    hint = "`casm tag` lists the tags."
-    if is_hex(prefix) and len(prefix) < MIN_PREFIX_LENGTH:
-        hint = f"An id prefix needs {MIN_PREFIX_LENGTH} digits or more."
-    raise UnknownNameError(f"{name[:200]!r} is no tag or id in {store.location}. {hint}")
+    return _earlier_value(store, name)
+
+
+def _earlier_value(store: Store, name: str) -> Resolved | None:
+    if not (match := _EARLIER(name)):
+        return None
+    tag, back, moment = match.groups()
+    try:
+        limit = None if back else _end_of(moment)
+    except ValueError:
+        return None
+    events = [each for each in read_tag(store, tag).events if each != each.as_hearsay()]
+    if not events:
+        return None
+    if limit:
+        values = [each.id for each in events if each.time <= limit][-1:]
+    else:
+        values = [events[-1].id, *filter(None, (each.id for each in events[-2::-1]))][int(back) :]
+    if not (values and values[0]):
+        raise UnknownNameError(
+            f"The tag {tag!r} had no value at {name[len(tag) :]}. `casm tag --log` lists them."
+        )
+    if not store.exists(values[0]):
+        raise MissingObjectError(
+            f"{name} was {values[0]}, which is no longer in {store.location}. "
+            "An old value stays only for gc's grace period, unless another tag keeps it."
+        )
+    return Resolved(values[0])
+
+
+def _end_of(text: str) -> datetime:
+    """The end of a day, or the last instant of a minute or a second. It is UTC unless it says."""
+    if len(text) == len("2026-03-01"):
+        return datetime.combine(date.fromisoformat(text), time.max, UTC)
+    moment = datetime.fromisoformat(text)
+    if not re.match(r".{11}\d\d:\d\d:", text):
+        moment = moment.replace(second=59)
+    if "." not in text:
+        moment = moment.replace(microsecond=999_999)
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def resolve_all(store: Store, names: Iterable[Names]) -> list[Resolved]:

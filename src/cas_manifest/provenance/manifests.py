@@ -92,6 +92,7 @@ class Run(Registerable):
     package_commits: dict[str, str] | None = None
     invocation: Invocation | None = None
     input_tags: dict[str, str] | None = None
+    input_parts: dict[str, str] | None = None
     input_paths: dict[str, str] | None = None
     written_inputs: list[str] | None = None
     """The `Path` arguments whose content the step itself changed."""

@@ -21,9 +21,15 @@ from cas_manifest.operations.tag import Tags
 from cas_manifest.provenance.context import Context, Program
 from cas_manifest.provenance.current import being_current, innermost
 from cas_manifest.provenance.manifests import Output, Reference, Run, Times
-from cas_manifest.provenance.saving import Serializer, check_serializer, dump, resolve_input
+from cas_manifest.provenance.saving import (
+    Serializer,
+    check_serializer,
+    dump,
+    part_of,
+    resolve_input,
+)
 from cas_manifest.provenance.values import check_name, snapshot
-from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable
 from cas_manifest.registry import Registry
 from cas_manifest.stores.base import STORE_EVENT, Store
@@ -59,6 +65,7 @@ class Recorder:
         self._params: dict[str, Any] = {}
         self._inputs: dict[str, Ref] = {}
         self._input_tags: dict[str, str] = {}
+        self._input_parts: dict[str, str] = {}
         self._input_paths: dict[str, str] = {}
         self._references: dict[str, Reference] = {}
         self._unasked: set[str] = set()
@@ -75,26 +82,30 @@ class Recorder:
 
     def use(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
         """Record an input without unpacking it. A `Path` is stored first."""
-        ref, tag = self._acquire(name, artifact)
-        self._note_input(name, ref, tag)
+        ref = self._acquire(name, artifact)
+        resolve(self._store, part_of(ref))
+        self._note_input(name, ref)
         return ref
 
-    def load(self, name: str, artifact: Name | os.PathLike[str], classes: Classes = ()) -> Any:
+    def load(
+        self, name: str, artifact: Name | os.PathLike[str], classes: Classes = (), **options: Any
+    ) -> Any:
         """Record an input and give its value, which is closed when the run ends.
 
         `classes` adds to the built-in ones. A manifest that is no `Serializable` comes as it is.
+        `options` are those of its `unpack`, such as a Frame's `columns`.
         """
         from cas_manifest.serializers import BUILTINS
 
-        ref, tag = self._acquire(name, artifact)
+        ref = self._acquire(name, artifact)
         # Never a BlobRef, which would hide from gc and copy all that the loaded value refers to.
-        ref = Ref(ref.hash_str)
+        ref = ref_of_tag(ref._tag, ref.hash_str, ref._path)
         known: list[type[Registerable]] = [*BUILTINS, Reference, *classes]
-        value: Any = Registry(self._fs, known).load(ref)
+        value: Any = Registry(self._fs, known).load(part_of(ref))
         if isinstance(manifest := value, Serializable):
-            value = manifest.unpack(self._fs)
+            value = manifest.unpack(self._fs, **options)
             self._opened.callback(manifest.close, value)
-        self._note_input(name, ref, tag)
+        self._note_input(name, ref)
         return value
 
     def reference(
@@ -215,17 +226,17 @@ class Recorder:
             message = f"The record hides what looks like a secret in {', '.join(hidden)}."
             warnings.warn(message, stacklevel=1)
 
-    def _acquire(self, name: str, artifact: Name | os.PathLike[str]) -> tuple[Ref, str | None]:
-        """An input, and the tag by which it was asked for."""
+    def _acquire(self, name: str, artifact: Name | os.PathLike[str]) -> Ref:
         self._require_open()
         check_name("An input's name", name)
         if isinstance(artifact, os.PathLike):
             with self._store.writing():
                 ref = self._keep(dump(self._fs, Path(artifact), None))
             self._input_paths.setdefault(name, full_location(artifact))
-            return ref, None
+            return ref
         ref = resolve_input(self._store, artifact)
-        return self._keep(ref), ref._tag
+        self._keep(ref)
+        return ref
 
     def _refer(self, name: str, reference: Reference, *, unasked: bool = False) -> Ref:
         with self._store.writing():
@@ -235,10 +246,12 @@ class Recorder:
         self._unasked.update([name] * unasked)
         return ref
 
-    def _note_input(self, name: str, ref: Ref, tag: str | None) -> None:
+    def _note_input(self, name: str, ref: Ref) -> None:
         self._note("input", self._inputs, name, ref)
-        if tag:
-            self._input_tags.setdefault(name, tag)
+        if ref._tag:
+            self._input_tags.setdefault(name, ref._tag)
+        if ref._path:
+            self._input_parts.setdefault(name, ref._path)
         if type(ref) is Ref and (run := self._own_checkpoint(ref)):
             self._resumed[name] = Ref(run)
 
@@ -291,6 +304,7 @@ class Recorder:
                 name: path for name, path in self._input_paths.items() if name in self._inputs
             }
             or None,
+            input_parts=dict(self._input_parts) or None,
             output_tags={name: [tag for tag in tags if tags[tag] == name] for name in values},
             resumed_from=list(self._resumed) or None,
             checkpoint=checkpoint or None,

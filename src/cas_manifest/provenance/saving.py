@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.names import Name, resolve, split
 from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable
 from cas_manifest.stores.base import Store
@@ -33,9 +33,11 @@ def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAdd
 
 
 def resolve_input(store: Store, artifact: Name) -> Ref:
-    """A Ref that remembers the tag, if the artifact was named by one."""
+    """A Ref that remembers how it was named. For a part, it is the whole's, with its history."""
     try:
-        found = resolve(store, artifact)
+        found, path = (
+            split(store, artifact) if isinstance(artifact, str) else (resolve(store, artifact), "")
+        )
     except UnknownNameError as error:
         if not _names_a_path(artifact):
             raise
@@ -44,8 +46,14 @@ def resolve_input(store: Store, artifact: Name) -> Ref:
         ) from None
     if isinstance(artifact, BlobRef):
         return artifact
-    tag = artifact._tag if isinstance(artifact, Ref) else found.tag
-    return ref_of_tag(tag, found.id) if tag else Ref(found.id)
+    if isinstance(artifact, Ref):
+        return ref_of_tag(artifact._tag, found.id, artifact._path)
+    return ref_of_tag(found.tag, found.id, path.strip("/"))
+
+
+def part_of(ref: Ref) -> str | Ref:
+    """The name of what was asked for."""
+    return f"{ref.hash_str}:{ref._path}" if ref._path else ref
 
 
 def _names_a_path(value: object) -> bool:

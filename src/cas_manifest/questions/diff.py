@@ -4,9 +4,19 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
-from cas_manifest.format.manifest import ABSENT, as_dict, ref_target
-from cas_manifest.format.shapes import HIDDEN, OUTPUT_VALUE, RUN_SOURCE, Entry, Shape, shape_of
-from cas_manifest.graph.names import Name, resolve
+from cas_manifest.files.manifests import Levels
+from cas_manifest.format.manifest import ABSENT, as_dict, parse_manifest, ref_target
+from cas_manifest.format.shapes import (
+    DIRECTORY,
+    HIDDEN,
+    OUTPUT_VALUE,
+    RUN_SOURCE,
+    Entry,
+    Shape,
+    shape_of,
+    value_of,
+)
+from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.differences import (
     Change,
@@ -14,10 +24,12 @@ from cas_manifest.questions.differences import (
     DiffReport,
     Kind,
     Unequal,
+    renames,
     unequal_fields,
     unequal_files,
 )
 from cas_manifest.questions.patches import find_patches, unknown_code
+from cas_manifest.questions.subjects import Subject, identify
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -26,22 +38,42 @@ _LONGEST_PATH = 200
 _OUTPUTS_TO_SEARCH = 20
 
 
-def diff(fs: HashFS, a: Name, b: Name, *, progress: ProgressCallback | None = None) -> DiffReport:
+def diff(
+    fs: HashFS, a: Subject, b: Subject, *, progress: ProgressCallback | None = None
+) -> DiffReport:
     """How two artifacts and their histories differ, from the earliest step to the last.
 
     Times, hosts and users do not count. What both share is not read, and nor is any BlobRef's
-    target but for source files that differ.
+    target but for source files that differ. A side may be a local file or folder, which is
+    compared with the other's value.
     """
     store = as_store(fs)
     reader = Reader(store, keep_manifests=True, remember=True, meter=Meter(progress, "Reading"))
     comparison = _Comparison(reader)
-    ids = resolve(store, a).id, resolve(store, b).id
+    unstored: Levels = []
+    sides = [identify(store, each, progress, unstored.extend) for each in (a, b)]
+    for stored, data in (item for level in unstored for item in level.items()):
+        manifest = parse_manifest(data, store.layout.digest_length)
+        reader.known[stored.id] = Node("manifest", DIRECTORY, stored.size, manifest=manifest)
+    ids = [side.id for side in sides]
+    if any(side.file for side in sides):
+        folders = Folders(store)
+        ids = [side.id if side.file else folders.top(side.id).target for side in sides]
+        found = [Difference("data", "", "", "changed", ids[0], ids[1], None, True)]
+        return DiffReport(tuple(found) if ids[0] != ids[1] else ())
+    if unstored:
+        ids = [value_of(each, lambda at: comparison.node(at).manifest)[0] for each in ids]
     for each in ids:
         if comparison.node(each).kind == "missing":
             raise reader.error(each)
-    comparison.run(_Pair(*ids, "data", "", "", False))
+    comparison.run(_Pair(ids[0], ids[1], "data", "", "", False))
     patches = find_patches(store, comparison.found)
-    return DiffReport(tuple(comparison.found), tuple(patches), tuple(comparison.unknown))
+    return DiffReport(
+        tuple(comparison.found),
+        tuple(patches),
+        tuple(comparison.unknown),
+        renames(comparison.found),
+    )
 
 
 class _Pair(NamedTuple):
@@ -159,7 +191,8 @@ class _Comparison:
             found = unequal_fields(a.value.get(field), b.value.get(field), field, self._length)
             return [(kind, each) for each in found]
 
-        causes = unequal("data", "inputs") + unequal("step", "step") + unequal("params", "params")
+        causes = unequal("data", "inputs") + unequal("data", "input_parts")
+        causes += unequal("step", "step") + unequal("params", "params")
         causes += [each for each in unequal("code", "code") if each[1].path != "code.remote"]
         if a.source(self._length) and b.source(self._length):
             causes += unequal("code", RUN_SOURCE)

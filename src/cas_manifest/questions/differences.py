@@ -1,7 +1,8 @@
 """What `diff` finds, and how two plain values or two folders differ."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
@@ -44,6 +45,29 @@ class Patch(NamedTuple):
     lines: tuple[str, ...]
 
 
+class Rename(NamedTuple):
+    """A file that was removed as `a` and added as `b`, with the same bytes."""
+
+    step: str
+    field: str
+    a: str
+    b: str
+
+
+def renames(differences: Sequence[Difference]) -> tuple[Rename, ...]:
+    gone: defaultdict[tuple[str, str, str], deque[str]] = defaultdict(deque)
+    for each in differences:
+        if each.file and each.change == "removed" and is_hex(str(each.a)):
+            gone[each.step, each.field, each.a].append(each.file)
+    return tuple(
+        Rename(each.step, each.field, names.popleft(), each.file)
+        for each in differences
+        if each.file
+        and each.change == "added"
+        and (names := gone[each.step, each.field, str(each.b)])
+    )
+
+
 @dataclass(frozen=True)
 class DiffReport(Report):
     """The differences, from the earliest step to the last. It is false if there are none."""
@@ -52,6 +76,8 @@ class DiffReport(Report):
     patches: tuple[Patch, ...] = ()
     unknown: tuple[str, ...] = ()
     """What could not be compared, in words. There may be a difference in it."""
+    renamed: tuple[Rename, ...] = ()
+    """Each is also among the differences, as a removal and an addition."""
 
     def __bool__(self) -> bool:
         return bool(self.differences)
@@ -62,15 +88,20 @@ class DiffReport(Report):
         return [each for each in self.differences if each.first]
 
     def table(self) -> Table:
-        return ("", "step", "kind", "field", "a", "b"), [
-            (
-                *("*" if each.first else "", each.step, each.kind),
-                ": ".join(filter(None, (each.field, each.file))),
-                "(absent)" if each.change == "added" else _cell(each.a),
-                "(absent)" if each.change == "removed" else _cell(each.b),
-            )
-            for each in self.differences
-        ] + [("?", "", "unknown", each, "", "") for each in self.unknown]
+        new_names = {each[:3]: each.b for each in self.renamed}
+        arrived = {(each.step, each.field, each.b) for each in self.renamed}
+        rows: list[tuple[str, ...]] = []
+        for each in self.differences:
+            place, file = (each.step, each.field, each.file or ""), each.file
+            a = "(absent)" if each.change == "added" else _cell(each.a)
+            b = "(absent)" if each.change == "removed" else _cell(each.b)
+            if each.change == "removed" and place in new_names:
+                file, b = f"{file} -> {new_names[place]}", "(renamed)"
+            if not (each.change == "added" and place in arrived):
+                field = ": ".join(filter(None, (each.field, file)))
+                rows.append(("*" if each.first else "", each.step, each.kind, field, a, b))
+        rows += (("?", "", "unknown", each, "", "") for each in self.unknown)
+        return ("", "step", "kind", "field", "a", "b"), rows
 
 
 def _cell(value: Any) -> str:

@@ -87,6 +87,6 @@ def _content(
 ) -> str | UnknownNameError | SourceError:
     """Its id, or the error to raise unless it is a place that some run has referred to."""
     try:
-        return identify(store, subject, progress)
+        return identify(store, subject, progress).id
     except (UnknownNameError, SourceError) as error:
         return error

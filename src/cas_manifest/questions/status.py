@@ -1,13 +1,16 @@
 """What is out of date: the records of steps, compared with tags, files and code as they are."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal, NamedTuple
 
+from cas_manifest.errors import InvalidInputError, MissingObjectError, UnknownNameError
 from cas_manifest.format.manifest import as_dict, ref_target
 from cas_manifest.format.shapes import RUN_INPUTS, Shape, shape_of, value_of
 from cas_manifest.graph.closure import dependencies_first
+from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.workplace import Finding, Workplace
@@ -86,6 +89,8 @@ class Input(NamedTuple):
     then: str
     now: str | None
     tag: str | None
+    path: str
+    """The part of it that was used."""
 
 
 class History:
@@ -101,6 +106,7 @@ class History:
         meter = Meter(progress, "Reading")
         self._reader = Reader(store, keep_manifests=True, remember=True, meter=meter)
         self.tag = cache(lambda name: read_tag(store, name).id) if tags is None else tags.get
+        self._folders = Folders(store)
         self.workplace = Workplace(store, self.shape, progress)
 
     def node(self, object_id: str) -> Node:
@@ -113,7 +119,11 @@ class History:
         object_id = self.shape(object_id).run(self._length) or object_id
         return object_id if self.shape(object_id).is_run else None
 
-    def same_value(self, a: str, b: str) -> bool:
+    def same_value(self, a: str, b: str, path: str) -> bool:
+        if path and a != b:
+            with suppress(UnknownNameError, InvalidInputError, MissingObjectError):
+                one, other = (self._folders.at(self._folders.top(each), path) for each in (a, b))
+                return one == other
         return (
             a == b
             or len({value_of(each, lambda at: self.node(at).manifest)[0] for each in (a, b)}) == 1
@@ -126,14 +136,20 @@ class History:
             is_its_own = name in run.resumed_from or tag in run.given_tags
             then = None if is_its_own else ref_target(ref, self._length)
             if then and (tag or "blob_size" not in ref):
-                yield Input(name, then, self.tag(tag) if tag else then, tag)
+                yield Input(
+                    name, then, self.tag(tag) if tag else then, tag, run.part_of_input(name)
+                )
 
     def before(self, object_id: str) -> list[str]:
         """What its standing rests on."""
         shape = self.shape(object_id)
         if shape.is_run:
             found = self.inputs(shape)
-            return [each.now for each in found if each.now and self.same_value(each.then, each.now)]
+            return [
+                each.now
+                for each in found
+                if each.now and self.same_value(each.then, each.now, each.path)
+            ]
         if shape.is_output:
             return list(filter(None, [shape.run(self._length)]))
         return [] if shape.is_data else list(self.node(object_id).refs)
@@ -150,7 +166,7 @@ class History:
         for each in self.inputs(run):
             if each.now is None:
                 yield Finding(False, f"the tag {each.tag} has gone")
-            elif not self.same_value(each.then, each.now):
+            elif not self.same_value(each.then, each.now, each.path):
                 yield Finding(True, f"the tag {each.tag} has moved")
             else:
                 yield from self.workplace.of_input(run, each.name, each.then)

@@ -1,7 +1,7 @@
 """What a question is about: an artifact by name, or a local file or folder by its content."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from cas_manifest.errors import (
     CasError,
@@ -11,26 +11,40 @@ from cas_manifest.errors import (
     UnknownNameError,
 )
 from cas_manifest.files.fingerprints import fingerprint, full_location
+from cas_manifest.files.manifests import Levels
 from cas_manifest.files.scan import path_text
-from cas_manifest.format.shapes import REFERENCE, shape_of
+from cas_manifest.format.shapes import REFERENCE, Entry, shape_of
 from cas_manifest.graph.index import Index
-from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.stores.base import Store
 from cas_manifest.support.progress import ProgressCallback
 
 Subject = Name | os.PathLike[str]
 
 
-def identify(store: Store, subject: Subject, progress: ProgressCallback | None = None) -> str:
-    """The id that `subject` means. A string is a path only if it is no tag or id."""
-    if isinstance(subject, os.PathLike):
-        return _id_of_path(store, os.fspath(subject), progress)
-    try:
-        return resolve(store, subject).id
-    except UnknownNameError as error:
-        if not isinstance(subject, str) or not os.path.lexists(os.path.expanduser(subject)):
-            raise UnknownNameError(f"{error} Nor is there a file of that name.") from None
-    return _id_of_path(store, subject, progress)
+def identify(
+    store: Store,
+    subject: Subject,
+    progress: ProgressCallback | None = None,
+    keep: Callable[[Levels], None] | None = None,
+) -> Resolved:
+    """What `subject` means. A string is a path only if it is no tag or id.
+
+    For a path, that is the id of a file's bytes, or the id that storing a folder would give.
+    `keep` is given the manifests of such a folder. Nothing is written.
+    """
+    if not isinstance(subject, os.PathLike):
+        try:
+            return resolve(store, subject)
+        except UnknownNameError as error:
+            if not isinstance(subject, str) or not os.path.lexists(os.path.expanduser(subject)):
+                raise UnknownNameError(f"{error} Nor is there a file of that name.") from None
+    path = path_text(subject)
+    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+        raise InvalidInputError(f"{path} is no file or folder, so it has no content to match.")
+    found = fingerprint(store, path, progress, as_put=True, keep=keep)
+    file = Entry(os.path.basename(path), "file", found.fingerprint, found.size)
+    return Resolved(found.fingerprint, file=file if found.kind == "file" else None)
 
 
 def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
@@ -44,14 +58,6 @@ def unknown(store: Store, subject: Subject, object_id: str) -> CasError:
             f"{rule}"
         )
     return store.objects.absences.error(object_id)
-
-
-def _id_of_path(store: Store, path: str, progress: ProgressCallback | None) -> str:
-    """The id of a file's bytes, or the id that storing a folder would give. Nothing is written."""
-    path = path_text(path)
-    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise InvalidInputError(f"{path} is no file or folder, so it has no content to match.")
-    return fingerprint(store, path, progress, follow_symlinks=False).fingerprint
 
 
 def references_to(index: Index, subject: Subject, content: str | None) -> Iterator[str]:

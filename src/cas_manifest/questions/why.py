@@ -98,7 +98,7 @@ def why(
 def _between(
     store: Store, one: Subject, other: Subject, progress: ProgressCallback | None
 ) -> Iterator[Route]:
-    ids = identify(store, one, progress), identify(store, other, progress)
+    ids = identify(store, one, progress).id, identify(store, other, progress).id
     reader = Reader(store, keep_manifests=True, remember=True, meter=Meter(progress, "Reading"))
     closures = []
     for start, end in (ids, ids[::-1]):
@@ -124,7 +124,7 @@ def _onward(end: str, node: Node) -> Sequence[str]:
 def _keepers(
     store: Store, subject: Subject, grace: timedelta, progress: ProgressCallback | None
 ) -> Iterator[Route]:
-    target = identify(store, subject, progress)
+    target = identify(store, subject, progress).id
     roots = Roots.of(store, grace)
     kept = roots.read()
     tags, in_use, recent = names_by_id(kept.tags), kept.in_use, kept.pinned - kept.in_use

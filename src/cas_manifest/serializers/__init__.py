@@ -19,6 +19,8 @@ from cas_manifest.serializers.frame import Frame
 from cas_manifest.serializers.json_data import Json, plain_json
 from cas_manifest.serializers.paths import put_path
 from cas_manifest.serializers.pickled import Pickled
+from cas_manifest.serializers.table import Table
+from cas_manifest.serializers.tensors import Tensors
 
 __all__ = [
     "BUILTINS",
@@ -28,24 +30,32 @@ __all__ = [
     "Frame",
     "Json",
     "Pickled",
+    "Table",
+    "Tensors",
     "get_path",
     "put_path",
     "serializer_for",
 ]
 
-BUILTINS: list[type[Serializable[Any]]] = [File, Directory, Frame, Array, Json]
+BUILTINS: list[type[Serializable[Any]]] = [File, Directory, Frame, Array, Json, Table, Tensors]
 """The serializers whose loading runs no code from the store: all but `Pickled`."""
 
 
 def serializer_for(value: object) -> type[Serializable[Any]]:
-    """The built-in for a DataFrame, an array, a `Path` or plain JSON data. Never `Pickled`."""
+    """The built-in for a table, an array, a dict of arrays, a `Path` or JSON. Never `Pickled`."""
     if isinstance(value, os.PathLike):
         return Directory if is_folder(value) else File
-    # A value of a library's type means that the library has been imported.
-    if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
+    if _is(value, "pandas", "DataFrame"):
         return Frame
-    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+    if _is(value, "numpy", "ndarray"):
         return Array
+    if _is(value, "pyarrow", "Table") or _is(value, "polars", "DataFrame"):
+        return Table
+    items = value.values() if isinstance(value, dict) else ()
+    if items and all(
+        _is(each, "torch", "Tensor") or _is(each, "numpy", "ndarray") for each in items
+    ):
+        return Tensors
     try:
         plain_json(value)
     except UnstorableError as error:
@@ -58,3 +68,8 @@ def serializer_for(value: object) -> type[Serializable[Any]]:
             "Pickled stores any object, or write a Serializable of your own."
         ) from error
     return Json
+
+
+def _is(value: object, library: str, kind: str) -> bool:
+    # A value of a library's type means that the library has been imported.
+    return isinstance(value, getattr(sys.modules.get(library), kind, ()))

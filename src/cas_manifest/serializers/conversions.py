@@ -1,6 +1,6 @@
 """The call that turns another library's value into one that a built-in class stores."""
 
-_SAVE_THE_FILE = "Write it with torch.save(value, path) and save that Path"
+_SAVE_THE_FILE = "Save its state_dict alone, or write it with torch.save and save that Path"
 
 
 def conversion_for(value: object) -> str | None:
@@ -13,10 +13,10 @@ def conversion_for(value: object) -> str | None:
         return "Call its detach().cpu().numpy()" if hasattr(kind, "numpy") else _SAVE_THE_FILE
     if "pandas" in libraries:
         return "Call its to_frame()" if hasattr(kind, "to_frame") else None
-    if "polars" in libraries and not hasattr(kind, "to_pandas") and hasattr(kind, "collect"):
-        return "Call its collect().to_pandas()"
+    if "polars" in libraries and kind.__name__ in ("LazyFrame", "Series"):
+        return f"Call its {'collect' if hasattr(kind, 'collect') else 'to_frame'}()"
     if hasattr(kind, "to_pandas"):
-        return f"Call its {'to_frame().' * hasattr(kind, 'to_frame')}to_pandas()"
+        return "Call its to_pandas()"
     return "Call numpy.asarray() on it" if hasattr(kind, "__array__") else None
 
 

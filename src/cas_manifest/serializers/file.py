@@ -12,6 +12,7 @@ from cas_manifest.files.file_names import is_plain_name, stored_name
 from cas_manifest.files.restoring import file_item, write_file
 from cas_manifest.files.scan import is_folder, path_text
 from cas_manifest.files.scratch import close_temporary, open_temporary
+from cas_manifest.files.storing import store_file
 from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
@@ -29,24 +30,38 @@ class File(Serializable[Path]):
     data: BlobRef
 
     @classmethod
-    def pack(cls, inst: FilePath, fs: HashFS, progress: ProgressCallback | None = None) -> Self:
+    def pack(
+        cls,
+        inst: FilePath,
+        fs: HashFS,
+        progress: ProgressCallback | None = None,
+        *,
+        rehash: bool = False,
+    ) -> Self:
         path = path_text(inst)
         if is_folder(path):
             raise SourceError(f"{path!r} is a folder, not a file. Store it as a Directory.")
-        return cls.pack_as(os.path.basename(path), path, fs, progress)
+        return cls.pack_as(os.path.basename(path), path, fs, progress, rehash=rehash)
 
     @classmethod
     def pack_as(
-        cls, name: str, source: Source, fs: HashFS, progress: ProgressCallback | None = None
+        cls,
+        name: str,
+        source: Source,
+        fs: HashFS,
+        progress: ProgressCallback | None = None,
+        *,
+        rehash: bool = False,
     ) -> Self:
         """Pack a path or a stream as a file called `name`."""
         if not is_plain_name(name):
             raise InvalidInputError(f"{name!r} cannot name a file. Give a name without a folder.")
-        size = None
-        if isinstance(source, str | os.PathLike):
-            source = path_text(source)
-            size = None if is_folder(source) else os.path.getsize(source)
-        data = Blobs(fs).add(source, meter=Meter(progress, "Storing", size, "bytes"))
+        if isinstance(source, str | os.PathLike) and not is_folder(path := path_text(source)):
+            meter = Meter(progress, "Storing", os.path.getsize(path), "bytes")
+            stored = store_file(Blobs(fs), path, meter, rehash=rehash)
+            data = BlobRef(stored.id, stored.size)
+        else:
+            data = Blobs(fs).add(source, meter=Meter(progress, "Storing", None, "bytes"))
         return cls(name=stored_name(name), data=data)
 
     def unpack(self, fs: HashFS) -> Path:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import ConfigDict
 
-from cas_manifest.errors import ManifestError
+from cas_manifest.errors import CasError, ManifestError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.scratch import spool
 from cas_manifest.format import shapes
@@ -46,13 +47,23 @@ class Frame(Serializable["pd.DataFrame"]):
                 data=Blobs(fs).add(file, shapes.EXTENSIONS[shapes.FRAME]), **description._asdict()
             )
 
-    def unpack(self, fs: HashFS) -> pd.DataFrame:
-        from cas_manifest.serializers.parquet.frames import CODEC_ERRORS, Description, read_frame
+    def unpack(
+        self, fs: HashFS, *, columns: Sequence[Any] | None = None, verify: bool = True
+    ) -> pd.DataFrame:
+        """The frame, or only some of its `columns` with its index.
+
+        A packed store gives those alone. A plain one gives the whole file so that it can be
+        verified, unless `verify` is off.
+        """
+        from cas_manifest.serializers.parquet.files import CODEC_ERRORS
+        from cas_manifest.serializers.parquet.frames import Description, read_frame
 
         description = Description(self.rows, self.columns, self.dtypes, self.details)
-        with open(Blobs(fs).path(self.data), "rb") as file:
+        with Blobs(fs).open_for(self.data, whole=columns is None, verify=verify) as file:
             try:
-                return read_frame(file, description)
+                return read_frame(file, description, columns)
+            except CasError:
+                raise
             except CODEC_ERRORS as error:
                 raise ManifestError(
                     f"The frame in blob {self.data.hash_str} cannot be rebuilt here: {error!r}. "

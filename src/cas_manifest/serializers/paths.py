@@ -1,8 +1,10 @@
 """From a path into a store: what `casm put` does."""
 
+from collections.abc import Sequence
+
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.scan import is_folder
-from cas_manifest.files.storing import store_tree
+from cas_manifest.files.storing import Options, store_tree
 from cas_manifest.serializers.file import File
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import ProgressCallback
@@ -15,13 +17,17 @@ def put_path(
     progress: ProgressCallback | None = None,
     *,
     follow_symlinks: bool = False,
+    exclude: Sequence[str] = (),
+    rehash: bool = False,
 ) -> HashAddress:
     """Store a file as a `File`, or a folder as a `Directory`.
 
-    With `follow_symlinks`, each symlink inside a folder is stored as what it leads to.
+    With `follow_symlinks`, each symlink inside a folder is stored as what it leads to. What the
+    patterns in `exclude` or in a .casmignore file match is left out. With `rehash`, even a file
+    that seems unchanged since it was last stored is read.
     """
     blobs = Blobs(fs)
     if is_folder(path):
-        return store_tree(blobs, path, progress, follow_symlinks)
+        return store_tree(blobs, path, progress, Options(follow_symlinks, exclude, rehash))
     with blobs.store.writing():
-        return File.pack(path, fs, progress).self_dump(fs)
+        return File.pack(path, fs, progress, rehash=rehash).self_dump(fs)

@@ -149,6 +149,10 @@ class Store(HashFS, ABC):
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
         """Store one file or stream loose, and say if it was there. `extension` has its dot."""
 
+    def add_without_copy(self, source: Source, extension: str, meter: Meter = SILENT) -> Stored:
+        """`add` for a caller that needs no local file."""
+        return self.add(source, extension, meter)[0]
+
     @abstractmethod
     def add_files(
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT

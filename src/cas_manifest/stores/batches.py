@@ -30,7 +30,7 @@ _BYTES_PER_PACKER = 8 * 1024**3
 def add_blob(store: Store, source: Source, extension: str, meter: Meter) -> Stored:
     """Store the blob of a built-in class: packed if the store is."""
     if not store.packed:
-        return store.add(source, extension, meter)[0]
+        return store.add_without_copy(source, extension, meter)
     loose: list[Stored] = []
 
     def otherwise(chunks: Iterator[Chunk]) -> None:

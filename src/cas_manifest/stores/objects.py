@@ -33,6 +33,9 @@ Files = dict[str, tuple[Stored, ...]]
 Use = Callable[[int, Iterator[Chunk]], None]
 """Is given the position of a file among those asked for, and its bytes."""
 
+Parts = Callable[[int, int], tuple[int, bytes]]
+"""Given a start and a length: some bytes that include those, and where they start."""
+
 
 class Objects:
     """Reads, writes and deletes objects. It takes no precautions against gc: `Writer` does."""
@@ -112,6 +115,16 @@ class Objects:
     def range(self, object_id: str, extension: str, start: int, length: int) -> Content | None:
         """Part of a file, unverified, with the size of the whole. None if it is absent."""
         return self.backend.read(self.layout.key(object_id, extension), length, start)
+
+    def parts(self, stored: Stored) -> Parts:
+        """Reads ranges of a file. Those of a packed one are verified, and no others can be."""
+
+        def read(start: int, length: int) -> tuple[int, bytes]:
+            if content := self.range(stored.id, stored.extension, start, length):
+                return start, content.data
+            raise MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
+
+        return read
 
     def read_each(
         self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False

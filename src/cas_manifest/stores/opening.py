@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 
 from cas_manifest.errors import FormatError, InvalidInputError, StoreNotFoundError
 from cas_manifest.format.layout import Layout
@@ -10,9 +11,11 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.config import detect_layout, read_config
 from cas_manifest.stores.local.backend import LocalBackend
 from cas_manifest.stores.local.cache import Cache, is_cache
+from cas_manifest.stores.local.kept_paths import KeptPaths
 from cas_manifest.stores.local.store import LocalStore, _Guest
 from cas_manifest.stores.s3.options import S3Options
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.local_paths import user_cache_folder
 from cas_manifest.support.streams import FilePath
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
@@ -121,14 +124,23 @@ def is_foreign(fs: HashFS) -> bool:
     return isinstance(fs, HashFS) and not isinstance(fs, Store) and type(fs) is not HashFS
 
 
-def cache_of(store: Store) -> Cache:
+def cache_of(store: Store, *, create: bool = True) -> Cache:
+    """Unless `create`, a plain folder has one only once a path has been kept for it."""
     if isinstance(cache := getattr(store, "cache", None), Cache):
         return cache
-    if isinstance(store, LocalStore) and store.packed:
+    if isinstance(store, LocalStore) and (
+        create or store.packed or os.path.isdir(user_cache_folder("objects", store.identity))
+    ):
         return store.unpacked
     raise InvalidInputError(
         f"{store.location} is a plain folder, and only an S3 store or a packed one has a cache."
     )
+
+
+def kept_path(folder: str, key: str) -> Path | None:
+    """One that a cache has kept, with no need of its store."""
+    found = KeptPaths(folder).get(key, None) if os.path.isdir(folder) else None
+    return found[0] if found else None
 
 
 def _doubt(path: str) -> str | None:

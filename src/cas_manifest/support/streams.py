@@ -52,6 +52,12 @@ def read_small(path: FilePath, size: int) -> bytes | None:
         return None
 
 
+def can_be_read_twice(source: Source) -> bool:
+    if hasattr(source, "read"):
+        return bool(getattr(source, "seekable", bool)())
+    return isinstance(source, str | os.PathLike) and os.path.isfile(source)
+
+
 def read_source(source: Source, meter: Meter = SILENT) -> Iterator[bytes]:
     """The bytes of a path or stream. A seekable stream is read from its start and put back."""
     if not isinstance(source, str | bytes | os.PathLike) and not hasattr(source, "read"):

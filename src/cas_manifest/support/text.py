@@ -1,6 +1,7 @@
 """Putting users' text and numbers in front of people."""
 
 import json
+import re
 from collections.abc import Sequence
 
 _NAMES_TO_LIST = 5
@@ -25,6 +26,17 @@ def format_bytes(size: int) -> str:
         return f"{size} B"
     power = min((size.bit_length() - 1) // 10, len(_UNITS))
     return f"{size / 1024**power:.1f} {_UNITS[power - 1]}"
+
+
+def bytes_in(text: str) -> int | None:
+    """`500MB`, `2GiB`, `2G` (which is binary) or a number of bytes. None for anything else."""
+    match = re.fullmatch(
+        r"([0-9]+\.?[0-9]*|\.[0-9]+)\s*(?:([kmgt])(i?b?)|b?)", text.strip().lower()
+    )
+    if not match or len(match[1]) > 20:
+        return None
+    power = "kmgt".index(match[2]) + 1 if match[2] else 0
+    return int(float(match[1]) * (1000 if match[3] == "b" else 1024) ** power)
 
 
 def counted(number: int, noun: str) -> str:

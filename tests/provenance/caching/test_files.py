@@ -59,6 +59,7 @@ def by_its_path():
             lambda: linecache.getline("DATA/A.CSV".lower(), 2) + str(linecache.clearcache()),
             "data/a.csv",
         ),
+        (lambda: pl.read_csv(Path.home() / "a.csv")["x"].sum(), "home/a.csv"),
         (lambda: Path("DATA/A.CSV".lower()), "data/a.csv"),
         (lambda: os.access("FLAG".lower(), os.R_OK), "flag"),
         (lambda: fsspec.filesystem("file").exists("FLAG".lower()), "flag"),

@@ -28,7 +28,7 @@ def cache(
     from cas_manifest.stores.opening import cache_of
 
     limit = None if trim is None else parse_size(trim, "--trim")
-    local = cache_of(open_location(store))
+    local = cache_of(open_location(store), create=False)
     evicted = None if limit is None else local.trim(limit)
     usage = local.usage()
     if as_json:

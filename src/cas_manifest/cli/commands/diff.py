@@ -11,7 +11,7 @@ _LINES_OF_A_PATCH = 200
 
 
 def diff(
-    a: Annotated[str, name_argument("A", "A tag, an id or an id prefix.")],
+    a: Annotated[str, name_argument("A", "An artifact, or a local folder or file.")],
     b: Annotated[str, name_argument("B", "Another.")],
     first: Annotated[
         bool, typer.Option("--first", help="Leave out all that follows an earlier difference.")
@@ -24,6 +24,7 @@ def diff(
     \b
     Example:
       casm diff baseline prod/model
+      casm diff data/raw ./raw
     """
     from dataclasses import replace
 

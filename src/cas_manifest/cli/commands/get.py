@@ -35,6 +35,7 @@ def get(
     \b
     Example:
       casm get data/raw ./raw
+      casm get data/raw~1:labels.csv old-labels.csv
       casm get prod/scores scores.parquet --force
       casm get prod/model ./code --source
       casm get dumps/shop - | psql shop
@@ -47,10 +48,10 @@ def get(
     reuse_buffers()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only moves bytes here
     fs = open_location(store)
-    object_id = source_of(fs, name) if source else resolve(fs, name).id
+    found = resolve(fs, source_of(fs, name) if source else name)
     if destination == "-":
-        say_bytes(file_chunks(fs, object_id))
+        say_bytes(file_chunks(fs, found))
         return
     with progress_bar() as progress:
-        path = get_path(fs, object_id, destination, force=force, progress=progress)
-    say_json({"id": object_id, "path": str(path)}) if as_json else say(f"Wrote {path}")
+        path = get_path(fs, found, destination, force=force, progress=progress)
+    say_json({"id": found.id, "path": str(path)}) if as_json else say(f"Wrote {path}")

@@ -1,14 +1,20 @@
 """`casm ls`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, StoreOption, open_location
-from cas_manifest.cli.output import progress_bar, say_json, say_report
+from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
+from cas_manifest.cli.output import progress_bar, say_json, say_report, say_table
+
+if TYPE_CHECKING:
+    from cas_manifest.stores.base import Store
 
 
 def ls(
+    name: Annotated[
+        str | None, name_argument("[NAME]", "A folder to list, as NAME or NAME:PATH.")
+    ] = None,
     title: Annotated[
         str | None,
         typer.Option("--type", metavar="TYPE", help="Only this class, such as Run or Frame."),
@@ -25,18 +31,45 @@ def ls(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the artifacts and runs in a store, or those that match.
+    """List the artifacts and runs in a store, or those that match; or a folder's entries.
 
     A FIELD is a path such as params.C or folds[0].rows, and goes on through Refs.
 
     \b
     Example:
+      casm ls data/raw:images
       casm ls --type Run --where step=train --where 'metrics.auc>=0.9'
       casm ls --type Output --where run.inputs.data=data/train
     """
     from cas_manifest.questions.find import find
 
+    if name is not None and (title or where or everything):
+        raise typer.BadParameter("a folder is listed whole, with no search.", param_hint="NAME")
     fs = open_location(store)
+    if name is not None:
+        return _list_folder(fs, name, as_json)
     with progress_bar() as progress:
         matches = find(fs, title, where or (), blobs=everything, progress=progress)
-    say_json(matches.matches) if as_json else say_report(matches, right=["SIZE"])
+    return say_json(matches.matches) if as_json else say_report(matches, right=["SIZE"])
+
+
+def _list_folder(store: "Store", name: str, as_json: bool) -> None:
+    from cas_manifest.format.ids import short
+    from cas_manifest.graph.folders import Folders
+    from cas_manifest.graph.names import split
+    from cas_manifest.support.text import format_bytes
+
+    folders, (whole, path) = Folders(store), split(store, name)
+    top = folders.at(folders.top(whole.id), path, follow=False)
+    entries = folders.entries(top.target).values() if top.kind == "folder" else [top]
+    if as_json:
+        return say_json(list(entries))
+    rows = [
+        (f"{name} -> {target}", "", "")
+        if kind == "symlink"
+        else (f"{name}/", "", short(target))
+        if kind == "folder"
+        else (name, format_bytes(size or 0), short(target))
+        for name, kind, target, size, _ in entries
+    ]
+    return say_table(("NAME", "SIZE", "ID"), rows, right=["SIZE"])

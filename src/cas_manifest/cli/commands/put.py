@@ -33,6 +33,13 @@ def put(
             "--follow-symlinks", "-L", help="Store what a folder's symlinks lead to, not the links."
         ),
     ] = False,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Leave this out, as .gitignore would. Repeatable."),
+    ] = None,
+    rehash: Annotated[
+        bool, typer.Option("--rehash", help="Read even the files that seem unchanged.")
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -54,6 +61,8 @@ def put(
     path, tags = local_path(path), tags or []
     if name is not None and path != _STDIN and os.path.isdir(path):
         raise typer.BadParameter("a folder is stored without a name.", param_hint="--name")
+    if exclude and (path == _STDIN or os.path.isfile(path)):
+        raise typer.BadParameter("only a folder has things to leave out.", param_hint="--exclude")
     if path == _STDIN and sys.stdin is None:
         raise typer.BadParameter("standard input is closed.", param_hint="PATH")
     share_one_heap()
@@ -67,9 +76,16 @@ def put(
             rest = ChunkStream(iter(partial(sys.stdin.buffer.read, _STDIN_BYTES), b""))
             address = File.pack_as(name or "stdin", rest, fs, progress).self_dump(fs)
         elif name is not None:
-            address = File.pack_as(name, path, fs, progress).self_dump(fs)
+            address = File.pack_as(name, path, fs, progress, rehash=rehash).self_dump(fs)
         else:
-            address = put_path(fs, path, progress, follow_symlinks=follow_symlinks)
+            address = put_path(
+                fs,
+                path,
+                progress,
+                follow_symlinks=follow_symlinks,
+                exclude=exclude or (),
+                rehash=rehash,
+            )
         for tag in dict.fromkeys(tags):
             Tags(fs)[tag] = address
     result = {"id": address.id, "tag": tags[-1] if tags else None, "tags": [*dict.fromkeys(tags)]}

@@ -28,12 +28,12 @@ def show(
     from cas_manifest.cli.previews import say_fields
     from cas_manifest.format.shapes import shape_of, value_of
     from cas_manifest.graph.names import resolve
-    from cas_manifest.graph.reader import Reader, read_node
+    from cas_manifest.graph.reader import Node, Reader, read_node
     from cas_manifest.graph.walker import node_facts, tags_by_id
 
     fs = open_location(store)
-    object_id = resolve(fs, name).id
-    node = read_node(fs, object_id)
+    object_id, *_, file = resolve(fs, name)
+    node = Node("blob", None, file.size) if file else read_node(fs, object_id)
     tags = tags_by_id(fs).get(object_id, [])
     if as_json:
         say_json({"id": object_id, **node_facts(node, tags)})

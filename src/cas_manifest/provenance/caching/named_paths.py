@@ -12,14 +12,16 @@ _LIKE_A_PATTERN = re.compile(r"\w/|\.\w").search
 def existing_paths(texts: Collection[str], root: str, folder: str) -> Iterator[str]:
     """Each is absolute, or starts from `folder`. A pattern stands for what it matches."""
 
+    home = os.path.expanduser("~")
+
     def is_wide(path: str) -> bool:
         inside = os.path.join(os.path.normpath(os.path.join(folder, path)), "").replace("//", "/")
-        return any(f"{each}/".startswith(inside) for each in (root, folder))
+        return any(f"{each}/".startswith(inside) for each in (root, folder, home))
 
     full = {
         os.path.expanduser(each) for each in texts if each[:1] in ("/", "~") and "\0" not in each
     }
-    # A folder that holds the whole project is only where other paths start.
+    # A folder that holds the whole project or home is only where other paths start.
     starts = {each for each in full if each.strip("/") and is_wide(each)}
     candidates = set(full)
     for start in ("", *starts):

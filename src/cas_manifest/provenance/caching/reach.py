@@ -163,6 +163,8 @@ class Reach:
         self.texts |= summary.texts
         if unfollowed := summary.names & _CANNOT_BE_FOLLOWED:
             raise IncomparableError(f"{min(unfollowed)}, which cannot be followed")
+        if "home" in summary.names:  # `Path.home()`
+            self.texts.add("~")
         if summary.names & _READS_THE_ARGUMENTS:
             self.parts["the script's arguments"] = self._of(sys.argv[1:])
         parts = [self._chain(namespace, chain) for chain in summary.chains]

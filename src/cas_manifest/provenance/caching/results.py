@@ -12,11 +12,13 @@ from pydantic import ValidationError
 from cas_manifest.errors import IntegrityError, InvalidInputError, NotFoundError
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import OUTPUT, RUN, content_of, shape_of
+from cas_manifest.graph.names import resolve
 from cas_manifest.graph.reader import Reader, read_node
 from cas_manifest.models.encoding import encode_fields, encode_value
 from cas_manifest.provenance.caching.reach import digest
 from cas_manifest.provenance.manifests import Dependencies, Output, Run
 from cas_manifest.provenance.recording import Recorder
+from cas_manifest.provenance.saving import part_of
 from cas_manifest.provenance.source.packages import Package
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
@@ -39,7 +41,10 @@ class Result(NamedTuple):
 
 
 def value_id(store: Store, ref: Ref) -> str:
-    """The id of an Output's value, or else the artifact's own."""
+    """The id of an Output's value, of the part that was asked for, or else the artifact's own."""
+    if ref._path:
+        found = resolve(store, part_of(ref))
+        return f"{found.id} {found.file}"
     known = _values.setdefault(store, {})
     if ref.hash_str not in known:
         manifest = read_node(store, ref.hash_str).manifest if type(ref) is Ref else None
@@ -175,6 +180,7 @@ def has_the_inputs(run: Run, inputs: Mapping[str, Ref]) -> bool:
         name in run.inputs
         and run.inputs[name].hash_str == ref.hash_str
         and (run.input_tags or {}).get(name) == ref._tag
+        and (run.input_parts or {}).get(name, "") == ref._path
         for name, ref in inputs.items()
     )
 

@@ -14,6 +14,7 @@ from cas_manifest.format.shapes import HIDDEN
 from cas_manifest.graph.names import Name
 from cas_manifest.provenance.manifests import Recipe, Run
 from cas_manifest.provenance.secrets import Secrets
+from cas_manifest.ref import ref_of_tag
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.stores.writable import check_taggable
@@ -118,6 +119,8 @@ def command_of(run: Run) -> Command:
     if any(HIDDEN in each for each in (*words, *recipe.params.values())):
         raise InvalidInputError("a secret in its command was not recorded")
     given = {name: ref for name, ref in run.inputs.items() if name not in recipe.references}
+    for name, path in (run.input_parts or {}).items():
+        given |= {name: ref_of_tag(None, given[name].hash_str, path)} if name in given else {}
     return Command(
         words=words,
         step=run.step,

@@ -11,11 +11,13 @@ from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import CasError, SourceError
-from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
+from cas_manifest.format.shapes import EXTENSIONS, FILE, Shape, shape_of, value_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.provenance.programs.command import Command, variable_name
 from cas_manifest.provenance.programs.processes import supervise
+from cas_manifest.provenance.saving import part_of
+from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path
 from cas_manifest.stores.base import Store
 from cas_manifest.support.local_errors import explain
@@ -85,11 +87,13 @@ def _copy_linked_inputs(output: str, scratch: str) -> None:
 
 def _fetch(store: Store, name: Name, scratch: str, progress: ProgressCallback | None) -> str:
     """Write an input out under a fitting name, since programs go by the extension."""
-    object_id = resolve(store, name).id
-    shape = shape_of(value_of(object_id, lambda each: read_node(store, each).manifest)[1])
+    found = resolve(store, part_of(name) if isinstance(name, Ref) else name)
+    shape = Shape(FILE)
+    if not found.file:
+        shape = shape_of(value_of(found.id, lambda each: read_node(store, each).manifest)[1])
     folder = Path(mkdtemp(dir=scratch))
     path = folder if shape.is_file else folder / f"input{EXTENSIONS.get(shape.type, '')}"
-    return str(get_path(store, object_id, path, progress=progress))
+    return str(get_path(store, found, path, progress=progress))
 
 
 def _state(path: str) -> set[tuple[str, int, int]]:

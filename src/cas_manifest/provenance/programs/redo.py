@@ -156,9 +156,9 @@ class Update:
 
     def _inputs(self, run: str) -> dict[str, Ref]:
         found = {}
-        for name, then, now, tag in self._history.inputs(self._history.shape(run)):
+        for name, then, now, tag, path in self._history.inputs(self._history.shape(run)):
             target = self._remade.get(now or then, Ref(now or then)).hash_str
-            found[name] = ref_of_tag(tag, target) if tag else Ref(target)
+            found[name] = ref_of_tag(tag, target, path)
         return found
 
     def _cause(self, run_id: str, inputs: dict[str, Ref]) -> str | None:
@@ -168,7 +168,9 @@ class Update:
         findings = [*workplace.of_files(run), *workplace.of_source(run)]
         for each in history.inputs(run):
             findings += workplace.of_input(run, each.name, each.then)
-            if not history.same_value(each.then, inputs.get(each.name, Ref(each.then)).hash_str):
+            if not history.same_value(
+                each.then, inputs.get(each.name, Ref(each.then)).hash_str, each.path
+            ):
                 return f"the input {each.name} has changed"
         return next((each.text for each in findings if each.certain), None)
 

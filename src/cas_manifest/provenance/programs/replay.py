@@ -110,9 +110,9 @@ class Replay:
         for name in as_dict(run.field("recipe", dict)).get("folders", ()):
             _made_inside(scratch, folder / command.outputs.get(name, "."))
         # Installed packages are no part of a source, and a command may name their folder.
-        for marker in Path(self._history.workplace.root(run)).glob("*/pyvenv.cfg"):
-            if not os.path.lexists(link := project / marker.parent.name):
-                link.symlink_to(marker.parent)
+        for python in Path(self._history.workplace.root(run)).glob("*/bin/python*"):
+            if not os.path.lexists(link := project / python.parents[1].name):
+                link.symlink_to(python.parents[1])
         other, found = scratch_store(self._store, scratch / "store"), []
         with chdir(folder):
             make_outputs(self._store, command, str(scratch), stdout)

@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import cache
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from cas_manifest.files.file_names import stored_name
 from cas_manifest.files.snapshots import Content, read_content
 from cas_manifest.format.shapes import OUTSIDE
 from cas_manifest.provenance.source.git import ignored_files
+from cas_manifest.support.ignoring import Rules, is_ignored, read_lines, rules_of
 from cas_manifest.support.local_paths import work_tree
 from cas_manifest.support.text import format_bytes, some_of
 
@@ -129,33 +129,20 @@ def _ignored_without_git(paths: list[str], tree: Path | None) -> list[str]:
     """By the .gitignore files above each path, as a project has them before `git init`."""
 
     @cache
-    def rules(folder: str) -> list[tuple[str, Callable[[str], bool | None]]]:
-        parent = os.path.dirname(folder)
+    def rules(folder: str) -> list[Rules]:
+        parent, inside = os.path.dirname(folder), os.path.join(folder, "")
         above = [] if parent == folder or Path(folder) == tree else rules(parent)
-        files = [".git/info/exclude"] * (Path(folder) == tree) + [".gitignore"]
-        text = ""
-        for name in files:
+        for name in [".git/info/exclude"] * (Path(folder) == tree) + [".gitignore"]:
             with suppress(OSError):
-                text += Path(folder, name).read_text("utf-8-sig", "surrogateescape") + "\n"
-        if not text:
-            return above
-        from pathspec import GitIgnoreSpec
-
-        lines: list[Any] = []
-        for line in text.splitlines():
-            with suppress(ValueError):  # git skips a line that is no pattern
-                lines += GitIgnoreSpec.from_lines([line]).patterns
-        spec = GitIgnoreSpec(lines)
-        return [(os.path.join(folder, ""), lambda name: spec.check_file(name).include), *above]
+                lines = read_lines(inside + name)
+                above = [rules_of(inside, lines), *above]
+        return above
 
     @cache
-    def is_ignored(path: str, ending: str) -> bool:
+    def is_out(path: str, is_folder: bool) -> bool:
         folder = os.path.dirname(path)
         if folder == path:
             return False
-        answers = (check(path[len(top) :] + ending) for top, check in rules(folder))
-        return is_ignored(folder, "/") or next(
-            (each for each in answers if each is not None), False
-        )
+        return is_out(folder, True) or is_ignored(rules(folder), path, is_folder=is_folder)
 
-    return [path for path in paths if is_ignored(path, "")]
+    return [path for path in paths if is_out(path, False)]

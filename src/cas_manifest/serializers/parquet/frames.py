@@ -1,14 +1,13 @@
 """A whole frame: its columns, its two axes and its attributes."""
 
 import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any, NamedTuple
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from cas_manifest.errors import UnstorableError
 from cas_manifest.format.shapes import has_cells
@@ -33,22 +32,19 @@ from cas_manifest.serializers.parquet.dtypes import (
     index_traits,
     multi_index,
 )
-from cas_manifest.serializers.parquet.objects import MAX_DEPTH
-
-CODEC_ERRORS = (
-    pa.ArrowException,
-    ArithmeticError,
-    LookupError,
-    NotImplementedError,
-    RecursionError,
-    TypeError,
-    ValueError,
+from cas_manifest.serializers.parquet.files import (
+    CODEC_ERRORS,
+    open_parquet,
+    read_columns,
+    write_table,
 )
+from cas_manifest.serializers.parquet.objects import MAX_DEPTH
+from cas_manifest.serializers.parts import chosen
+
 _CONVERT = "Convert it, as with astype(str)"
 _DETAILS_KEY = b"cas.Frame.details"
 _IN_BLOB = {"in_blob": True}
 """Stands for all the details, so that a release that does not know it cannot build a frame."""
-_MOST_METADATA_BYTES = 2**31 - 1
 
 
 class Description(NamedTuple):
@@ -99,16 +95,17 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
             if isinstance(values.dtype, pd.SparseDtype):  # whose full name has its commonest cell
                 dtypes[position] = f"Sparse[{values.dtype.subtype}]"
     try:
-        _write_table(table, file)
+        write_table(table, file)
     except CODEC_ERRORS:
         for part, array in zip(parts + ["the index"] * len(levels), table.columns, strict=True):
             with _refusing(part, _CONVERT):
-                _write_table(pa.table([array], [""]), pa.MockOutputStream())
+                write_table(pa.table([array], [""]), pa.MockOutputStream())
         raise
     del table, arrays, levels
 
     for_manifest = Description(len(frame), names, dtypes, details)
-    stored, description = _read(file, for_manifest)
+    parquet, description = _open(file, for_manifest)
+    stored = list(parquet.read().columns)
     for position, values in enumerate(columns):
         with _refusing(parts[position], _CONVERT):
             _require(same_values(values, _column(stored, position, description)))
@@ -119,19 +116,25 @@ def write_frame(frame: Any, file: IO[bytes]) -> Description:
     return for_manifest
 
 
-def read_frame(file: IO[bytes], description: Description) -> pd.DataFrame:
-    stored, description = _read(file, description)
+def read_frame(
+    file: IO[bytes], description: Description, labels: Sequence[Any] | None = None
+) -> pd.DataFrame:
+    parquet, description = _open(file, description)
+    all_labels, count = _decode_labels(description), len(description.columns)
+    wanted = list(range(count)) if labels is None else _positions(labels, all_labels)
+    stored = read_columns(parquet, [*wanted, *range(count, len(parquet.schema_arrow))])
     details = description.details
     rows = pd.RangeIndex(description.rows)
     columns = {}
-    for position in range(len(description.columns)):
+    for position in dict.fromkeys(wanted):
         values = _column(stored, position, description)
         stored[position] = None
         # With its dtype stated, pandas does not infer another for a column of objects.
         columns[position] = pd.Series(values, rows, dtype=values.dtype, copy=False)
     frame = pd.DataFrame(columns, index=rows)
+    frame = frame if labels is None else frame[wanted]
     frame.index = _decode_rows(stored, description)
-    frame.columns = _decode_labels(description)
+    frame.columns = all_labels if labels is None else all_labels[wanted]
     frame.attrs = decode_cell(details["attrs"]) if "attrs" in details else {}
     frame.flags["allows_duplicate_labels"] = details.get("allows_duplicate_labels", True)
     return frame
@@ -198,23 +201,20 @@ def _table(columns: list[Any], names: list[str], levels: list[Any], level_names:
     return pa.table(columns + levels, list(fields))
 
 
-def _write_table(table: Any, file: Any) -> None:
-    write = partial(pq.write_table, table, version="2.6", row_group_size=1024 * 1024)
-    # Pages that end where the content says stay the same when rows before them come or go.
-    # But pyarrow then aborts the process where it would raise. So a cheap rehearsal finds the
-    # values that it cannot convert, and it writes to memory, where no disk fills up.
-    write(pa.MockOutputStream(), compression="none", use_dictionary=False, write_statistics=False)
-    write(buffer := pa.BufferOutputStream(), compression="zstd", use_content_defined_chunking=True)
-    file.write(buffer.getvalue())
+def _positions(wanted: Sequence[Any], labels: Any) -> list[int]:
+    by_label = defaultdict(list)
+    for position, label in enumerate(labels):
+        by_label[label].append(position)
+    return [position for each in chosen("column", wanted, by_label) for position in by_label[each]]
 
 
-def _read(file: IO[bytes], description: Description) -> tuple[list[Any], Description]:
-    """The file's arrays, and `description` with all its details."""
-    parquet = pq.ParquetFile(file, thrift_string_size_limit=_MOST_METADATA_BYTES)
+def _open(file: IO[bytes], description: Description) -> tuple[Any, Description]:
+    """The Parquet file, and `description` with all its details."""
+    parquet = open_parquet(file)
     if description.details == _IN_BLOB:
         text = (parquet.metadata.metadata or {})[_DETAILS_KEY]
         description = description._replace(details=json.loads(text))
-    return list(parquet.read().columns), description
+    return parquet, description
 
 
 def _require(same: bool) -> None:

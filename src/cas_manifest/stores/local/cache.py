@@ -1,8 +1,9 @@
-"""The local folder of an S3 store. It saves downloads, and never vouches for the bucket."""
+"""The local copies of a store's objects. They save work, and never vouch for the store."""
 
 import os
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from cas_manifest.errors import InvalidInputError, StoreError
@@ -10,11 +11,15 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Entry
 from cas_manifest.stores.local.backend import STAGING, LocalBackend
+from cas_manifest.stores.local.kept_paths import Kept, KeptPaths
 from cas_manifest.stores.objects import Objects, Stored
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.streams import Chunk
+from cas_manifest.support.text import bytes_in
 
 MARKER = ".cas/cache"
+_PATHS = ".cas/paths"
+_SHARE_TO_KEEP = 0.9
 _SECONDS_BEFORE_ABANDONED = 24 * 3600
 
 
@@ -39,6 +44,9 @@ class Cache:
         self.folder = LocalBackend(path)
         self.folder.flushes_early = False  # what is fetched is about to be read
         self.objects = Objects(self.folder, layout)
+        self.paths = KeptPaths(os.path.join(path, _PATHS), self.ensure)
+        self._room: int | None = None
+        """How many more bytes fit, as far as this process knows."""
         self.ensure()
 
     def ensure(self) -> None:
@@ -69,7 +77,36 @@ class Cache:
         else:
             self.ensure()
             self.objects.write(stored, download)
+            self.added(stored.size, stored.id)
         return self.folder.path(key)
+
+    def read(self, stored: Stored, download: Iterable[Chunk]) -> bytes:
+        """`fetch` for a small file that is wanted in memory."""
+        key = self.objects.key(stored)
+        with suppress(StoreError):
+            held = self.folder.read(key, stored.size + 1)
+            if held and self.objects.layout.new_hash(held.data).hexdigest() == stored.id:
+                self.folder.touch(key)
+                return held.data
+        data = b"".join(download)
+        with suppress(StoreError):  # A full or read-only cache only costs the next read.
+            self.ensure()
+            self.objects.write(stored, [data])
+            self.added(len(data), stored.id)
+        return data
+
+    def added(self, size: int, keep: str = "") -> None:
+        """Hold to CASM_CACHE_LIMIT, but for the object `keep`, which is about to be used."""
+        if not (text := os.environ.get("CASM_CACHE_LIMIT", "").strip()):
+            return
+        if (limit := bytes_in(text)) is None:
+            raise InvalidInputError(f"CASM_CACHE_LIMIT is {text!r}. Write a size, such as 20GB.")
+        self._room = -1 if self._room is None else self._room - size
+        if self._room < 0 and self.is_marked:
+            if (used := self.usage().bytes) > limit:
+                used -= self.trim(int(limit * _SHARE_TO_KEEP), keep).bytes
+            # Other processes add to it too, so it is measured again before it can be full.
+            self._room = min(limit - used, int(limit * (1 - _SHARE_TO_KEEP)))
 
     def _is_sound(self, key: str, stored: Stored, verify: bool) -> bool:
         try:
@@ -86,29 +123,31 @@ class Cache:
             self.objects.delete(files)
 
     def usage(self) -> CacheUsage:
-        return _usage(self.objects.scan())
+        return _usage([*self.objects.scan(), *self.paths.listed()])
 
-    def trim(self, max_bytes: int) -> CacheUsage:
-        """Evict the least recently used files down to `max_bytes`, and give what went."""
+    def trim(self, max_bytes: int, keep: str = "") -> CacheUsage:
+        """Evict the least recently used down to `max_bytes`, but for paths in use."""
         if not self.is_marked:
             raise InvalidInputError(
                 f"{self.path} was not created as a cache, so it may hold someone's only copy. "
                 "Nothing was removed."
             )
-        files = sorted(self.objects.scan(), key=lambda stored: stored.modified)
+        files: list[Stored | Kept] = [*self.objects.scan(), *self.paths.listed()]
         excess = _usage(files).bytes - max_bytes
-        evicted: list[Stored] = []
-        for stored in files:
-            if excess > 0 or max_bytes == 0:
-                evicted.append(stored)
-                excess -= stored.size
-        self.objects.delete(evicted)
+        evicted: list[Stored | Kept] = []
+        for each in sorted(files, key=lambda each: each.modified):
+            if excess <= 0 < max_bytes:
+                break
+            if self.paths.evict(each.key) if isinstance(each, Kept) else each.id != keep:
+                evicted.append(each)
+                excess -= each.size
+        self.objects.delete(each for each in evicted if isinstance(each, Stored))
         cutoff = time.time() - _SECONDS_BEFORE_ABANDONED
         leftovers = [entry for entry in self.folder.list(STAGING) if entry.modified < cutoff]
         self.folder.delete([entry.key for entry in leftovers])
         return _usage(evicted, leftovers)
 
 
-def _usage(files: Iterable[Stored], others: Iterable[Entry] = ()) -> CacheUsage:
+def _usage(files: Iterable[Stored | Kept], others: Iterable[Entry] = ()) -> CacheUsage:
     sizes = [each.size for each in files] + [each.size for each in others]
     return CacheUsage(len(sizes), sum(sizes))

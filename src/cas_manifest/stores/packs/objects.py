@@ -1,6 +1,7 @@
 """The objects of a packed store: loose files as in any store, small blobs in packs, and recipes."""
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -8,7 +9,7 @@ from cas_manifest.errors import CasError, MissingObjectError, StoreError
 from cas_manifest.format.hashing import verified
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Backend, Entry
-from cas_manifest.stores.objects import Files, Objects, Stored, Use, grouped
+from cas_manifest.stores.objects import Files, Objects, Parts, Stored, Use, grouped
 from cas_manifest.stores.packs.files import Packs, Recipes, damaged
 from cas_manifest.stores.packs.index import ChunkIndex
 from cas_manifest.stores.packs.reading import ChunkReader, in_pack_order, windows
@@ -199,9 +200,30 @@ class PackedObjects(Objects):
         else:
             raise self._gone(stored)
 
-    def _joined(self, stored: Stored, places: list[Place], reader: ChunkReader) -> Iterator[bytes]:
+    def parts(self, stored: Stored) -> Parts:
+        if not has_recipe(stored):
+            return (
+                (lambda *_: (0, b"".join(self.chunks(stored))))
+                if stored.packed
+                else super().parts(stored)
+            )
+        if (places := self.recipes.read(stored)) is None:
+            raise self._gone(stored)
+        starts, reader = [0, *itertools.accumulate(place.size for place in places)], self.reader()
+
+        def read(start: int, length: int) -> tuple[int, bytes]:
+            first, end = bisect_right(starts, start) - 1, bisect_left(starts, start + length)
+            return starts[first], b"".join(
+                self._joined(stored, places[first:end], reader, whole=False)
+            )
+
+        return read
+
+    def _joined(
+        self, stored: Stored, places: list[Place], reader: ChunkReader, *, whole: bool = True
+    ) -> Iterator[bytes]:
         def read(run: list[Place]) -> list[Chunk]:
-            found = reader.read(run, hashed_later=has_recipe(stored))
+            found = reader.read(run, hashed_later=whole and has_recipe(stored))
             for place in run:
                 if place.key not in found:
                     raise self.loss(stored, place, reader)

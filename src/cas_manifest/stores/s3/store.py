@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from cas_manifest.errors import MissingObjectError, StoreError
+from cas_manifest.errors import MissingObjectError, SourceError, StoreError
+from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.config import check_config
 from cas_manifest.stores.guards.writer import current_writer, is_packing
 from cas_manifest.stores.local.backend import LocalBackend
 from cas_manifest.stores.local.cache import Cache
-from cas_manifest.stores.local.ingest import ingest, ingest_file
+from cas_manifest.stores.local.ingest import ingest
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.stores.s3.backend import S3Backend
 from cas_manifest.stores.s3.guard import S3Guard
@@ -25,7 +28,7 @@ from cas_manifest.stores.s3.requests import Connection
 from cas_manifest.support.local_paths import local_path, user_cache_folder
 from cas_manifest.support.parallel import batched, map_by_size
 from cas_manifest.support.progress import SILENT, Meter
-from cas_manifest.support.streams import Chunk, FilePath, Source
+from cas_manifest.support.streams import Chunk, FilePath, Source, can_be_read_twice, read_source
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
 if TYPE_CHECKING:
@@ -132,52 +135,76 @@ class S3HashFS(Store):
         # A new blob is young enough to need no pin, unless it goes up in parts: then it is dated
         # from the start of the upload.
         alone = current_writer(self.guard) is None and not is_packing(self.guard)
+        cached = {stored: partial(self._cached_chunks, stored)}
         if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id], loose=True):
-            self._upload(stored)
+            self.objects.write(stored, cached[stored]())
             self.objects.absences.end({stored.id})
-            return stored, False
-        return stored, not self._publish([stored])
+            is_new = True
+        else:
+            is_new = bool(self._publish(cached))
+        self.cache.added(stored.size, stored.id)
+        return stored, not is_new
+
+    def add_without_copy(self, source: Source, extension: str, meter: Meter = SILENT) -> Stored:
+        if not can_be_read_twice(source):
+            return self.add(source, extension, meter)[0]
+        stored = self._hashed(source, extension, meter)
+        self._publish({stored: partial(self._same_chunks, source, stored)})
+        return stored
 
     def add_files(
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
-        def stage(index: int) -> Stored:
-            return ingest_file(folder, self.layout, paths[index], sizes[index], replace=True)
-
-        self.cache.ensure()
-        folder = self.cache.folder
         files: list[Stored] = []
         with self.writing():
             for batch in batched(range(len(paths)), _FILES_PER_BATCH):
-                staged = map_by_size(stage, batch, sizes.__getitem__, folder.workers)
-                uploaded = self._publish(staged, meter)
-                meter.add(sum(each.size for each in staged) - sum(each.size for each in uploaded))
-                files += staged
+                found = map_by_size(
+                    lambda at: self._hashed(paths[at], ""), batch, sizes.__getitem__, 1
+                )
+                sources = zip(found, (paths[at] for at in batch), strict=True)
+                reads = {each: partial(self._same_chunks, path, each) for each, path in sources}
+                uploaded = self._publish(reads, meter)
+                meter.add(sum(each.size for each in found) - sum(each.size for each in uploaded))
+                files += found
         return files
 
-    def _publish(self, files: list[Stored], meter: Meter = SILENT) -> list[Stored]:
-        """Upload the cached files that the bucket lacks, and give those."""
+    def _hashed(self, source: Source, extension: str, meter: Meter = SILENT) -> Stored:
+        content = Hashed(read_source(source, meter), self.layout)
+        return Stored(content.drain(), extension, content.size)
+
+    def _publish(
+        self, files: Mapping[Stored, Callable[[], Iterable[Chunk]]], meter: Meter = SILENT
+    ) -> list[Stored]:
+        """Upload the files that the bucket lacks, and give those."""
 
         def upload(stored: Stored) -> None:
-            self._upload(stored, meter)
+            self.objects.write(stored, files[stored]())
+            meter.add(stored.size)
             writer.wrote([stored.id])  # at once, for the next may fail
 
         with self.writing() as writer:
             present = writer.claim({stored.id for stored in files}, every=True, loose=True)
-            absent = [stored for stored in dict.fromkeys(files) if not holds(present, stored)]
+            absent = [stored for stored in files if not holds(present, stored)]
             writer.confirm()
             map_by_size(upload, absent, lambda stored: stored.size, self._s3.workers)
             writer.wrote(stored.id for stored in files)
         return absent
 
-    def _upload(self, stored: Stored, meter: Meter = SILENT) -> None:
+    def _cached_chunks(self, stored: Stored) -> Iterator[Chunk]:
         try:
-            self.objects.write(stored, self.cache.objects.chunks(stored))
+            yield from self.cache.objects.chunks(stored)
         except MissingObjectError:
             raise StoreError(
                 f"The cache {self.root} was emptied during this put. Run it again."
             ) from None
-        meter.add(stored.size)
+
+    def _same_chunks(self, source: Source, stored: Stored) -> Iterator[Chunk]:
+        """A source's bytes once more, followed by an error unless they are as they were hashed."""
+        content = Hashed(read_source(source), self.layout)
+        yield from itertools.takewhile(lambda _: content.size <= stored.size, content)
+        if (content.size, content.id) != (stored.size, stored.id):
+            name = repr(os.fspath(source)) if isinstance(source, str | os.PathLike) else "A stream"
+            raise SourceError(f"{name} changed while it was being stored. Run the put again.")
 
     def local_file(self, stored: Stored, *, verify: bool = True) -> str:
         was_packed = self.packed
@@ -197,6 +224,7 @@ class S3HashFS(Store):
         lacking = [each for each in files if each.packed and each.id not in cached]
         self.cache.ensure()
         self.objects.read_each(lacking, keep)
+        self.cache.added(sum(each.size for each in lacking))
 
     def _evict(self, files: Sequence[Stored]) -> None:
         self.cache.evict(files)

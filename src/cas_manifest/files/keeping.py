@@ -1,0 +1,124 @@
+"""An artifact at a path that stays, for programs that need one."""
+
+import hashlib
+import json
+import os
+import warnings
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from cas_manifest.errors import UnknownNameError
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.getting import content_at
+from cas_manifest.files.restoring import write_file, write_tree
+from cas_manifest.files.scratch import staging_file_name
+from cas_manifest.format.manifest import Manifest, encode_manifest
+from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
+from cas_manifest.graph.names import Name, Resolved, resolve
+from cas_manifest.graph.reader import read_node
+from cas_manifest.ref import Ref
+from cas_manifest.stores.opening import as_store, cache_of, kept_path, open_store
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.local_paths import user_cache_folder
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.streams import FilePath
+from cas_manifest.support.text import counted
+
+_CHOOSE_THE_SERVER = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")
+
+
+class Fetched(NamedTuple):
+    path: Path
+    id: str
+    time: datetime
+    """When the store last said that the name means this."""
+
+    @property
+    def age(self) -> str:
+        seconds = max(int((datetime.now(UTC) - self.time).total_seconds()), 0)
+        units = (("day", 86400), ("hour", 3600), ("minute", 60))
+        unit, length = next((each for each in units if seconds >= 2 * each[1]), ("second", 1))
+        return (
+            f"{counted(seconds // length, unit)} ago, at {self.time.isoformat(timespec='seconds')}"
+        )
+
+
+def local_path(
+    store: HashFS | FilePath,
+    name: Name,
+    *,
+    offline: bool = False,
+    progress: ProgressCallback | None = None,
+) -> Path:
+    """A read-only file or folder in the cache, which is not evicted while this process lives.
+
+    `offline` gives what the name was when it was last fetched, with no request, and warns of how
+    long ago that was. Pass the store's location then, since opening a store asks its server.
+    """
+    if not offline:
+        return fetch(store if isinstance(store, HashFS) else open_store(store), name, progress).path
+    found = last_fetched(store, name)
+    warnings.warn(f"{_text(name)} is as it was {found.age}.", stacklevel=2)
+    return found.path
+
+
+def fetch(fs: HashFS, name: Name, progress: ProgressCallback | None = None) -> Fetched:
+    blobs, now = Blobs(fs, cached=False), datetime.now(UTC)
+    found, cache = resolve(blobs.store, name), cache_of(blobs.store)
+    content = content_at(blobs, found)
+    if isinstance(content, Manifest):
+        key = blobs.store.layout.new_hash(encode_manifest(content.title, content.value)).hexdigest()
+        inner = ""
+    else:
+        inner = content.name or f"data{_extension(blobs, found)}"
+        spelling = hashlib.sha256(ascii((inner, content.executable)).encode())
+        key = f"{content.target}-{spelling.hexdigest()[:8]}"
+
+    def write(folder: str) -> None:
+        if isinstance(content, Manifest):
+            return write_tree(blobs, content.value, folder, progress)
+        os.mkdir(folder)
+        chunks = blobs.chunks(content.target, content.size or 0)
+        meter = Meter(progress, "Writing", content.size, "bytes")
+        return write_file(content, chunks, os.path.join(folder, inner), meter)
+
+    folder, written = cache.paths.get(key, write) or (Path(), 0)
+    if written:
+        cache.added(written)
+    with suppress(OSError):
+        note = _note(blobs.store.location, name)
+        note.parent.mkdir(parents=True, exist_ok=True)
+        staged = note.with_name(staging_file_name())
+        staged.write_text(json.dumps([cache.paths.folder, key, inner, found.id, now.isoformat()]))
+        staged.replace(note)
+    return Fetched(folder / inner, found.id, now)
+
+
+def last_fetched(store: HashFS | FilePath, name: Name) -> Fetched:
+    location = as_store(store).location if isinstance(store, HashFS) else os.fspath(store)
+    with suppress(OSError, ValueError, TypeError):
+        folder, key, inner, object_id, time = json.loads(_note(location, name).read_bytes())
+        if path := kept_path(folder, key):
+            return Fetched(path / inner, object_id, datetime.fromisoformat(time))
+    raise UnknownNameError(
+        f"The cache has no path for {_text(name)!r} from {location}. Fetch it once while online."
+    )
+
+
+def _note(location: str, name: Name) -> Path:
+    if location.lower().startswith("s3://"):
+        place = [location[len("s3://") :].rstrip("/"), *map(os.environ.get, _CHOOSE_THE_SERVER)]
+    else:
+        place = [os.path.realpath(os.path.expanduser(location))]
+    return Path(user_cache_folder("names", json.dumps([*place, _text(name)])))
+
+
+def _text(name: Name) -> str:
+    return name if isinstance(name, str) else name.hash_str if isinstance(name, Ref) else name.id
+
+
+def _extension(blobs: Blobs, found: Resolved) -> str:
+    manifest = value_of(found.id, lambda each: read_node(blobs.store, each).manifest)[1]
+    return EXTENSIONS.get(shape_of(manifest).type, "")

@@ -1,0 +1,144 @@
+"""The safetensors format: the length of a JSON header, the header, and the tensors' bytes.
+
+Its own library needs a whole file in memory or on disk. This streams, and reads by the range.
+"""
+
+import importlib
+import json
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from typing import IO, Any, Literal, NamedTuple
+
+import numpy as np
+
+from cas_manifest.errors import CasError, ManifestError, UnstorableError
+from cas_manifest.support.streams import CHUNK_BYTES
+
+_CODES = {
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+_DTYPES = {code: name for name, code in _CODES.items()}
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000
+Library = Literal["torch", "numpy"]
+
+
+class Facts(NamedTuple):
+    dtype: str
+    shape: list[int]
+    tied_to: str | None
+
+
+def describe(values: Any) -> tuple[Library, dict[str, Facts]]:
+    """Raises for whatever would not come back as it is."""
+    if type(values) not in (dict, OrderedDict):
+        raise UnstorableError(f"Tensors stores a dict, not a {type(values).__name__}.")
+    torch = sys.modules.get("torch")
+    in_torch = torch and any(isinstance(each, torch.Tensor) for each in values.values())
+    kind = torch.Tensor if torch and in_torch else np.ndarray
+    for name, value in values.items():
+        if problem := _problem(name, value, kind):
+            raise UnstorableError(f"Tensors cannot store {name!r}: {problem}.")
+    firsts: dict[object, str] = {}
+    held = {name: firsts.setdefault(_place(values[name]), name) for name in sorted(values)}
+    return "torch" if in_torch else "numpy", {
+        name: Facts(_dtype(value), list(value.shape), None if held[name] == name else held[name])
+        for name, value in values.items()
+    }
+
+
+def _problem(name: object, value: Any, kind: Any) -> str | None:
+    if type(name) is not str or name == "__metadata__" or not name.isprintable():
+        return "its name must be printable text, and not __metadata__"
+    if getattr(value, "requires_grad", False):
+        return "it is tracked for gradients. Call its detach(), as state_dict() does"
+    if type(value) is not kind:
+        return f"it is a {type(value).__name__}, and all must be of the plain {kind.__name__}"
+    if _dtype(value) not in _CODES or not getattr(value.dtype, "isnative", True):
+        return f"safetensors has no dtype {value.dtype}"
+    if kind is not np.ndarray and (
+        value.is_meta or value.is_nested or "strided" not in str(value.layout)
+    ):
+        return "it is sparse, nested or without data"
+    return None
+
+
+def _dtype(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def _place(value: Any) -> object:
+    """Equal for tied weights, which are views of the same memory."""
+    if isinstance(value, np.ndarray) or not value.numel():
+        return id(value)
+    flags = value.is_conj(), value.is_neg()
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), flags
+
+
+def encode(values: dict[str, Any], facts: dict[str, Facts]) -> Iterator[bytes]:
+    """The bytes depend on neither the dict's order nor how its values lie in memory."""
+    names = [name for name in facts if facts[name].tied_to is None]
+    names.sort(key=lambda name: (-values[name].dtype.itemsize, name))  # which aligns each
+    header, end = {}, 0
+    for name in names:
+        start, end = end, end + math.prod(facts[name].shape) * values[name].dtype.itemsize
+        dtype, shape, _ = facts[name]
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    yield len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    for value in map(values.__getitem__, names):
+        if not isinstance(value, np.ndarray) and value.numel():
+            flat = value.cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+            value = flat.as_strided([len(flat)], [1]).view(sys.modules["torch"].uint8).numpy()
+        if math.prod(value.shape):
+            data = np.ascontiguousarray(value).reshape(-1).view("u1")
+            yield from (
+                data[at : at + CHUNK_BYTES].tobytes() for at in range(0, len(data), CHUNK_BYTES)
+            )
+
+
+def decode(file: IO[bytes], names: Collection[str], library: Library) -> dict[str, Any]:
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    try:
+        header = json.loads(file.read(min(length, _LONGEST_HEADER)))
+        found, size = {}, file.seek(0, 2) - _LENGTH_BYTES - length
+        for name in sorted(names, key=lambda name: header[name]["data_offsets"]):
+            start, end = header[name]["data_offsets"]
+            if not 0 <= start <= end <= size:
+                raise ValueError(f"{name} lies outside the file")
+            data = np.empty(end - start, "u1")
+            file.seek(_LENGTH_BYTES + length + start)
+            file.readinto(data)  # type: ignore[attr-defined]
+            found[name] = _typed(
+                data, _DTYPES[header[name]["dtype"]], header[name]["shape"], library
+            )
+    except ImportError as error:
+        extra = "cas-manifest[tensors]" if library == "numpy" else "PyTorch"
+        raise ManifestError(f"These Tensors need {error.name}. Install {extra}.") from None
+    except CasError:
+        raise
+    except (ValueError, LookupError, TypeError, RuntimeError) as error:
+        raise ManifestError(
+            f"The blob of these Tensors is no safetensors file: {error!r}."
+        ) from None
+    return found
+
+
+def _typed(data: Any, dtype: str, shape: list[int], library: Library) -> Any:
+    if library == "numpy":
+        home = np if dtype == "bool" or hasattr(np, dtype) else importlib.import_module("ml_dtypes")
+        return data.view("?" if dtype == "bool" else getattr(home, dtype)).reshape(shape)
+    torch = importlib.import_module("torch")
+    if not len(data):
+        return torch.empty(shape, dtype=getattr(torch, dtype))
+    return torch.from_numpy(data).view(getattr(torch, dtype)).reshape(shape)

@@ -1,0 +1,181 @@
+import io
+import multiprocessing
+import os
+import pickle
+import posixpath
+import random
+
+import dask.dataframe as dd
+import duckdb
+import fsspec
+import pandas as pd
+import pyarrow.dataset
+import pytest
+from fsspec.tests import abstract
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cas_manifest import Frame, Tags, filesystem, open_store
+from cas_manifest.errors import IntegrityError, StoreError
+from cas_manifest.serializers import put_path
+from support.fault_proxy import DENIED
+from tests.support.projects import Project
+
+LARGE = random.Random(0).randbytes(1_500_000)
+
+
+def stored(store, folder, files, tag="data/raw"):
+    Tags(store)[tag] = put_path(store, Project(folder, store).write(files).folder)
+    return filesystem(store)
+
+
+def parquet(*numbers):
+    return pd.DataFrame({"x": numbers}).to_parquet()
+
+
+@pytest.fixture
+def tables(store, tmp_path):
+    files = {"a.csv": "x\n1\n", "b.csv": "x\n2\n", "large": LARGE}
+    parts = {"parts/day=1/0.parquet": parquet(1, 2), "parts/day=2/0.parquet": parquet(3)}
+    return stored(store, tmp_path / "data", files | parts)
+
+
+def test_real_clients_read_it(tables, store, monkeypatch):
+    options = {"storage_options": {"store": store.location}}
+    Tags(store)["frame"] = Frame.dump(pd.DataFrame({"x": [5]}), store)
+    assert pd.read_parquet("casm://frame", **options)["x"].sum() == 5
+    assert pd.read_parquet("casm://data/raw:parts", **options)["x"].sum() == 6
+    dataset = pyarrow.dataset.dataset("data/raw:parts", filesystem=tables, partitioning="hive")
+    assert dataset.to_table().to_pydict() == {"x": [1, 2, 3], "day": [1, 1, 2]}
+    (database := duckdb.connect()).register_filesystem(tables)
+    for path, total in (("parts/*/*.parquet", 6), ("*.csv", 3)):
+        assert database.sql(f"SELECT sum(x) FROM 'casm://data/raw:{path}'").fetchall() == [(total,)]
+    monkeypatch.setenv("CASM_STORE", store.location)
+    assert dd.read_csv("casm://data/raw:*.csv")["x"].sum().compute() == 3
+    assert dd.read_parquet("casm://data/raw:parts")["x"].sum().compute() == 6
+
+
+def test_pandas_needs_no_import_of_this_package(project):
+    stored(project.store, project.folder, {"labels.csv": "x\n7\n"})
+    code = "import pandas as pd; print(pd.read_csv('casm://data/raw:labels.csv').x[0])"
+    assert project.python("-c", code).stdout == "7\n"
+
+
+def test_listing_globs_and_refusals(local, tmp_path):
+    (tmp_path / "link").symlink_to("sub/b")
+    (tmp_path / "outward").symlink_to("../x")
+    fs = stored(local, tmp_path, {"a": "1", "sub/b": "22"})
+    assert fs.ls("data/raw", detail=False) == ["data/raw:/a", "data/raw:/link", "data/raw:/sub"]
+    assert fs.find("data/raw:sub") == fs.glob("casm://data/raw:sub/*") == ["data/raw:sub/b"]
+    assert fs.glob("data/raw:**/b") == ["data/raw:/sub/b"] and fs.du("data/raw:") == 5
+    assert fs.cat("data/raw:link") == b"22" and not fs.exists("data/raw:c") and not fs.glob("no:*")
+    for error, call in [
+        (FileNotFoundError, lambda: fs.open("nothing:a")),
+        (IsADirectoryError, lambda: fs.open("data/raw:sub")),
+        (PermissionError, lambda: fs.pipe("data/raw:c", b"")),
+        (PermissionError, lambda: fs.rm("data/raw:a")),
+        (ValueError, lambda: fs.cat("data/raw:outward")),
+    ]:
+        with pytest.raises(error):
+            call()
+
+
+@pytest.fixture(scope="module", params=["local", "packed"])
+def large(request, make_store, tmp_path_factory):
+    store = make_store(request.param)
+    stored(store, tmp_path_factory.mktemp("large"), {"large": LARGE})
+    return filesystem(store, verify=False)
+
+
+@given(st.lists(st.tuples(st.none() | st.integers(0, 1_600_000), st.integers(-1, 400_000))))
+def test_seeks_and_reads_give_what_a_file_would(large, moves):
+    with large.open("data/raw:large") as file:
+        model = io.BytesIO(LARGE)
+        for position, length in moves:
+            if position is not None:
+                file.seek(position), model.seek(position)
+            assert (file.read(length), file.tell()) == (model.read(length), model.tell())
+
+
+def test_a_reader_keeps_its_version_across_pickling_and_forks(tables, store, tmp_path):
+    assert tables.cat_file("data/raw:large", 10, 20) == LARGE[10:20]
+    later = stored(store, tmp_path / "later", {"a.csv": "new", "c.csv": ""})
+    for fs in (tables, pickle.loads(pickle.dumps(tables))):
+        assert fs.cat("data/raw:a.csv") == b"x\n1\n" and not fs.exists("data/raw:c.csv")
+    assert later.cat("data/raw:a.csv") == b"new"
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(tables.cat("data/raw:large") != LARGE)
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("kind", ["local", "packed"])
+def test_damage_in_a_range_is_an_error(make_store, kind, tmp_path):
+    store = make_store(kind)
+    fs = stored(store, tmp_path, {"large": LARGE})
+    paths = (os.path.join(top, name) for top, _, names in os.walk(store.root) for name in names)
+    with open(max(paths, key=os.path.getsize), "r+b") as file:
+        file.seek(700_000)
+        file.write(b"damage")
+    with pytest.raises(IntegrityError):
+        fs.cat_file("data/raw:large", 690_000, 710_000)
+
+
+def test_cached_files_take_no_request_and_a_failure_is_no_absence(watched, tmp_path):
+    stored(watched.store, tmp_path / "data", {f"sub/{n}": str(n) for n in range(20)})
+    fs = fsspec.filesystem("casm", store=watched.store.location, cache=tmp_path / "cache")
+    first = fs.cat(names := fs.find("data/raw:sub"))
+    assert len(first) == 20 and not watched.during(lambda: fs.cat(names))
+    other = filesystem(open_store(watched.store.location))
+    watched.rule = lambda request: DENIED
+    with pytest.raises(StoreError):
+        other.exists("data/raw:sub")
+
+
+class TestGet(abstract.AbstractGetTests, abstract.AbstractFixtures):
+    """fsspec's own tests. Each scenario is made in a local folder, and stored first."""
+
+    fs_join = pytest.fixture(lambda self: posixpath.join)
+    fs_path = pytest.fixture(lambda self: "data:/top")
+
+    @pytest.fixture
+    def fs(self, local, local_fs, tmp_path_factory, monkeypatch):
+        self.folder, fs = tmp_path_factory.mktemp("scenario"), filesystem(local)
+        self.keep = lambda: Tags(local).update(data=put_path(local, self.folder))
+
+        def making(call):
+            def make(path):
+                call(str(self.folder / path.removeprefix("data:/")))
+                self.keep()
+
+            return make
+
+        # One test makes its scenario through these, before it reads anything.
+        monkeypatch.setattr(fs, "mkdir", making(local_fs.mkdir))
+        monkeypatch.setattr(fs, "touch", making(local_fs.touch))
+        return fs
+
+    def scenario(self, build):
+        source = build(
+            fsspec.filesystem("file", auto_mkdir=True), posixpath.join, f"{self.folder}/top"
+        )
+        self.keep()
+        return source.replace(str(self.folder), "data:")
+
+    @pytest.fixture
+    def fs_bulk_operations_scenario_0(self, fs):
+        return self.scenario(self._bulk_operations_scenario_0)
+
+    @pytest.fixture
+    def fs_glob_edge_cases_files(self, fs):
+        return self.scenario(self._glob_edge_cases_files)
+
+    @pytest.fixture
+    def fs_dir_and_file_with_same_name_prefix(self, fs):
+        return self.scenario(self._dir_and_file_with_same_name_prefix)
+
+    @pytest.fixture
+    def fs_10_files_with_hashed_names(self, fs):
+        return self.scenario(self._10_files_with_hashed_names)

@@ -1,0 +1,99 @@
+import os
+import random
+import stat
+import subprocess
+
+import pandas as pd
+import pytest
+
+from cas_manifest import File, Frame, Tags, local_path, verify
+from cas_manifest.errors import InvalidInputError, SourceError, UnknownNameError
+from cas_manifest.serializers import put_path
+from cas_manifest.stores.opening import cache_of
+from tests.support.command import CASM, casm, casm_json
+
+
+def put(store, project, tag, **files):
+    Tags(store)[tag] = put_path(store, project.write(files).folder)
+
+
+def test_a_path_is_read_only_made_once_and_mended_if_it_is_changed(store, project):
+    put(store, project, "data", **{"sub/a": "1"})
+    Tags(store)["frame"] = Frame.dump(pd.DataFrame({"x": [1]}), store)
+    folder, file = local_path(store, "data"), local_path(store, "data:sub/a")
+    assert folder.name == Tags(store)["data"].hash_str and file.name == "a"
+    assert (
+        pd.read_parquet(frame := local_path(store, "frame"))["x"][0] and frame.suffix == ".parquet"
+    )
+    assert not any(
+        stat.S_IMODE(each.stat().st_mode) & 0o222 for each in (file, folder, folder / "sub")
+    )
+    made = (folder / "sub/a").stat()
+    assert local_path(store, "data") == folder and (folder / "sub/a").stat() == made
+    for path in (file, folder / "sub/a"):
+        path.chmod(0o644)
+        path.write_text("2")
+    assert verify(store).ok
+    assert local_path(store, "data:sub/a").read_text() == "1"
+    assert (local_path(store, "data") / "sub/a").read_text() == "1"
+
+
+def test_eight_workers_that_ask_together_download_once(watched, project):
+    put(watched.store, project, "data", large=random.randbytes(3_000_000))
+    blob = watched.store.computehash([(project.folder / "large").read_bytes()])
+    words = [*CASM, "path", "data", "--store", watched.store.location]
+    watched.requests.clear()
+    workers = [subprocess.Popen(words, stdout=subprocess.PIPE, text=True) for _ in range(8)]
+    (path,) = {each.communicate()[0].strip() for each in workers}
+    assert os.path.getsize(f"{path}/large") == 3_000_000
+    assert sum(blob[2:] in request.target for request in watched.requests) == 1
+
+
+def test_offline_answers_from_what_was_last_fetched_with_no_request(watched, project):
+    location = watched.store.location
+    put(watched.store, project, "data", a="1")
+    path = local_path(location, "data")
+    put(watched.store, project, "data", a="2")
+    watched.requests.clear()
+    with pytest.warns(UserWarning, match=r"as it was \d+ seconds? ago"):
+        assert local_path(f"{location}/", "data", offline=True) == path
+    done = casm("path", "data", "--offline", store=watched.store)
+    assert done.stdout == f"{path}\n" and "ago, at" in done.stderr
+    with pytest.raises(UnknownNameError, match="Fetch it once"):
+        local_path(location, "other", offline=True)
+    assert not watched.requests
+
+
+def test_the_limit_evicts_the_least_recently_used_and_no_path_in_use(s3, project, monkeypatch):
+    for name in "abcd":
+        put(s3, project, name, data=random.randbytes(100_000))
+    project.variables |= {"CASM_STORE": s3.location, "CASM_CACHE_LIMIT": "350KB"}
+    held = local_path(s3, "a")
+    b, c, _, d = (project.casm("path", name).stdout.strip() for name in "bcbd")
+    assert [os.path.exists(each) for each in (held, b, c, d)] == [True, True, False, True]
+    monkeypatch.setenv("CASM_CACHE_LIMIT", "150KB")
+    for _ in range(3):
+        address = s3.put(project.write({"data": random.randbytes(100_000)}).folder / "data")
+    assert os.path.exists(address.abspath) and held.exists() and cache_of(s3).usage().files == 2
+    assert casm_json("cache", "--trim", "0", store=s3)["files"] == 1
+    monkeypatch.setenv("CASM_CACHE_LIMIT", "plenty")
+    with pytest.raises(InvalidInputError, match="CASM_CACHE_LIMIT"):
+        s3.get(address)
+
+
+@pytest.mark.parametrize("kind", ["s3", "packed-s3"])
+def test_a_put_to_s3_leaves_no_copy_of_the_data(make_store, kind, project):
+    store = make_store(kind)
+    put(store, project, "data", small=random.randbytes(50_000), large=random.randbytes(9_000_000))
+    File.dump(project.write({"small": random.randbytes(50_000)}).folder / "small", store)
+    Frame.dump(pd.DataFrame({"x": [random.random() for _ in range(9000)]}), store)
+    assert cache_of(store).usage().bytes < 5000 and verify(store).ok
+
+
+@pytest.mark.parametrize("changed", [b"b" * 100, b"a" * 101, b"a"])
+def test_a_file_that_changes_before_it_is_sent_is_refused(watched, project, changed):
+    project.write({"data": b"a" * 100})
+    watched.rule = lambda request: project.write({"data": changed}) and None
+    with pytest.raises(SourceError, match="changed while it was being stored"):
+        File.dump(project.folder / "data", watched.store)
+    assert not watched.store.count()

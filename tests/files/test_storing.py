@@ -1,0 +1,99 @@
+"""Putting again, and leaving things out."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+
+from cas_manifest import Tags, collect_garbage, diff, filesystem, verify
+from cas_manifest.errors import SourceError
+from cas_manifest.files import known
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.serializers import put_path
+from tests.support.artifacts import NO_GRACE, item
+from tests.support.command import casm
+
+
+@pytest.fixture
+def read(monkeypatch, tmp_path):
+    """The names of the files that were stored since this was last asked."""
+    names, add, add_files = [], Blobs.add, Blobs.add_files
+    monkeypatch.setenv("CASM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(Blobs, "add", lambda s, path, **k: names.append(path) or add(s, path, **k))
+    monkeypatch.setattr(
+        Blobs,
+        "add_files",
+        lambda s, paths, *a, **k: names.extend(paths) or add_files(s, paths, *a, **k),
+    )
+    return lambda: sorted(Path(names.pop()).name for _ in list(names))
+
+
+def rewrite(path, data):
+    """With the size and the time that it had."""
+    before = path.stat()
+    while path.stat().st_ctime_ns == before.st_ctime_ns:
+        path.write_bytes(data)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_only_what_changed_or_is_gone_from_the_store_is_read_again(
+    store, project, read, monkeypatch
+):
+    folder = project.write({"large": random.randbytes(2**20), "sub/small": "1"}).folder
+    first = put_path(store, folder).id
+    assert put_path(store, folder).id == first and len(read()) == 4  # too fresh to be trusted
+    monkeypatch.setattr(known, "_COARSEST_TICK_NS", 0)
+    put_path(store, folder), put_path(store, folder / "large"), read()
+    assert put_path(store, folder).id == first and put_path(store, folder / "large") and not read()
+    rewrite(folder / "sub/small", b"2")
+    assert put_path(store, folder).id != first and read() == ["small"]
+    casm("put", folder, "--rehash", store=store)
+    assert read() == ["large", "small"]
+
+    Tags(store)["other"] = item(store, "other")
+    collect_garbage(store, grace=NO_GRACE)
+    assert verify(store, put_path(store, folder)).ok
+
+
+def test_a_damaged_memory_of_files_changes_no_id(local, project, read, monkeypatch, tmp_path):
+    monkeypatch.setattr(known, "_COARSEST_TICK_NS", 0)
+    folder = project.write({"large": bytes(2**20)}).folder
+    first = fingerprint(local, folder)
+    (memory,) = (tmp_path / "cache/files").iterdir()
+    data = memory.read_bytes()
+    for damaged in (b"", data[:-1], data[:-9] + b"12345678" + data[-1:]):
+        memory.write_bytes(damaged)
+        assert fingerprint(local, folder) == first
+
+
+def kept(store, address):
+    return [name.partition(":/")[2] for name in filesystem(store).find(f"{address.id}:")]
+
+
+@pytest.mark.parametrize(
+    "saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")]
+)
+def test_patterns_leave_things_out_as_git_would(project, saved):
+    names = ["a.tmp", "keep.tmp", "cache/x", "sub/cache", "sub/b.tmp", "top", "sub/top", "é.log"]
+    rules = "*.tmp\n# A comment\n!keep.tmp\n\ncache/\n/top  \né.log\n.casmignore"
+    project.write(
+        dict.fromkeys(names, "") | {".casmignore": saved(rules), "sub/.casmignore": "!b.tmp"}
+    )
+    store, folder = project.store, project.folder
+    expected = ["keep.tmp", "sub/b.tmp", "sub/cache", "sub/top"]
+    assert kept(store, address := put_path(store, folder)) == expected
+    assert not diff(store, address, folder) and fingerprint(store, folder).files == 10
+    assert kept(store, put_path(store, folder, exclude=["*.tmp", "/sub/top"])) == ["sub/cache"]
+    project.write({".casmignore": rules.encode("utf-16")})
+    with pytest.raises(SourceError, match="not UTF-8"):
+        put_path(store, folder)
+
+
+def test_a_put_that_takes_git_or_pycache_says_so(project):
+    project.write({".git/HEAD": "", "sub/__pycache__/a.pyc": ""})
+    said = project.casm("put", ".", "--tag", "all").stderr
+    assert "./.git" in said and "__pycache__" in said
+    assert len(filesystem(project.store).find("all:")) == 2
+    assert not project.casm("put", ".", "--exclude", ".git", "--exclude", "__pycache__/").stderr
