@@ -3,6 +3,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 import cas_manifest
 
 ROOT = Path(__file__).parent.parent
@@ -43,6 +45,7 @@ def test_every_public_name_imports_and_is_in_the_reference():
         assert f"`{name}" in reference
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_what_a_registry_opens(tmp_path):
     (tmp_path / "program.py").write_text(TYPED_PROGRAM)
     command = [sys.executable, "-m", "mypy", "--strict", "--no-error-summary", "program.py"]

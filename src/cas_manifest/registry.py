@@ -60,8 +60,7 @@ class Registry(Generic[T]):
         store = as_store(self.fs)
         object_id, *_, file = resolve(store, name)
         if file:  # A file of a folder has no manifest of its own, and opens as a File.
-            fields = {"name": file.name, "data": file.encoded()["ref"]}
-            manifest: Manifest | None = Manifest(FILE, fields, [])
+            manifest: Manifest | None = Manifest(FILE, file.as_a_file(), [])
             assert manifest is not None
         elif through_outputs or OUTPUT not in by_title:
             object_id, manifest = value_of(object_id, partial(self._read, store))

@@ -52,7 +52,31 @@ def test_real_clients_read_it(tables, store, monkeypatch):
         assert database.sql(f"SELECT sum(x) FROM 'casm://data/raw:{path}'").fetchall() == [(total,)]
     monkeypatch.setenv("CASM_STORE", store.location)
     assert dd.read_csv("casm://data/raw:*.csv")["x"].sum().compute() == 3
-    assert dd.read_parquet("casm://data/raw:parts")["x"].sum().compute() == 6
+    Tags(store)["parts"] = "data/raw:parts"
+    for name in ("data/raw:parts", "parts:"):
+        assert dd.read_parquet(f"casm://{name}")["x"].sum().compute() == 6
+
+
+def test_duckdb_reads_many_row_groups_of_one_file_at_once(make_store, tmp_path):
+    data = pd.DataFrame({"x": range(400_000)}).to_parquet(row_group_size=20_000)
+    (database := duckdb.connect()).register_filesystem(
+        stored(make_store("packed"), tmp_path, {"t": data})
+    )
+    for _ in range(10):
+        found = database.sql("SELECT max(x), sum(x) % 7 FROM read_parquet('casm://data/raw:t')")
+        assert found.fetchall() == [(399_999, sum(range(400_000)) % 7)]
+
+
+def test_a_tag_with_a_colon_wins_and_copies_are_named_after_their_files(local, tmp_path):
+    fs = stored(local, tmp_path / "data", {"a": "file", "b": "tag"}, "v")
+    Tags(local)["v:a"] = "v:b"
+    assert fs.ls("v") and (fs.cat("v:a"), fs.cat("v:/a")) == (b"tag", b"file")
+    fs.get("v:b", f"{tmp_path}/one/")
+    fs.get("v", f"{tmp_path}/all", recursive=True)
+    assert os.listdir(tmp_path / "one") == ["b"] and sorted(os.listdir(tmp_path / "all")) == [
+        "a",
+        "b",
+    ]
 
 
 def test_pandas_needs_no_import_of_this_package(project):

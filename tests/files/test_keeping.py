@@ -2,11 +2,23 @@ import os
 import random
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from cas_manifest import File, Frame, Tags, local_path, verify
+from cas_manifest import (
+    BUILTINS,
+    Array,
+    File,
+    Frame,
+    SerializableRegistry,
+    Tags,
+    filesystem,
+    local_path,
+    verify,
+)
 from cas_manifest.errors import InvalidInputError, SourceError, UnknownNameError
 from cas_manifest.serializers import put_path
 from cas_manifest.stores.opening import cache_of
@@ -74,11 +86,28 @@ def test_the_limit_evicts_the_least_recently_used_and_no_path_in_use(s3, project
     monkeypatch.setenv("CASM_CACHE_LIMIT", "150KB")
     for _ in range(3):
         address = s3.put(project.write({"data": random.randbytes(100_000)}).folder / "data")
-    assert os.path.exists(address.abspath) and held.exists() and cache_of(s3).usage().files == 2
+    assert (
+        os.path.exists(address.abspath) and held.exists() and cache_of(s3).usage().bytes < 201_000
+    )
     assert casm_json("cache", "--trim", "0", store=s3)["files"] == 1
     monkeypatch.setenv("CASM_CACHE_LIMIT", "plenty")
     with pytest.raises(InvalidInputError, match="CASM_CACHE_LIMIT"):
         s3.get(address)
+
+
+@pytest.mark.parametrize("kind", ["s3", "packed-s3"])
+def test_the_limit_takes_nothing_from_under_a_reader_or_a_writer(
+    make_store, kind, project, monkeypatch
+):
+    monkeypatch.setenv("CASM_CACHE_LIMIT", "100KB")
+    store, files = make_store(kind), {f"f{n}": random.randbytes(300_000) for n in range(8)}
+    put(store, project, "data", **files)
+    with SerializableRegistry(store, BUILTINS).open("data") as folder:
+        assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
+    fs = filesystem(store)
+    with ThreadPoolExecutor(8) as threads:
+        assert list(threads.map(lambda name: fs.cat(f"data:{name}"), files)) == [*files.values()]
+        assert all(threads.map(lambda n: Array.dump(np.full(50_000, n), store), range(8)))
 
 
 @pytest.mark.parametrize("kind", ["s3", "packed-s3"])

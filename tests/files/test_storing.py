@@ -5,15 +5,20 @@ import random
 from pathlib import Path
 
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 
-from cas_manifest import Tags, collect_garbage, diff, filesystem, verify
+from cas_manifest import Tags, collect_garbage, diff, filesystem, record_run, verify
 from cas_manifest.errors import SourceError
 from cas_manifest.files import known
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.scan import scan_tree
 from cas_manifest.serializers import put_path
+from cas_manifest.support.progress import SILENT
 from tests.support.artifacts import NO_GRACE, item
 from tests.support.command import casm
+from tests.support.projects import Project
 
 
 @pytest.fixture
@@ -85,7 +90,7 @@ def test_patterns_leave_things_out_as_git_would(project, saved):
     expected = ["keep.tmp", "sub/b.tmp", "sub/cache", "sub/top"]
     assert kept(store, address := put_path(store, folder)) == expected
     assert not diff(store, address, folder) and fingerprint(store, folder).files == 10
-    assert kept(store, put_path(store, folder, exclude=["*.tmp", "/sub/top"])) == ["sub/cache"]
+    assert kept(store, put_path(store, folder, exclude=["*.tmp", "./sub/top"])) == ["sub/cache"]
     project.write({".casmignore": rules.encode("utf-16")})
     with pytest.raises(SourceError, match="not UTF-8"):
         put_path(store, folder)
@@ -97,3 +102,37 @@ def test_a_put_that_takes_git_or_pycache_says_so(project):
     assert "./.git" in said and "__pycache__" in said
     assert len(filesystem(project.store).find("all:")) == 2
     assert not project.casm("put", ".", "--exclude", ".git", "--exclude", "__pycache__/").stderr
+
+
+@pytest.fixture(scope="module")
+def tree(make_store, tmp_path_factory):
+    names = ["a.c", "b", "d/a.c", "d/b", "d/d/a.c", "d/e/b", "e/d/b", "e/a.c/b"]
+    project = Project(tmp_path_factory.mktemp("tree"), make_store()).write(dict.fromkeys(names, ""))
+    project.git("init", "-q")
+    return project
+
+
+PARTS = st.lists(st.sampled_from(["*", "**", "*.c", "d", "e", "b", "?"]), min_size=1, max_size=3)
+STARTS, ENDS = st.sampled_from(["", "!", "/", "!/"]), st.sampled_from(["", "/"])
+
+
+@given(st.lists(st.tuples(STARTS, PARTS.map("/".join), ENDS).map("".join), max_size=4))
+@example(["*", "!*/", "!*.c"])
+@example(["d/**", "!d/b"])
+@example(["d/**/"])
+@example(["*/", "!d/"])
+def test_any_patterns_leave_out_what_git_does(tree, lines):
+    tree.write({"../patterns": "\n".join(lines)})
+    by_git = tree.git("ls-files", "--others", "--exclude-from", tree.folder / "../patterns").split()
+    scan = scan_tree(tree.folder, "", SILENT, follow_symlinks=False, exclude=[*lines, "/.git"])
+    assert sorted(by_git) == sorted(
+        os.path.relpath(f"{folder.path}/{entry.name}", tree.folder)
+        for folder in scan.folders
+        for entry in folder.take_entries()
+        if entry.kind == "file"
+    )
+
+
+def test_a_steps_input_is_whole_whatever_it_ignores(project):
+    with record_run(project.store, "train", source=False) as run:
+        assert (run.load("in", project.write({".casmignore": "*", "a": ""}).folder) / "a").exists()

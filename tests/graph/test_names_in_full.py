@@ -128,3 +128,17 @@ def test_diff_takes_a_local_folder_and_shows_a_renamed_file(data, project):
     shown = casm("diff", "data", project.folder, store=data).stdout
     assert "a.txt -> sub/moved.txt" in shown and "(absent)" not in shown
     assert diff(data, "data", put_path(data, project.folder)).renamed[0].b == "sub/moved.txt"
+
+
+def test_a_part_stands_for_its_artifact_in_gc_status_and_lineage(data):
+    whole = Tags(data).pop("data").hash_str
+    collect_garbage(data, f"{whole}:sub", grace=NO_GRACE)
+    assert "made by step make" in str(lineage(data, f"{whole}:a.txt"))
+    assert status(data, f"{whole}:a.txt").artifacts[0].id == whole
+
+
+def test_a_tag_on_a_file_keeps_it_a_file(data):
+    casm("tag", "one", "data:m.json", store=data)
+    assert (
+        text(data, "one") == LOOKALIKE and casm_json("ls", "one", store=data)[0]["name"] == "m.json"
+    )

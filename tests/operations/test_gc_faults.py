@@ -188,6 +188,7 @@ def test_3000_objects_need_no_more_than_256_descriptors(local, make_store):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@pytest.mark.slow
 def test_a_chain_of_100000_manifests(local, make_store):
     chain = [b"start"]
     for _ in range(100_000):

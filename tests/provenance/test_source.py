@@ -254,9 +254,16 @@ def test_unchanged_source_costs_the_same_few_requests_however_many_files(watched
 
 
 def test_code_that_is_in_no_list_of_modules_goes_in_too(project):
-    names = ["by_path.py", "run_path.py", "in_worker.py", "real.py", "../private/keys.py"]
-    project.write(dict.fromkeys(names, "") | {".gitignore": "keys.py"}).script("""
-        import importlib.util, runpy, keys, linked
+    names = [
+        "by_path.py",
+        "run_path.py",
+        "in_worker.py",
+        "real.py",
+        "../private/keys.py",
+        "../private/more.py",
+    ]
+    project.write(dict.fromkeys(names, "") | {".gitignore": "/keys.py\nshelf"}).script("""
+        import importlib.util, runpy, keys, linked, shelf.more
         spec = importlib.util.spec_from_file_location("loaded", "BY_PATH.PY".lower())
         spec.loader.exec_module(loaded := importlib.util.module_from_spec(spec))
         def work():
@@ -267,7 +274,9 @@ def test_code_that_is_in_no_list_of_modules_goes_in_too(project):
     """)
     (project.folder / "linked.py").symlink_to("real.py")
     (project.folder / "keys.py").symlink_to("../private/keys.py")
-    project.python()
+    (project.folder / "shelf").symlink_to("../private")
+    project.git("init", "-q")
+    assert not project.python().stderr
     assert set(project.source("run")) == {"train.py", "linked.py", *names[:3]}
 
 

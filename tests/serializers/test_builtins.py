@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hashfs import HashFS
 
@@ -20,6 +21,8 @@ from cas_manifest import (
     Json,
     Pickled,
     SerializableRegistry,
+    Table,
+    Tensors,
     copy_closure,
     walk,
 )
@@ -39,6 +42,8 @@ def values(tmp_path):
         Directory: tree,
         Frame: pd.DataFrame({"x": [1]}),
         Array: np.ones(2),
+        Table: pa.table({"x": [1]}),
+        Tensors: {"x": np.ones(2)},
         Json: {"x": [1]},
         Pickled: Fraction(1, 3),
     }

@@ -208,7 +208,7 @@ def test_a_write_that_reads_back_changed_is_refused(local, monkeypatch):
     def write_rounded(table, file):
         pq.write_table(table.set_column(2, "price", pa.compute.round(table["price"])), file)
 
-    monkeypatch.setattr(frames, "_write_table", write_rounded)
+    monkeypatch.setattr(frames, "write_table", write_rounded)
     with pytest.raises(UnstorableError, match="the column 'price' exactly: it would come back"):
         Frame.dump(SALES, local)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError, UnsafeCollectionError
-from cas_manifest.graph.names import resolve
+from cas_manifest.graph.names import resolve_wholes
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.files import read_tags
 from cas_manifest.support.local_paths import local_path
@@ -89,4 +89,4 @@ def _id_on(line: str, store: Store, tags: Mapping[str, str]) -> str | None:
         return None
     if name not in tags and _SEVERAL_NAMES(name):
         raise InvalidInputError(f"{name[:200]!r} is no tag, nor one id. Give one name a line.")
-    return resolve(store, name).id
+    return resolve_wholes(store, [name])[0].id

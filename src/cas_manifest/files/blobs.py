@@ -53,7 +53,8 @@ class Blobs:
     def read_each(self, wanted: Sequence[Stored], use: Use) -> None:
         """`Objects.read_each` for blobs of which only a manifest's word is known."""
         objects = self.store.objects
-        if self.foreign is None and not self._cached:
+        fits = self._cached and sum(each.size for each in wanted) < cache_of(self.store).limit
+        if self.foreign is None and not fits:
             objects.read_each(wanted, lambda at, guess: use(at, self._or_found(wanted[at], guess)))
             return
         found = objects.find({each.id for each in wanted})

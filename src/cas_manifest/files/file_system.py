@@ -6,18 +6,20 @@ import os
 import posixpath
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from functools import partial
-from typing import Any, BinaryIO, NoReturn, cast
+from functools import cache, partial
+from typing import Any, NoReturn
 
 from fsspec import AbstractFileSystem
 
 from cas_manifest.errors import InvalidInputError, StoreNotFoundError, UnknownNameError
 from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.ranges import RangeFile, SharedFile
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Resolved, split, splits, whole_artifact
 from cas_manifest.ref import BlobRef
 from cas_manifest.stores.opening import open_store
+from cas_manifest.stores.tags.files import has_tags_from
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.streams import FilePath
 
@@ -47,6 +49,7 @@ class StoreFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._folders = Folders(self._blobs.store)
         self._tops: dict[str, Entry] = {}
         """By name, without a path."""
+        self._starts_no_tag = cache(lambda name: not has_tags_from(self._blobs.store, f"{name}:"))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial(type(self), verify=self._verify), (self._fs,), {"_tops": self._tops}
@@ -79,8 +82,11 @@ class StoreFileSystem(AbstractFileSystem):  # type: ignore[misc]
         text = self._strip_protocol(path)
         for name, inner in splits(text):
             # Only the first look at a name asks the store, so reading a folder costs no lookups.
-            if (top := self._tops.get(name)) and (name == text or self._holds(top, inner)):
+            top = self._tops.get(name)
+            if top and (name == text or (self._holds(top, inner) and self._starts_no_tag(name))):
                 return name, inner
+            if name[:1] == "/" and name[1:] in self._tops:  # Dask joins a path to an empty base.
+                return self._split(text[1:])
         starts = []
 
         def look_up(name: str) -> Resolved | None:
@@ -129,9 +135,20 @@ class StoreFileSystem(AbstractFileSystem):  # type: ignore[misc]
             name, inner = self._split(path)
         except UnknownNameError:
             return {} if kwargs.get("detail") else []
-        if inner and any(each in inner.partition("/")[0] for each in "*?["):
+        if inner and any(each in inner.partition("/")[0] for each in "*?[="):
             path = f"{name}:/{inner}"
         return super().glob(path, maxdepth, **kwargs)
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **kwargs: Any) -> Any:
+        # fsspec names a copy after what follows the last slash, which must not be part of a tag.
+        if isinstance(rpath, str):
+            with suppress(UnknownNameError):
+                name, inner = self._split(rpath)
+                if self._tops[name].kind == "folder":
+                    rpath = f"{name}:/{inner.lstrip('/')}" + "/" * (
+                        bool(inner) and rpath[-1] == "/"
+                    )
+        return super().get(rpath, lpath, *args, **kwargs)
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
         # fsspec's own would take a failure of the store for absence.
@@ -143,17 +160,15 @@ class StoreFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """A store keeps no times. This one differs with the content, for clients that cache."""
         return _EPOCH + timedelta(seconds=int(self._entry(path).target[:7], 16))
 
-    def _open(self, path: Any, mode: str = "rb", **kwargs: Any) -> BinaryIO:
+    def _open(self, path: Any, mode: str = "rb", **kwargs: Any) -> SharedFile:
         if mode != "rb":
             self._refuse()
         entry = self._entry(path)
         if entry.kind != "file":
             raise IsADirectoryError(errno.EISDIR, "It is a folder", os.fspath(path))
         file: Any = self._blobs.open(BlobRef(entry.target, entry.size or 0), verify=self._verify)
-        if not isinstance(file, io.BufferedReader):
-            file = io.BufferedReader(file)
-        file.size = entry.size
-        return cast(BinaryIO, file)
+        file = io.BufferedReader(file) if isinstance(file, RangeFile) else file
+        return SharedFile(file, entry.size or 0)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise PermissionError(errno.EROFS, "casm:// is read-only. `casm put` stores a new version")

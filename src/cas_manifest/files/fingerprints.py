@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cas_manifest.errors import SourceError
@@ -43,13 +43,13 @@ def fingerprint(
     location: object,
     progress: ProgressCallback | None = None,
     *,
-    as_put: bool = False,
+    follow_symlinks: bool = True,
+    exclude: Sequence[str] | None = None,
     keep: Callable[[Levels], None] | None = None,
 ) -> Fingerprint:
     """Nothing is written to the store or to the location.
 
-    It is of all that a program could read there, or `as_put` of what a put would take. `keep` is
-    given a folder's manifests.
+    By default it is of all that a program could read there. `keep` is given a folder's manifests.
     """
     if is_on_s3(location):
         return _of_prefix(store, str(location))
@@ -68,9 +68,7 @@ def fingerprint(
 
     if is_folder(location):
         meter = Meter(progress, "Listing")
-        scan = scan_tree(
-            path, store.root, meter, follow_symlinks=not as_put, exclude=() if as_put else None
-        )
+        scan = scan_tree(path, store.root, meter, follow_symlinks=follow_symlinks, exclude=exclude)
         meter = Meter(progress, "Hashing", scan.size, "bytes")
         data = build_tree(scan.folders, layout, lambda paths, _: list(map(hashed, paths)), keep)
         top = scan.folders[0]

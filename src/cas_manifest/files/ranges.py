@@ -1,8 +1,9 @@
-"""A blob as a file that fetches only what is read from it."""
+"""Blobs as files to seek in."""
 
 import io
 import os
-from typing import Any
+import threading
+from typing import Any, BinaryIO
 
 from cas_manifest.errors import IntegrityError
 from cas_manifest.stores.objects import Parts
@@ -59,3 +60,52 @@ class RangeFile(io.RawIOBase):
         self._start, self._held = self._parts(self._position, length)
         if self._start + len(self._held) <= self._position:
             raise IntegrityError("A blob is shorter than its manifest says.")
+
+
+class SharedFile(io.BufferedIOBase):
+    """duckdb seeks and reads one file on several threads, with no lock of its own.
+
+    So a read starts where its own thread last sought, unless the file was handed on since.
+    """
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.size = size
+        self._file = file
+        self._lock = threading.Lock()
+        self._sought: dict[int, int] = {}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with self._lock:
+            position = self._sought[threading.get_ident()] = self._file.seek(offset, whence)
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        with self._lock:
+            return self._placed().read(-1 if size is None else size)
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(io.DEFAULT_BUFFER_SIZE if size < 0 else size)
+
+    def readline(self, size: int | None = -1) -> bytes:
+        with self._lock:
+            return self._placed().readline(-1 if size is None else size)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+    def _placed(self) -> BinaryIO:
+        if (position := self._sought.pop(threading.get_ident(), None)) is None:
+            self._sought.clear()
+        else:
+            self._file.seek(position)
+        return self._file

@@ -2,6 +2,7 @@
 
 import marshal
 import os
+import re
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -96,7 +97,9 @@ class _Scanner:
         self.scan = Scan([Folder(root, -1)])
         self._inside = os.path.join(os.path.realpath(root), "")
         self._follow = follow_symlinks
-        self._given = [rules_of(os.path.join(root, ""), exclude)] if exclude else []
+        # A shell completes a path as ./sub, which git would match with nothing.
+        lines = [re.sub(r"^(!?)\./", r"\1/", each) for each in exclude or ()]
+        self._given = [rules_of(os.path.join(root, ""), lines)] if lines else []
         self._from_files: dict[int, list[Rules]] | None = None if exclude is None else {}
         self._statuses = [os.stat(root)]
         self._store = os.stat(store_folder) if os.path.isdir(store_folder) else None

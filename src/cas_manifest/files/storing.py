@@ -19,7 +19,8 @@ from cas_manifest.support.waiting import log
 
 class Options(NamedTuple):
     follow_symlinks: bool = False
-    exclude: Sequence[str] = ()
+    exclude: Sequence[str] | None = ()
+    """With None, .casmignore files count for nothing."""
     rehash: bool = False
 
 
@@ -75,7 +76,7 @@ def store_contents(
 ) -> bytes:
     """Store all that is under a folder, and give the folder's own manifest."""
     store, (follow, exclude, rehash) = blobs.store, options
-    patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+    patterns = [exclude] if isinstance(exclude, str) else exclude
     meter = Meter(progress, "Listing")
     scan = scan_tree(path, store.root, meter, follow_symlinks=follow, exclude=patterns)
     if scan.rarely_data:

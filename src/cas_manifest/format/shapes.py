@@ -50,6 +50,10 @@ class Entry(NamedTuple):
     size: int | None = None
     executable: bool = False
 
+    def as_a_file(self) -> dict[str, Any]:
+        """The fields of a File with this name and content."""
+        return {"name": self.name, "data": self.encoded()["ref"]}
+
     def encoded(self) -> dict[str, Any]:
         name, kind, target, size, executable = self
         if kind == "file":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, date, datetime, time
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cas_manifest.errors import (
     AmbiguousNameError,
@@ -39,6 +39,8 @@ class Resolved(NamedTuple):
     id: str
     tag: str | None = None
     history: tuple[TagEvent, ...] = ()
+    within: "Resolved | None" = None
+    """Set if the name has a path: the artifact that holds the part, and that has the history."""
     file: Entry | None = None
     """Set if a path led to a file. Its bytes are opaque, whatever they look like."""
 
@@ -60,7 +62,7 @@ def resolve(store: Store, name: Name | Resolved) -> Resolved:
         return whole
     folders = Folders(store)
     entry = folders.at(folders.top(whole.id), path)
-    return Resolved(entry.target, file=entry if entry.kind == "file" else None)
+    return Resolved(entry.target, within=whole, file=entry if entry.kind == "file" else None)
 
 
 def split(
@@ -151,16 +153,21 @@ def _end_of(text: str) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def resolve_all(store: Store, names: Iterable[Names]) -> list[Resolved]:
+def resolve_all(store: Store, names: Iterable[Names | Resolved]) -> list[Resolved]:
     """Resolve names, each of which may also be a collection of names."""
-    given: list[Name] = flattened(names)
+    given: list[Any] = flattened(names)
     return list(dict.fromkeys(resolve(store, name) for name in given))
+
+
+def resolve_wholes(store: Store, names: Iterable[Names]) -> list[Resolved]:
+    """`resolve_all`, with a part standing for its artifact."""
+    return list(dict.fromkeys(each.within or each for each in resolve_all(store, names)))
 
 
 def flattened(arguments: Iterable[T | Iterable[T]]) -> list[T]:
     """Names that were given one by one, or in collections."""
     found: list[T] = []
     for each in arguments:
-        single = isinstance(each, Name | bytes) or not isinstance(each, Iterable)
+        single = isinstance(each, Name | Resolved | bytes) or not isinstance(each, Iterable)
         found += [each] if single else each  # type: ignore[list-item,arg-type]
     return found

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from cas_manifest.graph.closure import Closure, find_closure
-from cas_manifest.graph.names import Names, resolve_all
+from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader, cycle_collector_paused
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
@@ -32,7 +32,7 @@ def walk(fs: HashFS, *roots: Names, progress: ProgressCallback | None = None) ->
 
 
 def trace(
-    store: Store, roots: Iterable[Names], progress: ProgressCallback | None = None
+    store: Store, roots: Iterable[Names | Resolved], progress: ProgressCallback | None = None
 ) -> Closure:
     """What `walk` gives, with each node's manifest and without networkx."""
     reader = Reader(store, keep_manifests=True, meter=Meter(progress, "Reading"))

@@ -20,7 +20,7 @@ from cas_manifest.errors import (
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey, with_mentions
-from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace
 from cas_manifest.stores.base import Store
@@ -92,7 +92,7 @@ def collect_garbage(
         raise InvalidInputError("gc cannot run inside a write to the same store.")
     if dry_run or keep:
         store.refresh()
-    collection = _Collection(store, resolve_all(store, [keep]), allow_missing, progress)
+    collection = _Collection(store, resolve_wholes(store, [keep]), allow_missing, progress)
 
     if dry_run:
         collection.survey(grace, only)

@@ -1,10 +1,14 @@
 """Reading, setting and deleting tags."""
 
+import io
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
 
 from cas_manifest.errors import TagConflictError, UnknownTagError
+from cas_manifest.format.manifest import encode_manifest
+from cas_manifest.format.shapes import FILE
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.ref import Ref, ref_of_tag
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag, readable_tags
 from cas_manifest.support.hashfs_types import HashFS
@@ -26,7 +30,7 @@ class Tags(MutableMapping[str, Ref]):
         raise self._unknown(name)
 
     def __setitem__(self, name: str, target: Name) -> None:
-        self._change(name, resolve(self._store, target).id, lambda current: None)
+        self._change(name, target, lambda current: None)
 
     def __delitem__(self, name: str) -> None:
         def must_exist(current: str | None) -> None:
@@ -71,9 +75,13 @@ class Tags(MutableMapping[str, Ref]):
                     f"was expected to be {expected_id or 'not set'}. It was left as it is."
                 )
 
-        self._change(name, None if target is None else resolve(self._store, target).id, must_match)
+        self._change(name, target, must_match)
 
-    def _change(self, name: str, target: str | None, check: Callable[[str | None], None]) -> None:
+    def _change(
+        self, name: str, artifact: Name | None, check: Callable[[str | None], None]
+    ) -> None:
+        target = None if artifact is None else target_id(self._store, artifact)
+
         def decide(file: TagFile) -> list[TagEvent]:
             check(file.id)
             return [] if file.id == target else [TagEvent.new(target)]
@@ -87,3 +95,13 @@ class Tags(MutableMapping[str, Ref]):
 
     def _unknown(self, name: str) -> UnknownTagError:
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")
+
+
+def target_id(store: Store, name: Name) -> str:
+    """A file of a folder gets a File manifest, which keeps its name and its bytes opaque."""
+    found = resolve(store, name)
+    if found.file is None:
+        return found.id
+    with store.writing() as writer:
+        writer.require([found.id])
+        return store.put(io.BytesIO(encode_manifest(FILE, found.file.as_a_file()))).id

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -25,8 +25,10 @@ from cas_manifest.provenance.saving import (
     Serializer,
     check_serializer,
     dump,
+    dump_input,
     part_of,
     resolve_input,
+    unpack,
 )
 from cas_manifest.provenance.values import check_name, snapshot
 from cas_manifest.ref import BlobRef, Ref, ref_of_tag
@@ -88,12 +90,19 @@ class Recorder:
         return ref
 
     def load(
-        self, name: str, artifact: Name | os.PathLike[str], classes: Classes = (), **options: Any
+        self,
+        name: str,
+        artifact: Name | os.PathLike[str],
+        classes: Classes = (),
+        *,
+        columns: Sequence[Any] | None = None,
+        names: Sequence[str] | None = None,
+        verify: bool = True,
     ) -> Any:
         """Record an input and give its value, which is closed when the run ends.
 
         `classes` adds to the built-in ones. A manifest that is no `Serializable` comes as it is.
-        `options` are those of its `unpack`, such as a Frame's `columns`.
+        `columns`, `names` and `verify` go to its `unpack`, to read a part.
         """
         from cas_manifest.serializers import BUILTINS
 
@@ -103,7 +112,9 @@ class Recorder:
         known: list[type[Registerable]] = [*BUILTINS, Reference, *classes]
         value: Any = Registry(self._fs, known).load(part_of(ref))
         if isinstance(manifest := value, Serializable):
-            value = manifest.unpack(self._fs, **options)
+            value = unpack(
+                self._fs, manifest, columns=columns, names=names, verify=None if verify else False
+            )
             self._opened.callback(manifest.close, value)
         self._note_input(name, ref)
         return value
@@ -231,7 +242,7 @@ class Recorder:
         check_name("An input's name", name)
         if isinstance(artifact, os.PathLike):
             with self._store.writing():
-                ref = self._keep(dump(self._fs, Path(artifact), None))
+                ref = self._keep(dump_input(self._fs, Path(artifact)))
             self._input_paths.setdefault(name, full_location(artifact))
             return ref
         ref = resolve_input(self._store, artifact)

@@ -1,10 +1,15 @@
 """From what a run is given to an artifact."""
 
+import inspect
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
+from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.scan import is_folder
+from cas_manifest.files.storing import Options, store_tree
 from cas_manifest.graph.names import Name, resolve, split
 from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable
@@ -30,6 +35,25 @@ def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAdd
                 stacklevel=3,
             )
     return (serializer or serializer_for(value)).dump(value, fs)
+
+
+def dump_input(fs: HashFS, path: Path) -> Ref | HashAddress:
+    """All of a folder, whatever a .casmignore says, since the step can read all of it."""
+    if is_folder(path):
+        return store_tree(Blobs(fs), path, options=Options(exclude=None))
+    return dump(fs, path, None)
+
+
+def unpack(fs: HashFS, manifest: Serializable[Any], **options: Any) -> Any:
+    """With those of `options` that are not None."""
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        if given:
+            inspect.signature(manifest.unpack).bind(fs, **given)
+    except TypeError:
+        kind = type(manifest).__name__
+        raise InvalidInputError(f"A {kind} cannot be loaded with {', '.join(given)}.") from None
+    return manifest.unpack(fs, **given)
 
 
 def resolve_input(store: Store, artifact: Name) -> Ref:

@@ -11,7 +11,7 @@ from cas_manifest.format.manifest import as_dict, ref_target
 from cas_manifest.format.shapes import RUN_INPUTS, Shape, shape_of, value_of
 from cas_manifest.graph.closure import dependencies_first
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.questions.workplace import Finding, Workplace
 from cas_manifest.stores.base import Store
@@ -58,7 +58,7 @@ def status(fs: HashFS, *names: Names, progress: ProgressCallback | None = None) 
     Code and data are compared with the project that holds the working folder. Nothing is run.
     """
     store = as_store(fs)
-    roots = resolve_all(store, names)
+    roots = resolve_wholes(store, names)
     tags = None if names else readable_tags(store)
     roots += (Resolved(target, name) for name, target in (tags or {}).items())
     history, found = History(store, progress, tags), dict[str, tuple[str, Finding] | None]()

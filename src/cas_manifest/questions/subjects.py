@@ -42,7 +42,7 @@ def identify(
     path = path_text(subject)
     if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
         raise InvalidInputError(f"{path} is no file or folder, so it has no content to match.")
-    found = fingerprint(store, path, progress, as_put=True, keep=keep)
+    found = fingerprint(store, path, progress, follow_symlinks=False, exclude=(), keep=keep)
     file = Entry(os.path.basename(path), "file", found.fingerprint, found.size)
     return Resolved(found.fingerprint, file=file if found.kind == "file" else None)
 

@@ -37,7 +37,7 @@ class Workplace:
         self._shape = shape
         self._here = marked_project(os.getcwd())
         self._fingerprint = cache(
-            lambda place, as_put: fingerprint(store, place, progress, as_put=as_put)
+            lambda place, follow: fingerprint(store, place, progress, follow_symlinks=follow)
         )
         self._compared = cache(self._compare)
 
@@ -72,7 +72,7 @@ class Workplace:
         try:
             if then is None:
                 yield Finding(False, f"the content of {place} was not recorded")
-            elif self._fingerprint(place, not shape.is_reference).fingerprint != then:
+            elif self._fingerprint(place, shape.is_reference).fingerprint != then:
                 yield Finding(True, f"the data in {place} has changed")
         except CasError as error:
             yield Finding(False, f"the data in {place} cannot be compared. {error}")

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from cas_manifest.errors import InvalidInputError, RenderError
-from cas_manifest.graph.names import Names
+from cas_manifest.graph.names import Names, resolve_wholes
 from cas_manifest.graph.walker import tags_by_id, trace
 from cas_manifest.render.formats.dot import lay_out, to_dot
 from cas_manifest.render.formats.tree import tree_lines
@@ -67,7 +67,7 @@ def lineage(
         held = {child for node in affected.nodes.values() for child in node.children}
         closure = trace(store, [each for each in reaching if each not in held], progress)
     else:
-        closure = trace(store, names, progress)
+        closure = trace(store, resolve_wholes(store, names), progress)
         roots = [root.id for root in closure.roots]
     if not roots:
         raise InvalidInputError("Name an artifact to show the lineage of: a tag, an id or a Ref.")

@@ -31,7 +31,7 @@ bump = adder({closure})
 PIPELINE = """
 import os, cas_manifest as cas, edited_helper as helper
 {comment}
-step = cas.step(store, cache=cache)
+step = cas.step(store, cache=cache, source=False)
 @step
 def clean(raw):
     print("clean")
@@ -41,7 +41,7 @@ def weigh(raw):
     print("weigh")
     with open("SIDE.TXT".lower()) as file:
         return raw + int(file.read()) + helper.WEIGHT
-@cas.step(store, cache=cache, env=["EDITED"] * cache)
+@cas.step(store, cache=cache, source=False, env=["EDITED"] * cache)
 def train(a, b, rate={argument}):
     print("train")
     return [helper.Model().predict(a), helper.bump(b), rate, os.environ["EDITED"], {own}]

@@ -92,6 +92,7 @@ def test_thousands_of_tangled_objects_collapse_and_none_is_lost(tmp_path, reach,
         assert drawn.count(marker) == len(view.picture.cards)
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_manifests_is_exported_and_printed(tmp_path):
     length = 100_000
     view = Lineage.of_graph(graph_of((n + 1, n) for n in range(length - 1)))

@@ -43,14 +43,14 @@ def redo(
       casm redo prod/model
       casm redo prod/model --latest --yes
     """
-    from cas_manifest.graph.names import resolve
+    from cas_manifest.graph.names import resolve_wholes
     from cas_manifest.provenance.programs.executing import CommandFailedError
     from cas_manifest.provenance.programs.recording import record_command
     from cas_manifest.provenance.programs.redo import Update
     from cas_manifest.provenance.programs.replay import Replay
 
     fs, stdout, show = open_location(store), 2 if as_json else None, warn if as_json else say
-    work = (Update if latest else Replay)(fs, resolve(fs, name))
+    work = (Update if latest else Replay)(fs, resolve_wholes(fs, [name])[0])
     steps = plan = work.plan()
     _show_plan(plan, show)
     if not plan:

@@ -36,8 +36,7 @@ def tag(
       casm tag prod/model 3b8b1f
       casm tag prod/model --log
     """
-    from cas_manifest.graph.names import resolve
-    from cas_manifest.operations.tag import Tags
+    from cas_manifest.operations.tag import Tags, target_id
 
     changing = delete or target is not None
     if (delete + log + (target is not None)) > 1:
@@ -56,7 +55,7 @@ def tag(
         current = tags[name].hash_str
         say_json({"tag": name, "id": current}) if as_json else say(current)
     else:
-        new = None if target is None else resolve(fs, target).id
+        new = None if target is None else target_id(fs, target)
         if expect is not None:
             tags.compare_and_set(name, expect or None, new)
         elif new is None:

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from cas_manifest.format.shapes import CELLS
 from cas_manifest.provenance.source.git import tracked_files, untracked_files
 from cas_manifest.provenance.source.modules import Loaded, text_of
 from cas_manifest.provenance.source.notebook import executed_cells
+from cas_manifest.provenance.source.packages import spellings
 from cas_manifest.provenance.source.scripts import (
     SCRIPT_SUFFIXES,
     mentioned,
@@ -59,8 +60,17 @@ def add_python(source: Source, modules: Loaded) -> None:
     script = source.files.get(names[modules.script] if modules.script else CELLS)
     folder = os.path.dirname(modules.script or "") or working_folder()
     text = script.data.decode(errors="replace") if script else ""
-    others = [path for path, _ in mentioned(text, folder, [folder]) if path not in names]
-    source.add({path: source.name_of(path) for path in others}, read_file)
+    others = dict(mentioned(text, folder, [folder]))
+    _add_as_spelled(
+        source, {path: others[path] for path in others if spellings(path)[0] not in names}
+    )
+
+
+def _add_as_spelled(source: Source, files: Mapping[str, str]) -> None:
+    """`files` may lie behind symlinks. Each has a name to use if it is outside the project."""
+    spelled = {path: spellings(path) for path in files}
+    names = {real: source.name_of(real, files[path]) for path, (real, _) in spelled.items()}
+    source.add(names, read_file, aliases=dict(spelled.values()))
 
 
 def read_file(path: str) -> Content:
@@ -92,7 +102,7 @@ def add_program(source: Source, words: Sequence[str], not_source: Collection[str
 
     def named(paths: Iterable[str]) -> dict[str, str]:
         return {
-            path: source.name_of(path, reached.get(path, ""))
+            path: source.name_of(path)
             for path in paths
             if not f"{path}/".startswith(below if path.endswith(SCRIPT_SUFFIXES) else tuple(inside))
         }
@@ -101,7 +111,7 @@ def add_program(source: Source, words: Sequence[str], not_source: Collection[str
     import_path = [working_folder(), *filter(None, os.environ.get("PYTHONPATH", "").split(":"))]
     reached = reached_from(given, import_path)
     scripts = {path: source.name_of(path) for path in given if not path.startswith(below)}
-    source.add(scripts | named(reached), read_file)
+    _add_as_spelled(source, {path: reached[path] for path in scripts | named(reached)})
     tree = work_tree(source.root)
     tracked = tracked_files(tree) if tree else None
     if tree and tracked is not None:

@@ -137,6 +137,17 @@ def _real_folder(folder: str) -> str:
     return os.path.realpath(folder)
 
 
+def spellings(file: str) -> tuple[str, tuple[str, ...]]:
+    """A file in its real folder; and the symlinks on its way, with where it leads."""
+    folder, name = os.path.split(file)
+    path = os.path.join(_real_folder(folder), name)
+    links = (each for each in Path(file).parents if each.is_symlink()) if path != file else ()
+    aliases = [os.path.join(_real_folder(str(each.parent)), each.name) for each in links]
+    return path, (*aliases, path, os.path.realpath(path)) if os.path.islink(path) else tuple(
+        aliases
+    )
+
+
 def is_installed(path: str) -> bool:
     """Whether an absolute path lies in Python, among its packages, or in this one."""
     return bool(_SITE(path)) or path.startswith((*_pythons_own(), OURS))
@@ -164,11 +175,8 @@ class Origins:
             return Origin(file, True, packages)
         if file.startswith(_pythons_own()):
             return Origin(file, True)
-        folder, name = os.path.split(file)
-        path = os.path.join(_real_folder(folder), name)
-        target = os.path.realpath(file) if os.path.islink(file) else path
-        links = (each for each in Path(file).parents if each.is_symlink()) if path != file else ()
-        aliases = {target, *(f"{_real_folder(str(each.parent))}/{each.name}" for each in links)}
+        name, (path, aliases) = os.path.basename(file), spellings(file)
+        target = os.path.realpath(path) if aliases else path
         path = target if module == "__main__" else path  # Python starts from where it leads.
         depth = module.count(".") + 1 + name.startswith("__init__.")
         entry = file.rsplit("/", depth)[0]
@@ -177,7 +185,7 @@ class Origins:
         # `pip install --target` leaves a list of files, and an editable install does not.
         installed = is_installed(target) or any(each.record for each in owners)
         packages = _packages(owners or self._own_folder(os.path.dirname(path)))
-        return Origin(path, installed, packages, import_path, tuple(aliases - {path}))
+        return Origin(path, installed, packages, import_path, aliases)
 
     def _editables_of(self, folder: str) -> list[_Distribution]:
         sites = (self._site(entry) for entry in sys.path if isinstance(entry, str))

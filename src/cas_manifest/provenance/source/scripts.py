@@ -73,7 +73,7 @@ def mentioned(text: str, folder: str, import_path: Sequence[str]) -> Iterator[tu
     for name in scripts:
         for path in (name, os.path.join(folder, name)):
             with suppress(OSError):
-                if os.path.isfile(path) and not is_installed(path := os.path.realpath(path)):
+                if os.path.isfile(path) and not is_installed(path := os.path.abspath(path)):
                     yield path, os.path.basename(path)
     for module in modules:
         level, parts = len(module) - len(module.lstrip(".")), module.lstrip(".").split(".")
@@ -83,7 +83,7 @@ def mentioned(text: str, folder: str, import_path: Sequence[str]) -> Iterator[tu
                 stem = "/".join(parts[:count])
                 for name in (f"{stem}.py", f"{stem}/__init__.py"):
                     if os.path.isfile(path := f"{start}/{name}") and not is_installed(path):
-                        yield os.path.join(os.path.realpath(start), name), name
+                        yield os.path.abspath(path), name
                 if not os.path.isdir(f"{start}/{stem}"):
                     break
 

@@ -30,18 +30,25 @@ def write(value: Any, file: IO[bytes]) -> dict[str, Any]:
         raise UnstorableError("Table needs columns, each with a name of its own. Rename them.")
     if polars and library == "polars" and polars.Object in value.dtypes:
         raise _refusal(names[value.dtypes.index(polars.Object)], "it holds Python objects")
-    table = value.to_arrow() if library == "polars" else value
+    is_polars = library == "polars"
     try:
-        write_table(table.combine_chunks(), file)
+        table = (value.to_arrow() if is_polars else value).combine_chunks()
+        write_table(table, file)
         back = read(file, names, library)
     except CODEC_ERRORS as error:
         if len(names) == 1:
             raise _refusal(names[0], str(error).rstrip(".")) from error
-        for name in names:
-            write(value.select([name]) if library == "pyarrow" else value[[name]], io.BytesIO())
+        for at in range(len(names)):
+            write(value.to_series(at).to_frame() if is_polars else value.select([at]), io.BytesIO())
         raise
-    for name in names:
-        if not (_same_series if library == "polars" else _same_column)(value[name], back[name]):
+    for at, name in enumerate(names):
+        if is_polars:
+            same = back.columns[at] == name and _same_series(
+                value.to_series(at), back.to_series(at)
+            )
+        else:
+            same = _same_column(table.column(at), back.column(at))
+        if not same:
             raise _refusal(name, "it would come back changed")
     dtypes = value.dtypes if library == "polars" else table.schema.types
     # An Enum's full name lists its values, and a manifest must hold no cells.
@@ -83,6 +90,8 @@ def _same_series(a: Any, b: Any) -> bool:
 def _same_column(a: Any, b: Any) -> bool:
     if a.equals(b):
         return True
+    if isinstance(a.type, pa.BaseExtensionType):
+        return _same_column(a.combine_chunks().storage, b.combine_chunks().storage)
     # Arrow finds NaN unequal to itself.
     if pa.types.is_floating(a.type):
         import numpy as np

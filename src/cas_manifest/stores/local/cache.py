@@ -1,8 +1,10 @@
 """The local copies of a store's objects. They save work, and never vouch for the store."""
 
+import math
 import os
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -14,12 +16,15 @@ from cas_manifest.stores.local.backend import STAGING, LocalBackend
 from cas_manifest.stores.local.kept_paths import Kept, KeptPaths
 from cas_manifest.stores.objects import Objects, Stored
 from cas_manifest.support.local_errors import explain
+from cas_manifest.support.local_paths import user_cache_folder
 from cas_manifest.support.streams import Chunk
 from cas_manifest.support.text import bytes_in
 
 MARKER = ".cas/cache"
 _PATHS = ".cas/paths"
 _SHARE_TO_KEEP = 0.9
+_SECONDS_TO_OPEN = 10
+_IDS_TO_REMEMBER = 100_000
 _SECONDS_BEFORE_ABANDONED = 24 * 3600
 
 
@@ -45,16 +50,20 @@ class Cache:
         self.folder.flushes_early = False  # what is fetched is about to be read
         self.objects = Objects(self.folder, layout)
         self.paths = KeptPaths(os.path.join(path, _PATHS), self.ensure)
+        self._thread = threading.local()
         self._room: int | None = None
         """How many more bytes fit, as far as this process knows."""
         self.ensure()
 
     def ensure(self) -> None:
         """Create and mark the folder if it is not there, as after someone has deleted it."""
-        if os.path.isdir(self.path):
+        if self.is_marked:
+            return
+        is_ours = self.path.startswith(os.path.dirname(user_cache_folder("objects", "")) + os.sep)
+        if os.path.isdir(self.path) and not is_ours:
             return
         try:
-            os.makedirs(self.path)
+            os.makedirs(self.path, exist_ok=is_ours)
         except FileExistsError:
             return
         except OSError as error:
@@ -95,18 +104,32 @@ class Cache:
             self.added(len(data), stored.id)
         return data
 
-    def added(self, size: int, keep: str = "") -> None:
-        """Hold to CASM_CACHE_LIMIT, but for the object `keep`, which is about to be used."""
-        if not (text := os.environ.get("CASM_CACHE_LIMIT", "").strip()):
-            return
-        if (limit := bytes_in(text)) is None:
+    @property
+    def limit(self) -> float:
+        text = os.environ.get("CASM_CACHE_LIMIT", "").strip()
+        if text and (limit := bytes_in(text)) is None:
             raise InvalidInputError(f"CASM_CACHE_LIMIT is {text!r}. Write a size, such as 20GB.")
+        return limit if text and limit is not None else math.inf
+
+    def added(self, size: int, newest: str = "") -> None:
+        """Hold to the limit. The object `newest` is about to be used, and stays."""
+        if (limit := self.limit) == math.inf:
+            return
+        # What another thread or process has just fetched, it may not have opened yet.
+        own, recent = vars(self._thread).setdefault("ids", set()), time.time() - _SECONDS_TO_OPEN
+        own.discard(newest)
         self._room = -1 if self._room is None else self._room - size
         if self._room < 0 and self.is_marked:
             if (used := self.usage().bytes) > limit:
-                used -= self.trim(int(limit * _SHARE_TO_KEEP), keep).bytes
+                goal = int(limit * _SHARE_TO_KEEP)
+                used -= self.trim(
+                    goal, lambda each: each.id not in own and each.modified > recent
+                ).bytes
             # Other processes add to it too, so it is measured again before it can be full.
-            self._room = min(limit - used, int(limit * (1 - _SHARE_TO_KEEP)))
+            self._room = min(int(limit) - used, int(limit * (1 - _SHARE_TO_KEEP)))
+        if len(own) > _IDS_TO_REMEMBER:
+            own.clear()
+        own.add(newest)
 
     def _is_sound(self, key: str, stored: Stored, verify: bool) -> bool:
         try:
@@ -125,7 +148,9 @@ class Cache:
     def usage(self) -> CacheUsage:
         return _usage([*self.objects.scan(), *self.paths.listed()])
 
-    def trim(self, max_bytes: int, keep: str = "") -> CacheUsage:
+    def trim(
+        self, max_bytes: int, stays: Callable[[Stored], bool] = lambda each: False
+    ) -> CacheUsage:
         """Evict the least recently used down to `max_bytes`, but for paths in use."""
         if not self.is_marked:
             raise InvalidInputError(
@@ -138,7 +163,7 @@ class Cache:
         for each in sorted(files, key=lambda each: each.modified):
             if excess <= 0 < max_bytes:
                 break
-            if self.paths.evict(each.key) if isinstance(each, Kept) else each.id != keep:
+            if self.paths.evict(each.key) if isinstance(each, Kept) else not stays(each):
                 evicted.append(each)
                 excess -= each.size
         self.objects.delete(each for each in evicted if isinstance(each, Stored))

@@ -25,6 +25,7 @@ from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log, whoami
 
 _REFUSALS_WITHOUT_A_RIVAL = 5
+_KEPT_OF_A_LONG_NAME = 128
 
 
 class TagEvent(NamedTuple):
@@ -79,6 +80,11 @@ def read_tag(store: Store, name: str) -> TagFile:
     except InvalidInputError:
         return TagFile(name)
     return _read(store, tag_key(name)) or TagFile(name)
+
+
+def has_tags_from(store: Store, start: str) -> bool:
+    """False only if no tag's name has ever begun so."""
+    return any(store.backend.list(tag_key(start)[: len(TAGS) + _KEPT_OF_A_LONG_NAME]))
 
 
 def survey_tags(store: Store) -> tuple[dict[str, str], dict[str, CasError]]:
