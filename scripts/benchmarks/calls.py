@@ -89,6 +89,13 @@ def gc(location: str, count: str) -> None:
     expect(len(report.garbage), count)
 
 
+def read_column(location: str, column: str, total: str) -> None:
+    store = cas.open_store(location)
+    with timed():
+        part = cas.Registry(store, [cas.Frame]).load("table").unpack(store, columns=[column])
+    expect(part.sum().to_dict(), {column: float(total)})
+
+
 def read_files(location: str, original: str, log: str, *names: str) -> None:
     """Read files of the folder tagged `data`. `log` gets the sizes of the manifests on the way."""
     store, sizes = cas.open_store(location), []

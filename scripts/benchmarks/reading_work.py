@@ -16,6 +16,7 @@ from benchmarks.harness import (
     TOOLS,
     Bench,
     Target,
+    call,
     command,
     print_verdict,
     random_folder,
@@ -70,9 +71,8 @@ def one_column(bench: Bench) -> None:
     cas.Tags(store)["table"] = cas.Frame.dump(frame, store)
     bench.use_cold_cache()
     with counted(bench.server.endpoint) as traffic:
-        store = cas.open_store(location)
-        manifest = cas.Registry(store, [cas.Frame]).load("table")
-        pd.testing.assert_frame_equal(manifest.unpack(store, columns=["c17"]), frame[["c17"]])
+        call("read_column", location, "c17", frame["c17"].sum())
+    manifest = cas.Registry(store, [cas.Frame]).load("table")
     size, moved = manifest.data.blob_size, traffic.sent + traffic.received
     print(f"\nOne column of 40, of {size / 2**20:.1f} MiB on packed S3, from opening the store")
     print(f"  {moved:,} bytes in {len(traffic.requests)} requests")

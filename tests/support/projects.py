@@ -16,7 +16,7 @@ def installed(name, version, files, folder="site", **extra):
     info = f"{folder}/{name}-{version}.dist-info"
     about = {f"{info}/{each}.json": json.dumps(text) for each, text in extra.items()}
     about[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-    about[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in files)
+    about[f"{info}/RECORD"] = "".join(f"{each},,\n" for each in (*files, *about))
     return about | {f"{folder}/{each}": "" for each in files}
 
 

@@ -53,7 +53,8 @@ class Context:
             not_source = [*self._program.not_source, self._blobs.store.root]
             self._scripts = add_program(source, self._program.words, not_source)
         elif self._keep_source:
-            add_python(source, loaded())
+            add_python(source, modules := loaded())
+            self._own = set(modules.own)
         (self._code,) = git.finish()
         self._invocation = Invocation(
             user=user_name(), project=source.root, folder=os.path.relpath(here, source.root)
@@ -73,7 +74,7 @@ class Context:
         if self._program is None:
             modules, known = loaded(), len(self.source.gaps)
             packages |= modules.packages
-            if self._keep_source:
+            if self._keep_source and (modules.own.keys() != self._own or executed_cells()):
                 add_python(self.source, modules)
             if len(self.source.gaps) > known:
                 self.source.warn_of_gaps(self._scripts)

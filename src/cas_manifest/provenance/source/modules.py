@@ -40,15 +40,32 @@ _origins: dict[str, Origin] = {}
 """By `__file__`. The first answer stays, since an upgrade does not change what was imported."""
 
 
+_installed: set[str] = set()
+"""The names of the modules that need no second look. There are thousands."""
+_packages: set[Package] = set()
+
+
 def loaded() -> Loaded:
-    own, packages, origins = {}, set[Package](), Origins()
-    for namespace in _namespaces():
-        if (origin := origin_of(namespace, origins)) is None:
+    own, origins, modules = {}, Origins(), sys.modules.copy()
+
+    def is_installed(namespace: Namespace) -> bool:
+        if origin := origin_of(namespace, origins):
+            _packages.update(origin.packages)
+            if not origin.installed:
+                own[origin.path] = Module(origin, namespace)
+        return origin is not None and origin.installed
+
+    for namespace in _running():
+        is_installed(namespace)
+    for name, module in modules.items():
+        if name in _installed or not issubclass(type(module), ModuleType):
             continue
-        packages.update(origin.packages)
-        if not origin.installed:
-            own[origin.path] = Module(origin, namespace)
-    return Loaded(own, packages, running_script())
+        namespace, folder = namespace_of(module), origins.settled.get(name.partition(".")[0])
+        if (folder and str(namespace.get("__file__")).startswith(folder)) or is_installed(
+            namespace
+        ):
+            _installed.update({name}.difference(_SCRIPTS))
+    return Loaded(own, _packages.copy(), running_script())
 
 
 def loaded_files() -> set[str]:
@@ -74,10 +91,6 @@ def origin_of(namespace: Namespace, origins: Origins | None = None) -> Origin | 
         return None
     if file[:1] == "/" and (origin := _origins.get(file)):
         return origin
-    settled = origins and origins.settled.get(str(namespace.get("__name__")).partition(".")[0])
-    if settled and file.startswith(settled[0]):  # as most of a few thousand modules are
-        _origins[file] = settled[1]
-        return settled[1]
     # A profiler gives a script's path as it was typed, which holds until the folder changes.
     is_here = not file.startswith("/") and os.path.isfile(file)
     if is_here or file.startswith("/"):
@@ -94,16 +107,13 @@ def namespace_of(module: ModuleType) -> Namespace:
     return found
 
 
-def _namespaces() -> Iterator[Namespace]:
+def _running() -> Iterator[Namespace]:
     # A profiler or `runpy` runs a script that `sys.modules` does not list.
     for namespace in {id(frame.f_globals): frame.f_globals for frame in _frames()}.values():
         yield namespace
         if namespace.get("__name__") in _SCRIPTS:  # which may have loaded a module by its path
             held = (each for each in list(namespace.values()) if type(each) is ModuleType)
             yield from map(namespace_of, held)
-    for module in sys.modules.copy().values():
-        if issubclass(type(module), ModuleType):
-            yield namespace_of(module)
 
 
 def _frames() -> Iterator[FrameType]:

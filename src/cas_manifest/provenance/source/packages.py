@@ -62,7 +62,8 @@ class _Distribution:
     @cached_property
     def link(self) -> dict[str, Any]:
         with suppress(ValueError, TypeError):
-            return dict(json.loads(self.text("direct_url.json")))
+            if "/direct_url.json," in self.record:
+                return dict(json.loads(self.text("direct_url.json")))
         return {}
 
     @cached_property
@@ -157,7 +158,7 @@ class Origins:
     """For one look at the modules of this process."""
 
     def __init__(self) -> None:
-        self.settled: dict[str, tuple[str, Origin]] = {}
+        self.settled: dict[str, str] = {}
         """By top-level name, a folder all of which is one distribution's."""
         self._site = cache(_site)
         self._own_folder = cache(self._editables_of)
@@ -169,7 +170,7 @@ class Origins:
             packages = _packages(self._site(site[0]).owners(import_path))
             top = import_path.partition("/")[0]
             if len(self._site(site[0]).by_top.get(top, ())) == 1:
-                self.settled[top] = f"{site[0]}/{top}/", Origin(file, True, packages)
+                self.settled[top] = f"{site[0]}/{top}/"
             if not (packages or module.startswith("_")) and "." not in module:
                 packages = (Package(module, version if type(version) is str else UNKNOWN),)
             return Origin(file, True, packages)
