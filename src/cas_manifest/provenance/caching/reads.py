@@ -17,7 +17,6 @@ from cas_manifest.stores.base import Store
 from cas_manifest.support.local_paths import user_cache_folder, working_folder
 
 _OF_THE_MACHINE = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/dev/random", "/dev/zero")
-_TICK_NS = 20_000_000
 _WRITES_AFRESH = os.O_TRUNC | os.O_EXCL
 
 
@@ -68,7 +67,7 @@ class Reads:
         """A path that the step gives back is read when it is stored."""
         if isinstance(value, os.PathLike) and os.path.exists(value):
             times = _times_under(os.fspath(value)).values() or [os.stat(value).st_ctime_ns]
-            if max(times) < self._started - _TICK_NS:
+            if max(times) < self._started:
                 self.note("whole", (value,))
 
     def refer(self, location: str, state: str) -> None:
