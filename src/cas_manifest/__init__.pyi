@@ -15,7 +15,7 @@ from cas_manifest.operations.verify import verify as verify
 from cas_manifest.provenance.manifests import Output as Output
 from cas_manifest.provenance.manifests import Reference as Reference
 from cas_manifest.provenance.manifests import Run as Run
-from cas_manifest.provenance.recording import Recorder as Recorder
+from cas_manifest.provenance.recorder import Recorder as Recorder
 from cas_manifest.provenance.recording import current_run as current_run
 from cas_manifest.provenance.recording import record_run as record_run
 from cas_manifest.provenance.steps import step as step

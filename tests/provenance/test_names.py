@@ -19,7 +19,7 @@ from cas_manifest import (
     verify,
 )
 from cas_manifest.errors import SourceError
-from cas_manifest.files import fingerprints, known
+from cas_manifest.files.intake import fingerprints, known
 from tests.support.artifacts import NO_GRACE, Item, ids_in
 from tests.support.command import casm, casm_json
 from tests.support.histories import ENVIRONMENT, TIMES, stored_run

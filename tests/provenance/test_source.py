@@ -10,7 +10,7 @@ from sklearn.datasets import load_iris
 from cas_manifest import Frame, Tags, copy_closure, diff, draw, find, impact, lineage, verify, walk
 from cas_manifest.errors import InvalidInputError, OmittedError
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.snapshots import Content, store_snapshot
+from cas_manifest.files.intake.snapshots import Content, store_snapshot
 from cas_manifest.serializers import get_path, put_path
 from tests.support.artifacts import ids_in
 from tests.support.command import casm, casm_json

@@ -287,5 +287,5 @@ def test_the_id_does_not_depend_on_the_rounds(local, tmp_path, monkeypatch, per_
         path.write_text(name)
     (tmp_path / "in" / "empty").mkdir()
     expected = Directory.dump(tmp_path / "in", local).id
-    monkeypatch.setattr("cas_manifest.files.manifests.ENTRIES_PER_ROUND", per_round)
+    monkeypatch.setattr("cas_manifest.files.intake.manifests.ENTRIES_PER_ROUND", per_round)
     assert Directory.dump(tmp_path / "in", local).id == expected

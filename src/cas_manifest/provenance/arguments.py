@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from cas_manifest.errors import SourceError
-from cas_manifest.files.fingerprints import fingerprint, full_location
+from cas_manifest.files.intake.fingerprints import fingerprint, full_location
 from cas_manifest.format.manifest import field_path
 from cas_manifest.provenance.configs import name_of, settings_of
 from cas_manifest.provenance.manifests import Reference
-from cas_manifest.provenance.recording import Recorder
+from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.values import Owner
 from cas_manifest.ref import Ref
 from cas_manifest.support.hashfs_types import HashAddress, HashFS

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.snapshots import store_snapshot
+from cas_manifest.files.intake.snapshots import store_snapshot
 from cas_manifest.format.shapes import CELLS
 from cas_manifest.provenance.manifests import Code, Environment, Invocation
 from cas_manifest.provenance.secrets import Secrets

@@ -8,8 +8,8 @@ from typing import Any
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.scan import is_folder
-from cas_manifest.files.storing import Options, store_tree
+from cas_manifest.files.intake.scan import is_folder
+from cas_manifest.files.intake.storing import Options, store_tree
 from cas_manifest.graph.names import Name, resolve, split
 from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable

@@ -20,7 +20,8 @@ from cas_manifest.provenance.caching.functions import CachedCall
 from cas_manifest.provenance.caching.reach import IncomparableError
 from cas_manifest.provenance.caching.results import Result, has_the_inputs, reuse
 from cas_manifest.provenance.caching.watching import watching
-from cas_manifest.provenance.recording import Classes, Recorder, record_run
+from cas_manifest.provenance.recorder import Classes, Recorder
+from cas_manifest.provenance.recording import record_run
 from cas_manifest.provenance.saving import Serializer, check_serializer, resolve_input
 from cas_manifest.provenance.values import check_name
 from cas_manifest.ref import Ref

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
-from cas_manifest.files.manifests import Levels
+from cas_manifest.files.intake.manifests import Levels
 from cas_manifest.format.manifest import ABSENT, as_dict, parse_manifest, ref_target
 from cas_manifest.format.shapes import (
     DIRECTORY,

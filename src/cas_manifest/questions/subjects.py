@@ -10,9 +10,9 @@ from cas_manifest.errors import (
     SourceError,
     UnknownNameError,
 )
-from cas_manifest.files.fingerprints import fingerprint, full_location
-from cas_manifest.files.manifests import Levels
-from cas_manifest.files.scan import path_text
+from cas_manifest.files.intake.fingerprints import fingerprint, full_location
+from cas_manifest.files.intake.manifests import Levels
+from cas_manifest.files.intake.scan import path_text
 from cas_manifest.format.shapes import REFERENCE, Entry, shape_of
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import Name, Resolved, resolve

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from cas_manifest.errors import CasError
 from cas_manifest.files.file_names import is_plain_name, local_name
-from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.intake.fingerprints import fingerprint
+from cas_manifest.files.intake.states import LABELS, state_of
 from cas_manifest.files.repeats import ENTRIES_TO_COMPARE
-from cas_manifest.files.states import LABELS, state_of
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.shapes import CELLS, OUTSIDE, RUN, Entry, Shape
 from cas_manifest.questions.find import find

@@ -9,7 +9,7 @@ from typing import Any
 
 from cas_manifest.errors import UnstorableError
 from cas_manifest.files.getting import get_path
-from cas_manifest.files.scan import is_folder
+from cas_manifest.files.intake.scan import is_folder
 from cas_manifest.registerable import Serializable
 from cas_manifest.serializers.array import Array
 from cas_manifest.serializers.conversions import conversion_for

@@ -7,10 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.intake.scan import path_text
+from cas_manifest.files.intake.storing import store_contents, store_tree
 from cas_manifest.files.restoring import write_tree
-from cas_manifest.files.scan import path_text
 from cas_manifest.files.scratch import close_temporary, open_temporary
-from cas_manifest.files.storing import store_contents, store_tree
 from cas_manifest.format import shapes
 from cas_manifest.models.encoding import encode_fields
 from cas_manifest.ref import BlobRef, Ref

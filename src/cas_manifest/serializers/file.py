@@ -9,10 +9,10 @@ from pydantic import ConfigDict
 from cas_manifest.errors import InvalidInputError, SourceError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.file_names import is_plain_name, stored_name
+from cas_manifest.files.intake.scan import is_folder, path_text
+from cas_manifest.files.intake.storing import store_file
 from cas_manifest.files.restoring import file_item, write_file
-from cas_manifest.files.scan import is_folder, path_text
 from cas_manifest.files.scratch import close_temporary, open_temporary
-from cas_manifest.files.storing import store_file
 from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable

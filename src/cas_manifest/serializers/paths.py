@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.scan import is_folder
-from cas_manifest.files.storing import Options, store_tree
+from cas_manifest.files.intake.scan import is_folder
+from cas_manifest.files.intake.storing import Options, store_tree
 from cas_manifest.serializers.file import File
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import ProgressCallback

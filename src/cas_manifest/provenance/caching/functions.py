@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.states import ABSENT, LABELS
+from cas_manifest.files.intake.states import ABSENT, LABELS
 from cas_manifest.format.shapes import CELLS, OUTSIDE
 from cas_manifest.provenance.caching.libraries import own_module
 from cas_manifest.provenance.caching.reach import IncomparableError, Reach, digest
@@ -15,7 +15,7 @@ from cas_manifest.provenance.caching.reads import Reads
 from cas_manifest.provenance.caching.results import Lookup, Result, hashed_variables, value_id
 from cas_manifest.provenance.caching.watching import Watch, install
 from cas_manifest.provenance.manifests import Dependencies, Run
-from cas_manifest.provenance.recording import Recorder
+from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.source.capture import read_file, root_of
 from cas_manifest.provenance.source.modules import loaded, loaded_files
 from cas_manifest.provenance.source.packages import installed_packages

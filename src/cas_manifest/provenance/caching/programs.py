@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.intake.fingerprints import fingerprint
 from cas_manifest.provenance.caching.reach import IncomparableError, digest
 from cas_manifest.provenance.caching.reads import Reads
 from cas_manifest.provenance.source.capture import add_program, root_of

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cas_manifest.files.fingerprints import is_on_s3
-from cas_manifest.files.states import ABSENT, FILE, LISTING, PRESENCE, state_of
+from cas_manifest.files.intake.fingerprints import is_on_s3
+from cas_manifest.files.intake.states import ABSENT, FILE, LISTING, PRESENCE, state_of
 from cas_manifest.provenance.caching.named_paths import existing_paths
 from cas_manifest.provenance.caching.reach import IncomparableError
 from cas_manifest.provenance.source.packages import is_installed

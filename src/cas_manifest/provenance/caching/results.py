@@ -17,7 +17,7 @@ from cas_manifest.graph.reader import Reader, read_node
 from cas_manifest.models.encoding import encode_fields, encode_value
 from cas_manifest.provenance.caching.reach import digest
 from cas_manifest.provenance.manifests import Dependencies, Output, Run
-from cas_manifest.provenance.recording import Recorder
+from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.saving import part_of
 from cas_manifest.provenance.source.packages import Package
 from cas_manifest.ref import Ref

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.files.fingerprints import is_on_s3
+from cas_manifest.files.intake.fingerprints import is_on_s3
 from cas_manifest.format.shapes import HIDDEN
 from cas_manifest.graph.names import Name
 from cas_manifest.provenance.manifests import Recipe, Run

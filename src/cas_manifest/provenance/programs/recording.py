@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cas_manifest.errors import SourceError
-from cas_manifest.files.fingerprints import fingerprint
+from cas_manifest.files.intake.fingerprints import fingerprint
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.provenance.caching.programs import known_of_program
 from cas_manifest.provenance.caching.reach import IncomparableError, digest
@@ -26,7 +26,8 @@ from cas_manifest.provenance.context import Program
 from cas_manifest.provenance.manifests import Dependencies
 from cas_manifest.provenance.programs.command import Command, checked
 from cas_manifest.provenance.programs.executing import Stage, make_outputs
-from cas_manifest.provenance.recording import Recorder, open_run, set_tags
+from cas_manifest.provenance.recorder import Recorder, set_tags
+from cas_manifest.provenance.recording import open_run
 from cas_manifest.provenance.saving import resolve_input
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path, put_path

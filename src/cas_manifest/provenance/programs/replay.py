@@ -8,7 +8,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from cas_manifest.errors import CasError, InvalidInputError
-from cas_manifest.files.fingerprints import fingerprint, is_on_s3
+from cas_manifest.files.intake.fingerprints import fingerprint, is_on_s3
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import as_dict, ref_target

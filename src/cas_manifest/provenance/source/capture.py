@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from cas_manifest.files.snapshots import Content
+from cas_manifest.files.intake.snapshots import Content
 from cas_manifest.format.shapes import CELLS
 from cas_manifest.provenance.source.git import tracked_files, untracked_files
 from cas_manifest.provenance.source.modules import Loaded, text_of

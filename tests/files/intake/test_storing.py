@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from cas_manifest import Tags, collect_garbage, diff, filesystem, record_run, verify
 from cas_manifest.errors import SourceError
-from cas_manifest.files import known
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.fingerprints import fingerprint
-from cas_manifest.files.scan import scan_tree
+from cas_manifest.files.intake import known
+from cas_manifest.files.intake.fingerprints import fingerprint
+from cas_manifest.files.intake.scan import scan_tree
 from cas_manifest.serializers import put_path
 from cas_manifest.support.progress import SILENT
 from tests.support.artifacts import NO_GRACE, item

@@ -6,9 +6,9 @@ from functools import partial
 from typing import NamedTuple
 
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.files.known import KnownFiles
-from cas_manifest.files.manifests import Levels, build_tree
-from cas_manifest.files.scan import scan_tree
+from cas_manifest.files.intake.known import KnownFiles
+from cas_manifest.files.intake.manifests import Levels, build_tree
+from cas_manifest.files.intake.scan import scan_tree
 from cas_manifest.stores.batches import write_manifests
 from cas_manifest.stores.objects import Files, Stored, holds
 from cas_manifest.support.hashfs_types import HashAddress

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cas_manifest.errors import SourceError
-from cas_manifest.files.known import KnownFiles
-from cas_manifest.files.manifests import Levels, build_tree
-from cas_manifest.files.scan import is_folder, path_text, scan_tree
+from cas_manifest.files.intake.known import KnownFiles
+from cas_manifest.files.intake.manifests import Levels, build_tree
+from cas_manifest.files.intake.scan import is_folder, path_text, scan_tree
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.objects import Stored

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.file_names import local_name, stored_name
-from cas_manifest.files.manifests import Levels, build_tree
-from cas_manifest.files.scan import Folder
+from cas_manifest.files.intake.manifests import Levels, build_tree
+from cas_manifest.files.intake.scan import Folder
 from cas_manifest.format.shapes import Entry
 from cas_manifest.stores.batches import receiving, write_manifests
 from cas_manifest.stores.objects import Stored

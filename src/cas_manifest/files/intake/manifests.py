@@ -11,7 +11,7 @@ from itertools import islice
 from os.path import join
 
 from cas_manifest.files.file_names import local_name
-from cas_manifest.files.scan import Folder
+from cas_manifest.files.intake.scan import Folder
 from cas_manifest.format.layout import Layout
 from cas_manifest.format.manifest import check_size, encode_manifest
 from cas_manifest.format.shapes import DIRECTORY, Entry

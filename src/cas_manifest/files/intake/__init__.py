@@ -1,0 +1,1 @@
+"""From local files to ids: scanning, hashing and storing them."""
