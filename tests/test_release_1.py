@@ -20,6 +20,8 @@ PICKLES = json.loads((RELEASE / "pickles.json").read_text())
 def test_every_name_takes_the_arguments_that_it_took():
     for path, released in NAMES.items():
         module, _, name = path.partition(":")
+        if "[" in name:  # pydantic's own name for a generic class, which nobody can import
+            continue
         value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         if released is None:
             continue

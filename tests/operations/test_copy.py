@@ -24,6 +24,7 @@ def test_a_copy_holds_exactly_the_closure_and_a_second_moves_nothing(make_store,
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_direction_with_a_tag_a_large_blob_and_a_dry_run(fs, make_store, kind):
     destination = make_store(kind)
     large, small = blob(fs, os.urandom(2**20) * 9), blob(fs, b"small", "txt")

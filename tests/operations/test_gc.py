@@ -36,6 +36,7 @@ def test_the_report_counts_every_file_by_type(store):
     assert (report.bytes, report.kept, store.count()) == (size + 10, 1, 1)
 
 
+@pytest.mark.slow
 def test_the_grace_period_covers_what_was_written_reused_or_untagged(store, monkeypatch):
     tags = Tags(store)
     tags["kept"] = blob(store, b"kept")

@@ -56,6 +56,7 @@ def test_strangers_among_the_objects_are_ignored_and_kept(store):
     assert [key for key in strangers if store.backend.read(key) is None] == []
 
 
+@pytest.mark.slow
 def test_more_garbage_than_one_page_or_one_delete_holds(s3):
     Tags(s3)["kept"] = kept = blob(s3, b"kept")
     garbage = write_raw(s3, [b"%d" % number for number in range(1001)])

@@ -212,6 +212,7 @@ FILLS = {
 
 
 @pytest.mark.parametrize("fill", FILLS)
+@pytest.mark.slow
 def test_however_a_blob_is_filled_in_its_loss_is_a_loss(source, store, make_store, tmp_path, fill):
     copy_closure(source, store, "model", without=["inputs"])
     FILLS[fill](source, store, tmp_path / "raw")

@@ -22,6 +22,7 @@ def model(local, monkeypatch):
     return walk(local, "model")
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_copies_children_first_although_a_worker_is_killed(local, model, watched):
     remote, uploads, killed = watched.store, [], []
     options = {"host": "127.0.0.1", "dashboard_address": None, "worker_dashboard_address": None}

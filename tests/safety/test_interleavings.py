@@ -56,6 +56,7 @@ def test_the_explorer_finds_each_distinct_order_once(lengths, key):
 
 @pytest.mark.parametrize("writer", writers.WRITERS, ids=name_of)
 @pytest.mark.parametrize("kind", ["local", "memory"])
+@pytest.mark.slow
 def test_every_order_of_a_writer_and_gc(make_world, kind, writer, record_property):
     orders = every_order(make_world(kind, writer), writer=writer)
     record_property("orders", orders)
@@ -115,6 +116,7 @@ def kill_at_every_call(world, writer, victim, seed):
     [*itertools.product(["local", "memory"], writers.WRITERS), ("s3", writers.dump_and_tag)],
     ids=name_of,
 )
+@pytest.mark.slow
 def test_a_kill_at_every_call(make_world, kind, writer, victim, record_property):
     world = make_world(kind, writer)
     seeds = range(1 if kind == "s3" else 2)

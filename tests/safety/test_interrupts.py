@@ -75,6 +75,7 @@ def test_ctrl_c_stops_a_copy_whose_server_does_not_answer(s3, local, proxy):
 
 
 @pytest.mark.parametrize("number", STOPS)
+@pytest.mark.slow
 def test_a_stopped_gc_removes_its_sweep(s3, proxy, number):
     Tags(s3)["model"] = root = item(s3, "root")
     words = ["gc", "--yes", "--store", s3.location]

@@ -44,6 +44,7 @@ def first_tries(fault, tries):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("fault", TRANSIENT, ids=lambda fault: fault.name)
+@pytest.mark.slow
 def test_one_fault_at_any_request_changes_no_result(proxy, s3, local, tmp_path, kind, fault):
     store = through(proxy, s3, tmp_path / "cache", kind)
     garbage = blob(s3, b"garbage")
@@ -58,6 +59,7 @@ def test_one_fault_at_any_request_changes_no_result(proxy, s3, local, tmp_path, 
 
 
 @pytest.mark.parametrize("fault", TRANSIENT, ids=lambda fault: fault.name)
+@pytest.mark.slow
 def test_one_fault_at_any_request_changes_no_result_in_a_packed_store(
     proxy, make_store, tmp_path, monkeypatch, fault
 ):

@@ -88,12 +88,14 @@ def test_the_collector_of_this_world_moves_needed_chunks(make_world, kind):
 
 @pytest.mark.parametrize("work", [*SHARERS, tag_garbage, rename_a_tag, reader], ids=name_of)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_either_side_pauses_at_any_call(make_world, kind, work, record_property):
     orders = paused(make_world(kind, work), work)
     record_property("orders", orders)
     assert orders > 8
 
 
+@pytest.mark.slow
 def test_both_sides_pause_at_any_call(make_world, record_property):
     orders = paused(make_world("memory"), reuse_a_dead_chunk, twice=True, ignoring=INDEX)
     record_property("orders", orders)
@@ -121,6 +123,7 @@ def test_random_orders_of_four_writers_a_reader_and_two_collections(make_world, 
     ids=name_of,
 )
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_kill_at_every_call(make_world, kind, victim, writer, record_property):
     """The others finish, and then the store can be used and cleaned as ever."""
     world = make_world(kind)

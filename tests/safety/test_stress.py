@@ -21,6 +21,7 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "stress.py"
     ("backend", "kills", "packed"),
     [("folder", 25, False), ("s3", 8, False), ("folder", 12, True), ("s3", 6, True)],
 )
+@pytest.mark.slow
 def test_random_kills_lose_nothing(tmp_path, backend, kills, packed):
     options = ["--only", backend, "--kills", str(kills), "--seed", "1", "--folder", tmp_path]
     options += ["--packed"] * packed

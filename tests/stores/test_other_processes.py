@@ -22,6 +22,7 @@ def test_a_registry_pickles_with_its_store_and_without_credentials(fs):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_forked_children_and_their_parent_use_one_store_at_once(fs):
     def work(name):
         for number in range(10):

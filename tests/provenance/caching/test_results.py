@@ -132,6 +132,7 @@ def test_what_a_step_refers_to_itself_counts(local, runs, tmp_path):
         assert "raw" in stored_run(local, train("RAW-DATA"))["inputs"] and runs() == expected
 
 
+@pytest.mark.slow
 def test_a_deleted_or_corrupt_hint_changes_no_result(store, runs):
     double, inputs = doubling(store), [Ref(Json.dump([n], store)) for n in (1, 2)]
     double(inputs[1])
@@ -174,6 +175,7 @@ def test_a_result_that_was_collected_lost_or_left_out_is_made_again(local, make_
 
 
 @pytest.mark.parametrize("kind", ["local", "packed-s3"])
+@pytest.mark.slow
 def test_a_hit_beside_gc_at_grace_zero_returns_nothing_that_is_missing(make_store, kind, runs):
     store, stop = make_store(kind), threading.Event()
     data = Tags(store)["data"] = Ref(Json.dump([1], store))

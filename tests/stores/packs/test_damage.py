@@ -46,6 +46,7 @@ def check_whole(store):
 
 @pytest.mark.parametrize("how", ["head", "tail", "gone"])
 @pytest.mark.parametrize("catalog", [True, False])
+@pytest.mark.slow
 def test_the_index_is_only_a_hint(filled, how, catalog):
     store, packs = filled
     for key in keys(store, INDEX):
@@ -60,6 +61,7 @@ def test_the_index_is_only_a_hint(filled, how, catalog):
 
 @pytest.mark.parametrize("how", HARMS)
 @pytest.mark.parametrize("victim", ["small", "large", "recipe"])
+@pytest.mark.slow
 def test_damage_is_named_and_mended(filled, make_store, victim, how):
     store, packs = filled
     donor = make_store("packed" if how in ("head", "cut") else "local")
