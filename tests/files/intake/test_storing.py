@@ -57,6 +57,10 @@ def test_only_what_changed_or_is_gone_from_the_store_is_read_again(
     casm("put", folder, "--rehash", store=store)
     assert read() == ["large", "small"]
 
+    monkeypatch.setattr(known, "_MOST_SMALL_FILES", 0)
+    put_path(store, folder, rehash=True), read()
+    assert put_path(store, folder) and read() == ["small"]
+
     Tags(store)["other"] = item(store, "other")
     collect_garbage(store, grace=NO_GRACE)
     assert verify(store, put_path(store, folder)).ok

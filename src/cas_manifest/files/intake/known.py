@@ -15,19 +15,21 @@ from cas_manifest.support.local_paths import user_cache_folder
 _COARSEST_TICK_NS = 2 * 10**9
 _BYTES_WORTH_REMEMBERING = 2**20
 _BYTES_THAT_A_FILE_COSTS = 4096
+# A put holds on to the id of each file that it takes unread, and must stay under 512 MiB.
+_MOST_SMALL_FILES = 100_000
 _STAMP_BYTES = 16
 _CHECK_BYTES = 4
 
 
 class KnownFiles:
-    """Those under one path. Each is a stamp and an id, in buckets, so a million take 50 MB."""
+    """Those under one path. Each is a stamp and an id, in buckets."""
 
     def __init__(self, path: str, layout: Layout, *, rehash: bool = False) -> None:
         self._place = f"{layout.algorithm} {os.path.abspath(path)}"
         self._id_bytes = layout.digest_length // 2
         self._before: dict[int, bytes] | None = {} if rehash else None
         self._now: dict[int, bytearray] = {}
-        self._worth = 0
+        self._worth = self._small = 0
         self._has_news = False
 
     def look_up(self, file: str) -> tuple[bytes | None, Stored | None]:
@@ -54,7 +56,9 @@ class KnownFiles:
         return stamp, Stored(digest.hex(), "", status.st_size, packed=True)
 
     def keep(self, stamp: bytes | None, stored: Stored) -> None:
-        if stamp:
+        self._small += stored.size < _BYTES_WORTH_REMEMBERING
+        is_wanted = self._small <= _MOST_SMALL_FILES or stored.size >= _BYTES_WORTH_REMEMBERING
+        if stamp and is_wanted:
             self._now.setdefault(_bucket(stamp), bytearray()).extend(
                 stamp + bytes.fromhex(stored.id)
             )
