@@ -92,9 +92,7 @@ def step(
     if variables and not cache:
         raise InvalidInputError("env has a meaning only with cache=True.")
     several = isinstance(output, tuple | list)
-    serializers = _serializers(
-        [output] if isinstance(output, str) or not several else output, serializer
-    )
+    serializers = _serializers(output if several else [output], serializer)
     classes = list(classes)
 
     def decorate(function: Function) -> Function:

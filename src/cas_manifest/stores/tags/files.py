@@ -20,12 +20,11 @@ from cas_manifest.errors import (
 from cas_manifest.format.ids import is_hex
 from cas_manifest.format.layout import TAGS
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.tags.names import check_tag_name, tag_key
+from cas_manifest.stores.tags.names import KEPT_OF_A_LONG_NAME, check_tag_name, tag_key
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log, whoami
 
 _REFUSALS_WITHOUT_A_RIVAL = 5
-_KEPT_OF_A_LONG_NAME = 128
 
 
 class TagEvent(NamedTuple):
@@ -84,7 +83,7 @@ def read_tag(store: Store, name: str) -> TagFile:
 
 def has_tags_from(store: Store, start: str) -> bool:
     """False only if no tag's name has ever begun so."""
-    return any(store.backend.list(tag_key(start)[: len(TAGS) + _KEPT_OF_A_LONG_NAME]))
+    return any(store.backend.list(tag_key(start)[: len(TAGS) + KEPT_OF_A_LONG_NAME]))
 
 
 def survey_tags(store: Store) -> tuple[dict[str, str], dict[str, CasError]]:

@@ -9,6 +9,7 @@ from cas_manifest.format.layout import TAGS, Layout
 MAX_TAG_CHARACTERS = 512
 _PLAIN = frozenset((string.ascii_lowercase + string.digits + "-_").encode())
 _LONGEST_FILE_NAME = 200
+KEPT_OF_A_LONG_NAME = 128
 
 
 def check_tag_name(name: object, layout: Layout) -> None:
@@ -34,5 +35,5 @@ def tag_key(name: str) -> str:
     raw = name.encode()
     encoded = "".join(chr(byte) if byte in _PLAIN else f"%{byte:02x}" for byte in raw)
     if len(encoded) > _LONGEST_FILE_NAME:
-        encoded = f"{encoded[:128]}={hashlib.sha256(raw).hexdigest()}"
+        encoded = f"{encoded[:KEPT_OF_A_LONG_NAME]}={hashlib.sha256(raw).hexdigest()}"
     return TAGS + encoded
