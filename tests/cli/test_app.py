@@ -68,6 +68,14 @@ def test_graph_work_imports_no_heavy_library(local):
     assert subprocess.check_output([sys.executable, "-c", program, local.location]) == b"set()\n"
 
 
+def test_a_command_on_stored_bytes_imports_no_pydantic(local):
+    Tags(local)["x"] = item(local, "x")
+    line = [sys.executable, "-X", "importtime", "-m", "cas_manifest", "verify", "x", "--json"]
+    done = subprocess.run([*line, "-s", local.location], capture_output=True, text=True, check=True)
+    assert "typer" in done.stderr
+    assert "pydantic" not in done.stderr
+
+
 def test_the_shell_completes_commands_and_tags(local, monkeypatch):
     def complete(line):
         monkeypatch.setenv("COMP_WORDS", line)

@@ -1,6 +1,7 @@
 """Copy and repair between stores that are damaged, or change meanwhile."""
 
 import errno
+import mmap
 import os
 import sys
 
@@ -98,35 +99,26 @@ def test_verify_does_not_report_what_gc_takes_meanwhile(source):
     assert garbage not in source
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere nothing is flushed early")
-@pytest.mark.parametrize("mebibytes", [9, 30])
-def test_a_disk_error_that_only_an_early_flush_hears_of_fails_the_copy(
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere one thread writes it all")
+@pytest.mark.parametrize("mebibytes", [17, 30])
+def test_a_disk_error_that_only_the_writing_thread_hears_of_fails_the_copy(
     local, make_store, monkeypatch, mebibytes
 ):
     errors = [OSError(errno.EIO, os.strerror(errno.EIO))]
 
-    def fail_once(descriptor):
-        if errors:
+    def fail_once(descriptor, data, write=os.write):
+        if errors and isinstance(getattr(data, "obj", None), mmap.mmap):
             raise errors.pop()
+        return write(descriptor, data)
 
     Tags(local)["model"] = large = blob(local, os.urandom(2**20) * mebibytes)
     destination = make_store()
-    monkeypatch.setattr(os, "fdatasync", fail_once)
+    monkeypatch.setattr(os, "write", fail_once)
     with pytest.raises(StoreError, match="Input/output error"):
         copy_closure(local, destination, "model")
     assert (ids_in(destination), list(Tags(destination))) == (set(), [])
     assert not list(destination.backend.list(".cas/tmp/"))
     assert copy_closure(local, destination, "model").copied == {large}
-    assert verify(destination).ok
-
-
-def test_a_file_system_that_cannot_flush_early_takes_a_large_copy(local, make_store, monkeypatch):
-    def refuse(descriptor):
-        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-
-    large, destination = blob(local, os.urandom(2**20) * 10), make_store()
-    monkeypatch.setattr(os, "fdatasync", refuse, raising=False)
-    assert copy_closure(local, destination, large).copied == {large}
     assert verify(destination).ok
 
 

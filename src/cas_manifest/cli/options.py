@@ -3,8 +3,10 @@
 import math
 import os
 import re
+from collections.abc import Iterable
 from copy import copy
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 STORE_HELP = "The store: a folder or s3://bucket/prefix.  [default: $CASM_STORE]"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"\d+(?:\.\d+)?"
+_AS_TYPED = SimpleNamespace(coerce=lambda value, **_: value)
 
 
 def _given_store(ctx: typer.Context, value: str | None) -> str | None:
@@ -139,14 +142,24 @@ class StrictCommand(TyperCommand):
     """Refuses two values for an option that takes one. The parser would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _take_text_as_typed(self.get_params(ctx))
         _note_options(self, ctx, args)
         return super().parse_args(ctx, args)
 
 
 class StrictGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _take_text_as_typed(self.get_params(ctx))
         _note_options(self, ctx, args)
         return super().parse_args(ctx, args)
+
+
+def _take_text_as_typed(params: Iterable[Any]) -> None:
+    """Newer typers import pydantic to check that text is text, which adds 80 ms to any command."""
+    for param in params:
+        kind = getattr(getattr(param, "type_descriptor", None), "annotation", None)
+        if kind in (str, list[str], bool):
+            param.get_runtime_param = lambda: _AS_TYPED
 
 
 def note_value(ctx: typer.Context, flag: str, value: str) -> None:

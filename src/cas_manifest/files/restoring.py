@@ -1,7 +1,7 @@
 """Writing stored files and folder trees out. A manifest is trusted with nothing."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,8 @@ from cas_manifest.stores.objects import Stored
 from cas_manifest.support.local_errors import explain
 from cas_manifest.support.parallel import checkpoint
 from cas_manifest.support.progress import Meter, ProgressCallback
-from cas_manifest.support.streams import Chunk, write_all
-from cas_manifest.support.syncing import flushing
+from cas_manifest.support.streams import Chunk, write_each
+from cas_manifest.support.syncing import write_to_disk
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -27,12 +27,16 @@ def write_file(
     item: Entry, chunks: Iterable[Chunk], path: str, meter: Meter, *, eager: bool = False
 ) -> None:
     """Create a file that is not there yet. With `eager`, it goes to disk while it is written."""
+
+    def counted() -> Iterator[Chunk]:
+        for chunk in chunks:
+            checkpoint()
+            yield chunk
+            meter.add(len(chunk))
+
     descriptor = os.open(path, _NEW_FILE, 0o777 if item.executable else 0o666)
     try:
-        for chunk in flushing(chunks, descriptor) if eager else chunks:
-            checkpoint()
-            write_all(descriptor, chunk)
-            meter.add(len(chunk))
+        (write_to_disk if eager else write_each)(descriptor, counted())
     finally:
         os.close(descriptor)
 

@@ -9,7 +9,7 @@ from cas_manifest.support.parallel import checkpoint
 from cas_manifest.support.streams import Chunk
 
 _BYTES_BEFORE_A_THREAD = 2 * 1024 * 1024
-_BYTES_AHEAD = 4 * 1024 * 1024
+_BYTES_AHEAD = 8 * 1024 * 1024
 
 
 class Hashed:

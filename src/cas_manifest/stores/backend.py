@@ -84,6 +84,11 @@ class Backend(ABC):
     def read(self, key: str, limit: int | None = None, start: int = 0) -> Content | None:
         """The bytes under `key`, or at most `limit` of them from `start`. None if it is absent."""
 
+    def view(self, key: str, start: int, length: int) -> tuple[memoryview, int] | None:
+        """A range that is not empty, and the size of the whole. Override it to spare a copy."""
+        content = self.read(key, length, start)
+        return content and (memoryview(content.data), content.size)
+
     @abstractmethod
     def stream(self, key: str, size: int) -> Iterator[Chunk]:
         """The bytes of a key listed at `size`, in bounded memory. Raises if it is absent."""

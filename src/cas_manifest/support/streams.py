@@ -39,6 +39,11 @@ def write_all(descriptor: int, chunk: Chunk) -> None:
         written += os.write(descriptor, memoryview(chunk)[written:])
 
 
+def write_each(descriptor: int, chunks: Iterable[Chunk]) -> None:
+    for chunk in chunks:
+        write_all(descriptor, chunk)
+
+
 def read_small(path: FilePath, size: int) -> bytes | None:
     """All of a file, or None if it has grown or cannot be read, which `read_source` explains."""
     try:

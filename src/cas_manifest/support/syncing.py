@@ -1,17 +1,21 @@
 """Getting written bytes onto the disk."""
 
 import errno
+import itertools
+import mmap
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.streams import Chunk, write_all
 
 if sys.platform != "win32":
     import fcntl
 
-_BYTES_PER_FLUSH = 8 * 1024 * 1024
+_CACHED_BYTES = 8 * 1024 * 1024
+_BLOCK_BYTES = 8 * 1024 * 1024
 _FAILED_WRITES = (errno.EIO, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -54,38 +58,47 @@ def sync_file_system(folder: str) -> None:
         sync_path(folder)  # which empties the drive's cache, for every file
 
 
-def flushing(chunks: Iterable[Chunk], descriptor: int) -> Iterator[Chunk]:
-    """`chunks`, for a caller that writes them to `descriptor`, with the disk keeping pace.
+def write_to_disk(descriptor: int, chunks: Iterable[Chunk]) -> None:
+    """Fill a new file that will be synced. All but the start of it goes past the page cache.
 
-    A sync afterwards finds little left to do, and the file does not fill the page cache.
+    That saves the kernel a copy, leaves the sync little to do, and pushes nothing out of memory.
     """
-    if sys.platform != "linux":
-        yield from chunks
-        return
-    thread = ThreadPoolExecutor(1)
-    under_way: Future[None] | None = None
-    unflushed = 0
-    try:
-        for chunk in chunks:
-            yield chunk
-            unflushed += len(chunk)
-            if unflushed > _BYTES_PER_FLUSH and (under_way is None or under_way.done()):
-                if under_way:
-                    under_way.result()  # a failed write is reported once, so here or never
-                # Its own descriptor, so that a failed or interrupted write need not wait for it.
-                under_way, unflushed = thread.submit(_flush_and_close, os.dup(descriptor)), 0
-        if under_way:
-            under_way.result()
-    finally:
-        thread.shutdown(wait=False)
+    rest, room = iter(chunks), _CACHED_BYTES
+    for chunk in rest:
+        if len(chunk) > room and hasattr(os, "O_DIRECT"):
+            write_all(descriptor, memoryview(chunk)[:room])
+            _write_directly(descriptor, itertools.chain([memoryview(chunk)[room:]], rest))
+            return
+        write_all(descriptor, chunk)
+        room -= len(chunk)
 
 
-def _flush_and_close(descriptor: int) -> None:
-    try:
-        os.fdatasync(descriptor)
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)  # frees the written pages
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    finally:
-        os.close(descriptor)
+def _write_directly(descriptor: int, chunks: Iterable[Chunk]) -> None:
+    """Direct writes take whole pages, so one block of them is filled while another is written."""
+    cached = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+
+    def write(data: Chunk) -> None:
+        while data:
+            try:
+                data = data[os.write(descriptor, data) :]
+            except OSError as error:
+                # Some file systems take the flag and refuse the write. A full disk leaves part of
+                # a page, and only a usual write then gives the true error.
+                if error.errno != errno.EINVAL or fcntl.fcntl(descriptor, fcntl.F_GETFL) == cached:
+                    raise
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, cached)
+
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, cached | os.O_DIRECT)
+    block, spare = mmap.mmap(-1, _BLOCK_BYTES), mmap.mmap(-1, _BLOCK_BYTES)
+    with ThreadPoolExecutor(1) as thread:
+        under_way = thread.submit(write, b"")
+        for chunk in (memoryview(each) for each in chunks):
+            while chunk := chunk[block.write(chunk[: _BLOCK_BYTES - block.tell()]) :]:
+                under_way.result()
+                under_way = thread.submit(write, memoryview(block))
+                block, spare = spare, block
+                block.seek(0)
+        under_way.result()
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, cached)
+    write_all(descriptor, memoryview(block)[: block.tell()])

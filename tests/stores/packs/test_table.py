@@ -105,3 +105,11 @@ def test_a_chunk_that_expands_past_its_row_is_refused(states_its_size):
     for size in (100, 2**24):
         with pytest.raises(DamagedError):
             Decoder().decode(bomb, Place(b"", b"", 0, len(bomb), size, ZSTD))
+
+
+@many
+@given(st.lists(st.binary(min_size=1, max_size=40), min_size=1), st.sampled_from([0, 1, 2, 4]))
+def test_neighbours_of_any_lengths_decode_together_as_they_do_apart(chunks, codec):
+    stored = [Encoder()._encode(data, codec) for data in chunks]
+    places = [Place(b"", b"", 0, 0, len(data), codec) for data in chunks]
+    assert bytes(Decoder().decode_run(list(zip(stored, places, strict=True)))) == b"".join(chunks)

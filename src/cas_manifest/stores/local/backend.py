@@ -14,8 +14,8 @@ from cas_manifest.stores.local.file_lock import FileLock
 from cas_manifest.stores.local.sharing import Sharing
 from cas_manifest.support.local_errors import NO_ROOM, explain, no_room_for_tag
 from cas_manifest.support.parallel import batched, map_parallel
-from cas_manifest.support.streams import CHUNK_BYTES, READ_FLAGS, Chunk, write_all
-from cas_manifest.support.syncing import flushing, sync_descriptor, sync_file_system, sync_path
+from cas_manifest.support.streams import CHUNK_BYTES, READ_FLAGS, Chunk, write_each
+from cas_manifest.support.syncing import sync_descriptor, sync_file_system, sync_path, write_to_disk
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, wait_until
 
 _FIRST_READ_BYTES = 4096
@@ -179,8 +179,7 @@ class LocalBackend(Backend):
                     os.chmod(staged, self._file_mode)
                 if bookkeeping:  # last, so that no given mode hides a tag from others
                     self._sharing.share_file(descriptor)
-                for chunk in flushing(chunks, descriptor) if eager else chunks:
-                    write_all(descriptor, chunk)
+                (write_to_disk if eager else write_each)(descriptor, chunks)
                 if durable:
                     sync_descriptor(descriptor)
             finally:

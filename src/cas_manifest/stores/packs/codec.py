@@ -4,7 +4,8 @@ Floats hardly compress as they lie. Split into planes, of every first byte, ever
 on, their signs and exponents come together and do.
 """
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 import zstandard
 
@@ -75,12 +76,20 @@ class Decoder:
 
     def decode(self, stored: Chunk, place: Place) -> Chunk:
         """A chunk's bytes, never more than its row says. They have yet to be hashed."""
-        if place.size > MAX_CHUNK_BYTES or place.codec not in (RAW, ZSTD, *_PLANES):
-            raise DamagedError
-        data = stored if place.codec == RAW else self._decompress(stored, place.size)
-        if len(data) != place.size:
-            raise DamagedError
-        return _interleaved(data, place.codec) if place.codec in _PLANES else data
+        return self.decode_run([(stored, place)])
+
+    def decode_run(self, chunks: Sequence[tuple[Chunk, Place]]) -> Chunk:
+        """The bytes of neighbours that have one codec, joined."""
+        codec, parts = chunks[0][1].codec, []
+        for stored, place in chunks:
+            if place.size > MAX_CHUNK_BYTES or codec not in (RAW, ZSTD, *_PLANES):
+                raise DamagedError
+            parts.append(stored if codec == RAW else self._decompress(stored, place.size))
+            if len(parts[-1]) != place.size:
+                raise DamagedError
+        if codec in _PLANES:
+            return _interleaved(parts, codec)
+        return b"".join(parts) if len(parts) > 1 else parts[0]
 
     def _decompress(self, stored: Chunk, size: int) -> bytes:
         try:
@@ -96,15 +105,24 @@ def has_checksum(stored: Chunk, place: Place) -> bool:
     return place.codec != RAW and zstandard.get_frame_parameters(stored).has_checksum
 
 
-def _interleaved(data: Chunk, planes: int) -> Chunk:
+def _interleaved(chunks: Sequence[Chunk], count: int) -> Chunk:
+    """Each plane of a chunk continues some plane of those before it, so all are woven at once."""
     import numpy as np
 
-    length, longer = divmod(len(data), planes)
-    view, first_short = memoryview(data), longer * (length + 1)
-    short = [view[first_short + at * length :][:length] for at in range(planes - longer)]
-    padded = b"".join([view[:first_short], b"\0".join([*short, b""])])
+    planes: list[list[Chunk]] = [[] for _ in range(count)]
+    size = 0
+    for chunk in chunks:
+        view, start = memoryview(chunk), 0
+        for plane in range(count):
+            end = start + (len(chunk) - plane + count - 1) // count
+            planes[(size + plane) % count].append(view[start:end])
+            start = end
+        size += len(chunk)
+    for short in planes[size % count or count :]:
+        short.append(b"\0")
+    padded = np.frombuffer(b"".join(itertools.chain.from_iterable(planes)), "u1")
     # One call, which is faster than a copy for each plane and gives up the GIL once.
-    words = np.empty(length + 1, f"<u{planes}")
-    weights = np.array([256**plane for plane in range(planes)], words.dtype)
-    np.einsum("pw,p->w", np.frombuffer(padded, "u1").reshape(planes, -1), weights, out=words)
-    return words.view("u1").data[: len(data)]
+    words = np.empty(len(padded) // count, f"<u{count}")
+    weights = np.array([256**plane for plane in range(count)], words.dtype)
+    np.einsum("pw,p->w", padded.reshape(count, len(words)), weights, out=words)
+    return words.view("u1").data[:size]

@@ -16,16 +16,17 @@ from cas_manifest.stores.packs.reading import ChunkReader, in_pack_order, window
 from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
 from cas_manifest.support.parallel import (
     batched,
-    batched_by_size,
     map_ahead,
     map_by_size,
     map_parallel,
 )
-from cas_manifest.support.streams import CHUNK_BYTES, Chunk
+from cas_manifest.support.streams import Chunk
 
 _BLOBS_AT_ONCE = 50_000
 _RECIPES_AT_ONCE = 1000
-_WINDOWS_AHEAD = 8
+_STREAMED_BYTES = 8 * 1024 * 1024
+"""For each request of a large blob. Smaller ones cost the server half as much again."""
+_WINDOWS_AHEAD = 7
 _RUNS_AT_ONCE = 4
 
 
@@ -221,16 +222,19 @@ class PackedObjects(Objects):
 
     def _joined(
         self, stored: Stored, places: list[Place], reader: ChunkReader, *, whole: bool = True
-    ) -> Iterator[bytes]:
+    ) -> Iterator[Chunk]:
         def read(run: list[Place]) -> list[Chunk]:
-            found = reader.read(run, hashed_later=whole and has_recipe(stored))
+            hashed_later = whole and has_recipe(stored) and not reader.strict
+            if hashed_later and (pieces := reader.joined(run)):
+                return pieces
+            found = reader.read(run)
             for place in run:
                 if place.key not in found:
                     raise self.loss(stored, place, reader)
-            return [found[place.key].data for place in run]
+            return [b"".join(found[place.key].data for place in run)]
 
-        chunks = itertools.chain.from_iterable(map_ahead(read, windows(places), _WINDOWS_AHEAD))
-        return map(b"".join, batched_by_size(chunks, len, len(places), CHUNK_BYTES))
+        runs = windows(places, _STREAMED_BYTES)
+        return itertools.chain.from_iterable(map_ahead(read, runs, _WINDOWS_AHEAD))
 
     def loss(self, stored: Stored, place: Place, reader: ChunkReader) -> CasError:
         """The error for a blob one of whose chunks `reader` could not find."""

@@ -1,6 +1,7 @@
 """Reading chunks: each is checked, and one that is damaged or gone is looked for elsewhere."""
 
-from collections.abc import Collection, Iterable, Iterator
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cas_manifest.errors import StoreError, UnreachableError
@@ -13,6 +14,7 @@ from cas_manifest.support.streams import Chunk
 
 _WINDOW_BYTES = 4 * 1024 * 1024
 _WINDOW_CHUNKS = 4096
+_PIECE_BYTES = 2 * 1024 * 1024
 _GAP_WORTH_READING = 64 * 1024
 
 
@@ -24,7 +26,7 @@ class Read(NamedTuple):
     data: Chunk
 
 
-def windows(places: Iterable[Place]) -> list[list[Place]]:
+def windows(places: Iterable[Place], size: int = _WINDOW_BYTES) -> list[list[Place]]:
     """Runs of chunks that are small enough to read at once, with the gaps between neighbours."""
 
     def cost(place: Place) -> int:
@@ -33,7 +35,7 @@ def windows(places: Iterable[Place]) -> list[list[Place]]:
         return place.size + (gap if 0 < gap <= _GAP_WORTH_READING else 0)
 
     ends: dict[bytes, int] = {}
-    return list(batched_by_size(places, cost, _WINDOW_CHUNKS, _WINDOW_BYTES))
+    return list(batched_by_size(places, cost, _WINDOW_CHUNKS, size))
 
 
 def in_pack_order(places: Iterable[Place]) -> list[Place]:
@@ -56,12 +58,32 @@ class ChunkReader:
         self.faults: dict[bytes, str | StoreError] = {}
         """By key, what was wrong with a copy that was there."""
 
-    def read(self, places: Collection[Place], *, hashed_later: bool = False) -> dict[bytes, Read]:
-        """By key, the chunks that are sound at their place or at any other.
+    def joined(self, places: Sequence[Place]) -> list[Chunk] | None:
+        """The bytes of `places` in order, quickly. None if any is not sound just there.
 
-        For a caller that hashes the whole blob, a chunk's checksum is enough to find damage.
+        A chunk's checksum is taken for its hash, so the caller must hash the whole blob.
         """
-        found = self.read_at(places, hashed_later=hashed_later and not self.strict)
+        stored, decode_run, pieces = self._stored(places), Decoder().decode_run, []
+        if not all(place in stored for place in places):
+            return None
+        try:
+            for _, alike in itertools.groupby(places, lambda place: place.codec):
+                for run in batched_by_size(
+                    alike, lambda each: each.size, len(places), _PIECE_BYTES
+                ):
+                    pieces.append(decode_run([(stored[place], place) for place in run]))
+                    view = memoryview(pieces[-1])
+                    for place in run:
+                        if not has_checksum(stored[place], place):
+                            self._check(view[: place.size], place)
+                        view = view[place.size :]
+        except DamagedError:
+            return None
+        return pieces
+
+    def read(self, places: Collection[Place]) -> dict[bytes, Read]:
+        """By key, the chunks that are sound at their place or at any other."""
+        found = self.read_at(places)
         tried, discovered = set(places), False
         while lacking := {place.key for place in places if place.key not in found}:
             known = self._index.lookup(lacking).values()
@@ -76,38 +98,42 @@ class ChunkReader:
             discovered = not others
         return found
 
-    def read_at(
-        self, places: Collection[Place], *, hashed_later: bool = False
-    ) -> dict[bytes, Read]:
+    def read_at(self, places: Collection[Place]) -> dict[bytes, Read]:
         """By key, the chunks that are sound at exactly these places."""
-        spans = list(_spans(place for place in places if place.pack not in self._gone))
-        fetched = map_parallel(self._fetch, spans, self._packs.backend.workers)
-        decode, new_hash, found = Decoder().decode, self._packs.layout.new_hash, {}
-        for span, data in zip(spans, fetched, strict=True):
-            first, view = span[0].offset, memoryview(data or b"")
-            for place in span if data is not None else ():
-                stored = view[place.offset - first : place.offset - first + place.stored]
-                try:
-                    decoded = decode(stored, place)
-                    checked = hashed_later and has_checksum(stored, place)
-                    if not checked and new_hash(decoded).digest() != place.key[:-1]:
-                        raise DamagedError
-                    found[place.key] = Read(place, stored, decoded)
-                except DamagedError:
-                    self.faults[place.key] = f"a chunk of it in {pack_key(place.pack)} is damaged"
+        decode, found = Decoder().decode, {}
+        for place, stored in self._stored(places).items():
+            try:
+                self._check(decoded := decode(stored, place), place)
+                found[place.key] = Read(place, stored, decoded)
+            except DamagedError:
+                self.faults[place.key] = f"a chunk of it in {pack_key(place.pack)} is damaged"
         return found
 
-    def _fetch(self, span: list[Place]) -> bytes | None:
+    def _check(self, data: Chunk, place: Place) -> None:
+        if self._packs.layout.new_hash(data).digest() != place.key[:-1]:
+            raise DamagedError
+
+    def _stored(self, places: Collection[Place]) -> dict[Place, Chunk]:
+        """The chunks that could be fetched, as they lie."""
+        spans = list(_spans(place for place in places if place.pack not in self._gone))
+        fetched = map_parallel(self._fetch, spans, self._packs.backend.workers)
+        return {
+            place: data[place.offset - span[0].offset :][: place.stored]
+            for span, data in zip(spans, fetched, strict=True)
+            if data is not None
+            for place in span
+        }
+
+    def _fetch(self, span: list[Place]) -> memoryview | None:
         pack, start = span[0].pack, span[0].offset
         fault: str | StoreError
         try:
-            length = max(_end(span[-1]) - start, 1)
-            content = self._packs.backend.read(pack_key(pack), length, start)
-            if content is None:
+            found = self._packs.backend.view(pack_key(pack), start, max(_end(span[-1]) - start, 1))
+            if found is None:
                 self._gone.add(pack)
                 return None
-            if not self.strict or self._has_sound_table(pack, content.size):
-                return content.data
+            if not self.strict or self._has_sound_table(pack, found[1]):
+                return found[0]
             fault = f"the table of {pack_key(pack)} is damaged"
         except UnreachableError:
             raise

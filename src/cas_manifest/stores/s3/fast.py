@@ -88,6 +88,17 @@ class FastS3Backend(S3Backend):
         except _LeftToBoto3Error:
             return super().read(key, limit, start)
 
+    def view(self, key: str, start: int, length: int) -> tuple[memoryview, int] | None:
+        def as_it_came(result: GetResult) -> tuple[memoryview, int]:
+            size = result.meta["size"]
+            return memoryview(result.bytes()), size
+
+        try:
+            return self._download(key, {"range": (start, start + length)}, as_it_came)
+        except _LeftToBoto3Error:
+            content = super().read(key, length, start)
+            return content and (memoryview(content.data), content.size)
+
     def read_range(self, key: str, start: int, length: int) -> Sequence[Chunk] | None:
         def in_pieces(result: GetResult) -> Sequence[Chunk]:
             # The allocator reuses these, where it would keep a whole part for each thread.
