@@ -7,8 +7,13 @@ from cas_manifest.operations.copy import CopyReport as CopyReport
 from cas_manifest.operations.copy import copy_closure as copy_closure
 from cas_manifest.operations.gc import GcReport as GcReport
 from cas_manifest.operations.gc import collect_garbage as collect_garbage
+from cas_manifest.operations.mirror import mirror as mirror
 from cas_manifest.operations.pack import PackReport as PackReport
 from cas_manifest.operations.pack import pack_store as pack_store
+from cas_manifest.operations.removing.erase import EraseReport as EraseReport
+from cas_manifest.operations.removing.erase import erase as erase
+from cas_manifest.operations.removing.evict import EvictReport as EvictReport
+from cas_manifest.operations.removing.evict import evict as evict
 from cas_manifest.operations.tag import Tags as Tags
 from cas_manifest.operations.verify import VerifyReport as VerifyReport
 from cas_manifest.operations.verify import verify as verify

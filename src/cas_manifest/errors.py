@@ -53,7 +53,11 @@ class MissingObjectError(NotFoundError):
 
 
 class OmittedError(MissingObjectError):
-    """A blob that a thin copy left out."""
+    """A blob that a thin copy left out, or that was evicted to another store."""
+
+
+class ErasedError(MissingObjectError):
+    """A blob that was erased, and can be neither read nor stored again."""
 
 
 class UnknownTagError(CasError, KeyError):

@@ -15,6 +15,7 @@ from cas_manifest.models.pydantic_1 import (
     rename_settings,
     with_optional_fields,
 )
+from cas_manifest.stores.batches import add_later
 from cas_manifest.stores.guards.writer import Writer, packing
 from cas_manifest.stores.opening import as_store, is_foreign
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
@@ -44,6 +45,9 @@ class Registerable(BaseModel):
 
         with store.writing() as writer:
             targets = {link.id for link in links}
+            if writer.gathers and not allow_missing:
+                self._require(fs, writer, links, store.location)
+                return store.address_of(add_later(store, writer, data, None))
             writer.announce({store.layout.new_hash(data).hexdigest(), *targets})
             if allow_missing:
                 writer.claim(targets)

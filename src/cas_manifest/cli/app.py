@@ -21,8 +21,8 @@ _OBJECTS_BETWEEN_SEARCHES = 50_000  # for cycles, of which imports and listings 
 _BY_SIGNAL = 128
 
 COMMANDS = (
-    "init put get path ls show cat tag run status redo lineage impact why diff du copy gc verify "
-    "pack cache unlock"
+    "init put get path ls show cat tag run status redo lineage impact why diff du copy gc evict "
+    "erase verify pack cache unlock"
 )
 """In the order of `--help`. Each is a function in the module of its name in `commands/`."""
 

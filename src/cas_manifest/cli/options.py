@@ -34,11 +34,11 @@ def _given_store(ctx: typer.Context, value: str | None) -> str | None:
 
 
 def _complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
-    from cas_manifest.stores.tags.files import read_tags
+    from cas_manifest.stores.tags.files import survey_tags
 
     location = ctx.params.get("store") or ctx.find_root().params.get("store")
     try:
-        tags = read_tags(open_location(location or os.environ.get("CASM_STORE")))
+        tags, _ = survey_tags(open_location(location or os.environ.get("CASM_STORE")))
     except (CasError, typer.BadParameter):
         return []
     return [name for name in tags if name.startswith(incomplete)]
@@ -62,6 +62,12 @@ DryRunOption = Annotated[
 PackedOption = Annotated[
     bool,
     typer.Option("--packed", help="Keep data as shared, compressed chunks."),
+]
+KeepLastOption = Annotated[
+    int, typer.Option(metavar="N", min=1, help="gc keeps the last N values of each tag.")
+]
+RestoreErasedOption = Annotated[
+    bool, typer.Option("--restore-erased", help="Store what was erased there, and end its erasure.")
 ]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
 NameArgument = Annotated[

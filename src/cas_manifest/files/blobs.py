@@ -86,7 +86,14 @@ class Blobs:
         path, checked = self._file(object_id, files, verify=True)
         yield from read_source(path) if checked else self._verified(path, object_id)
 
-    def read(self, ref: BlobRef) -> bytes:
+    def read(self, ref: BlobRef, extension: str = "") -> bytes:
+        """`extension` is the one that it most likely has."""
+        if self._cached and self.foreign is None and ref.blob_size <= _SMALL_BYTES:
+            cache = cache_of(self.store)
+            if self.store.layout.digest_of(ref.hash_str) and (
+                data := cache.held(Stored(self.id_of(ref), extension, ref.blob_size))
+            ):
+                return data
         return b"".join(self.chunks(self.id_of(ref), ref.blob_size))
 
     def path(self, ref: BlobRef, *, verify: bool = True) -> str:

@@ -30,6 +30,7 @@ def get_path(
     *,
     force: bool = False,
     source: bool = False,
+    skip_erased: bool = False,
     progress: ProgressCallback | None = None,
 ) -> Path:
     """Write an artifact to `destination`, verified and all at once, and give the path written.
@@ -37,7 +38,7 @@ def get_path(
     A `Directory` becomes a folder. Any other built-in, or a bare blob, becomes a file of its stored
     bytes, and a `File` goes under its own name if `destination` is a folder. An Output stands for
     its value. With `source`, it writes the code that made the artifact. Nothing is replaced
-    unless `force`.
+    unless `force`. With `skip_erased`, a folder comes without its erased files.
     """
     text = local_path(destination)
     blobs, path = Blobs(fs, cached=False), Path(text)
@@ -47,7 +48,7 @@ def get_path(
 
     def write(staged: str) -> None:
         if isinstance(content, Manifest):
-            write_tree(blobs, content.value, staged, progress)
+            write_tree(blobs, content.value, staged, progress, skip_erased=skip_erased)
         else:
             chunks = blobs.chunks(content.target, content.size or 0)
             meter = Meter(progress, "Writing", content.size, "bytes")

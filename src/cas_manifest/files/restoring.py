@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from cas_manifest.errors import InvalidInputError, ManifestError
+from cas_manifest.errors import ErasedError, InvalidInputError, ManifestError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.file_names import is_link_target, is_plain_name, local_name
 from cas_manifest.files.repeats import ENTRIES_TO_WRITE, check_repeats, count_entries
@@ -19,6 +19,8 @@ from cas_manifest.support.parallel import checkpoint
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import Chunk, write_each
 from cas_manifest.support.syncing import write_to_disk
+from cas_manifest.support.text import counted, some_of
+from cas_manifest.support.waiting import log
 
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -28,7 +30,7 @@ def write_file(
 ) -> None:
     """Create a file that is not there yet. With `eager`, it goes to disk while it is written."""
 
-    def counted() -> Iterator[Chunk]:
+    def metered() -> Iterator[Chunk]:
         for chunk in chunks:
             checkpoint()
             yield chunk
@@ -36,13 +38,18 @@ def write_file(
 
     descriptor = os.open(path, _NEW_FILE, 0o777 if item.executable else 0o666)
     try:
-        (write_to_disk if eager else write_each)(descriptor, counted())
+        (write_to_disk if eager else write_each)(descriptor, metered())
     finally:
         os.close(descriptor)
 
 
 def write_tree(
-    blobs: Blobs, fields: dict[str, Any], root: str, progress: ProgressCallback | None = None
+    blobs: Blobs,
+    fields: dict[str, Any],
+    root: str,
+    progress: ProgressCallback | None = None,
+    *,
+    skip_erased: bool = False,
 ) -> None:
     """Create the folder `root`, and in it all that a Directory with these fields holds."""
     top = _checked(blobs, fields, "The Directory")
@@ -61,10 +68,20 @@ def write_tree(
             else:
                 (files if item.kind == "file" else links).append((inner, item))
 
+    erased = blobs.store.objects.absences.erased() if skip_erased else {}
+    if skipped := [inner[1:] for inner, item in files if item.target in erased]:
+        log.warning("Left out %s: %s.", counted(len(skipped), "erased file"), some_of(skipped))
+        files = [each for each in files if each[1].target not in erased]
     meter = Meter(progress, "Writing", sum(item.size or 0 for _, item in files), "bytes")
 
     def write(at: int, chunks: Iterable[Chunk]) -> None:
-        _create(root, files[at][0], lambda path: write_file(files[at][1], chunks, path, meter))
+        inner, item = files[at]
+        try:
+            _create(root, inner, lambda path: write_file(item, chunks, path, meter))
+        except ErasedError as error:
+            raise ErasedError(
+                f"{error} It is the file {inner[1:]!r}. `casm get --skip-erased` writes the rest."
+            ) from None
 
     wanted = [Stored(item.target, "", item.size or 0, packed=True) for _, item in files]
     blobs.read_each(wanted, write)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 
 from cas_manifest.format.ids import short
-from cas_manifest.format.shapes import EXTENSIONS
+from cas_manifest.format.shapes import EXTENSIONS, OUTPUT_VALUE, RUN_SOURCE, Shape
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
 
@@ -72,6 +72,35 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
         gone = [each for each in nodes if each not in reader.listing]
         nodes.update((each, reader.absent(each)) for each in gone)
     nodes.update(reader.locate(blobs))
+    return Closure(reader, roots, nodes)
+
+
+def find_nearest(reader: Reader, roots: Sequence[Resolved], depth: int) -> Closure:
+    """What lies up to `depth` artifacts from `roots`, and the next objects without their Refs.
+
+    A step, a subfolder and an Output's value are no artifacts away. `reader` keeps manifests.
+    """
+    nodes: dict[str, Node] = {}
+    blobs: set[str] = set()
+    level = {root.id for root in roots}
+    for distance in range(depth + 1):
+        further: set[str] = set()
+        while level := level - nodes.keys():
+            nodes.update(found := reader.read(level))
+            level = set()
+            for node in found.values():
+                shape = Shape(node.type)
+                blobs.update(node.blobs)
+                for target, path, size in node.manifest.links if node.manifest else ():
+                    is_near = shape.is_folder or (shape.is_output and path == OUTPUT_VALUE)
+                    is_near = is_near or (shape.is_run and (distance > 0 or path == RUN_SOURCE))
+                    if size is None:
+                        (level if is_near else further).add(target)
+        if not (level := further - nodes.keys()):
+            break
+    for each, node in reader.read(level).items():
+        nodes[each] = node._replace(refs=(), blobs=())
+    nodes.update(reader.locate(blobs - nodes.keys()))
     return Closure(reader, roots, nodes)
 
 

@@ -6,6 +6,7 @@ keeps a fingerprint of each shard's names, and looks closer only where that has 
 A large object is judged by its head alone, so it may be a damaged manifest that is repaired later.
 Unless a BlobRef vouches for it, it is `watched`, and is read again when its files have changed.
 A large file that only opens like a manifest stays `unparsed` until a tag or a plain Ref names it.
+Manifests are read before their blobs, so most blobs stay `unread` on the same terms.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Collection, Container, Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,14 +27,13 @@ from cas_manifest.format.manifest import HEAD_BYTES, Manifest, parse_manifest
 from cas_manifest.graph import index_file
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.tags.files import survey_tags
 from cas_manifest.support.local_paths import user_cache_folder
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import counted
 from cas_manifest.support.waiting import log
 
-_SCHEMA_VERSION = 3
+_SCHEMA_VERSION = 4
 _SCHEMA = """
 CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
 CREATE TABLE objects (
@@ -43,8 +44,10 @@ CREATE TABLE edges (
 ) WITHOUT ROWID;
 CREATE TABLE watched (id BLOB PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
 CREATE TABLE unparsed (id BLOB PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE unread (id BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _IDS_PER_READ = 2000
+_GUESSES_PER_READ = 32
 _SECONDS_PER_TICK = 2.0  # S3 keeps times in whole seconds, and FAT in twos
 
 
@@ -136,18 +139,23 @@ class Index:
 
 
 @contextmanager
-def open_index(store: Store, progress: ProgressCallback | None = None) -> Iterator[Index]:
-    """The index of `store`, brought up to date. Only objects that are new to it are read."""
+def open_index(
+    store: Store, named: Collection[str], progress: ProgressCallback | None = None
+) -> Iterator[Index]:
+    """The index of `store`, brought up to date. Only objects that are new to it are read.
+
+    `named` are the tags' targets, and any others that count as manifests if they read as such.
+    """
     path = index_path(store)
     with closing(index_file.open_sound(path) or _empty()) as saved:
         changes = list(_changes(store, saved))
-        if not changes and next(_to_parse(store, saved), None) is None:
+        if not (changes or _among(saved, "unread", named) or any(_to_parse(store, saved, named))):
             yield Index(store, saved, {})
             return
         with closing(sqlite3.connect(":memory:")) as database:
             saved.backup(database)
             try:
-                unreadable = _apply(store, database, changes, progress)
+                unreadable = _apply(store, database, changes, named, progress)
             finally:  # what was read before an interruption need not be read again
                 if database.total_changes:
                     index_file.save(database, path)
@@ -211,11 +219,16 @@ def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[
     }
 
 
-def _to_parse(store: Store, database: sqlite3.Connection) -> Iterator[str]:
+def _among(database: sqlite3.Connection, table: str, ids: Iterable[str]) -> list[str]:
+    query = f"SELECT 1 FROM {table} WHERE id = ?"
+    return [each for each in ids if database.execute(query, [_key(each)]).fetchone()]
+
+
+def _to_parse(store: Store, database: sqlite3.Connection, named: Collection[str]) -> Iterator[str]:
     """The unparsed objects that are more than someone's file, judged in turn, smallest first."""
     rows = database.execute("SELECT id FROM unparsed JOIN objects USING (id) ORDER BY size")
     ids = [key.hex() for (key,) in rows]
-    index, tagged = Index(store, database, {}), set(survey_tags(store)[0].values() if ids else ())
+    index, tagged = Index(store, database, {}), set(named)
     return (each for each in ids if not index.is_opaque(each, tagged))
 
 
@@ -223,6 +236,7 @@ def _apply(
     store: Store,
     database: sqlite3.Connection,
     changes: Collection[_Change],
+    named: Collection[str],
     progress: ProgressCallback | None,
 ) -> dict[str, CasError]:
     """Make the changes, and give the objects that could not be read."""
@@ -245,36 +259,57 @@ def _apply(
             large = (link for link in manifest.links if (link.blob_size or 0) > HEAD_BYTES)
             vouched.update((link.id, link.blob_size) for link in large)
 
-    new = sorted(each for change in changes for each in change.new)
-    reader = Reader(store, visit=keep, meter=Meter(progress, "Indexing", len(new)))
-    unread: set[str] = set()
-    started = time.monotonic()
+    new = {each for change in changes for each in change.new}
+    meter = Meter(progress, "Indexing", len(new))
+    reader, failed, started = Reader(store, visit=keep), set[str](), time.monotonic()
+    files = reader.listing = store.objects.find(new)
+    # Newest first, because a manifest is written after its blobs. One has no extension.
+    guesses = iter(sorted(files, key=lambda it: (files[it][0].extension, -files[it][0].modified)))
+    failed.update(new - files.keys())
+    new -= failed
 
     def add(nodes: dict[str, Node]) -> None:
         for each, node in nodes.items():
             if node.size is None:
-                unread.add(each)
+                failed.add(each)
             else:
                 _add(database, each, node, manifests.pop(each, None))
 
-    for batch in batched(new, _IDS_PER_READ):
-        reader.listing = store.objects.known_blobs(batch)
-        nodes = reader.read(batch, cautious=True)
-        with database:
-            add(nodes)
+    def due(ids: Collection[str]) -> list[str]:
+        """Those of `ids` that have yet to be read."""
+        unread = _among(database, "unread", ids)
+        _forget(database, unread, leaves=True)
+        database.executemany("REPLACE INTO shards VALUES (?, NULL)", _shards(store, unread))
+        return [*unread, *new.intersection(ids)]
+
+    query = "SELECT id FROM unread EXCEPT SELECT child FROM edges WHERE opaque"
+    orphans = database.execute(query) if any(change.gone for change in changes) else ()
+    level = due({*named, *(key.hex() for (key,) in orphans)})
+    while level := level or list(islice((it for it in guesses if it in new), _GUESSES_PER_READ)):
+        refs: set[str] = set()
+        new.difference_update(level)
+        for batch in batched(level, _IDS_PER_READ):
+            nodes = reader.read(batch, cautious=True)
+            refs.update(ref for node in nodes.values() for ref in node.refs)
+            blobs = new.intersection(blob for node in nodes.values() for blob in node.blobs)
+            new -= blobs
+            with database:
+                add(nodes)
+                sizes = [(_key(each), files[each][0].size) for each in blobs]
+                database.executemany("INSERT INTO objects VALUES (NULL, ?, ?, NULL, NULL)", sizes)
+                database.executemany("INSERT INTO unread VALUES (?)", (it[:1] for it in sizes))
+            meter.add(len(batch) + len(blobs))
+        level = due(refs)
     again = True
     while again:  # a manifest that is parsed now may hold a plain Ref to one that was passed over
         again = False
-        for each in _to_parse(store, database):
+        for each in _to_parse(store, database, named):
             nodes, again = reader.read([each]), True
             with database:
                 database.execute("DELETE FROM objects WHERE id = ?", [_key(each)])
                 database.execute("DELETE FROM unparsed WHERE id = ?", [_key(each)])
                 add(nodes)
-                if each in unread:
-                    database.execute(
-                        "REPLACE INTO shards VALUES (?, NULL)", [store.layout.shard_of(each)]
-                    )
+                database.executemany("REPLACE INTO shards VALUES (?, NULL)", _shards(store, failed))
     with database:
         database.executemany(
             "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
@@ -287,7 +322,7 @@ def _apply(
         database.executemany(
             "REPLACE INTO watched VALUES (?, ?)", ((_key(each), stamps[each]) for each in stamps)
         )
-        incomplete = {store.layout.shard_of(each) for each in unread}
+        incomplete = {store.layout.shard_of(each) for each in failed}
         for shard, fingerprint, _, _ in changes:
             if fingerprint is None:
                 database.execute("DELETE FROM shards WHERE shard = ?", [shard])
@@ -310,11 +345,15 @@ def _add(database: sqlite3.Connection, object_id: str, node: Node, data: bytes |
         database.execute("REPLACE INTO watched VALUES (?, NULL)", [_key(object_id)])
 
 
-def _forget(database: sqlite3.Connection, ids: Collection[str]) -> None:
-    if ids:
-        keys = [[_key(each)] for each in ids]
-        for table in ("objects", "watched", "unparsed"):
-            database.executemany(f"DELETE FROM {table} WHERE id = ?", keys)
+def _shards(store: Store, ids: Iterable[str]) -> set[tuple[str]]:
+    return {(store.layout.shard_of(each),) for each in ids}
+
+
+def _forget(database: sqlite3.Connection, ids: Collection[str], *, leaves: bool = False) -> None:
+    keys = [[_key(each)] for each in ids]
+    for table in ("objects", "watched", "unparsed", "unread"):
+        database.executemany(f"DELETE FROM {table} WHERE id = ?", keys)
+    if ids and not leaves:
         database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")
 
 

@@ -21,6 +21,7 @@ from cas_manifest.graph.folders import Folders
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.files import TagEvent, read_tag
+from cas_manifest.stores.tags.history import values_of, whole_history
 from cas_manifest.support.hashfs_types import HashAddress
 
 T = TypeVar("T")
@@ -122,13 +123,15 @@ def _earlier_value(store: Store, name: str) -> Resolved | None:
         limit = None if back else _end_of(moment)
     except ValueError:
         return None
-    events = [each for each in read_tag(store, tag).events if each != each.as_hearsay()]
-    if not events:
-        return None
     if limit:
-        values = [each.id for each in events if each.time <= limit][-1:]
+        events = whole_history(store, tag, read_tag(store, tag).events)
+        known = [each.id for each in events if not each.is_hearsay]
+        values = [each.id for each in events if not each.is_hearsay and each.time <= limit][-1:]
     else:
-        values = [events[-1].id, *filter(None, (each.id for each in events[-2::-1]))][int(back) :]
+        known = values_of(store, tag, int(back) + 1)
+        values = known[int(back) :]
+    if not known:
+        return None
     if not (values and values[0]):
         raise UnknownNameError(
             f"The tag {tag!r} had no value at {name[len(tag) :]}. `casm tag --log` lists them."
@@ -136,7 +139,8 @@ def _earlier_value(store: Store, name: str) -> Resolved | None:
     if not store.exists(values[0]):
         raise MissingObjectError(
             f"{name} was {values[0]}, which is no longer in {store.location}. "
-            "An old value stays only for gc's grace period, unless another tag keeps it."
+            "An old value stays only for gc's grace period, "
+            "unless another tag or --keep-last keeps it."
         )
     return Resolved(values[0])
 
@@ -153,9 +157,11 @@ def _end_of(text: str) -> datetime:
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def resolve_all(store: Store, names: Iterable[Names | Resolved]) -> list[Resolved]:
+def resolve_all(
+    store: Store, names: Iterable[Names | Resolved | Iterable[Resolved]]
+) -> list[Resolved]:
     """Resolve names, each of which may also be a collection of names."""
-    given: list[Any] = flattened(names)
+    given: list[Any] = flattened(list[Any](names))
     return list(dict.fromkeys(resolve(store, name) for name in given))
 
 

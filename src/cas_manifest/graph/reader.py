@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from cas_manifest.errors import (
     CasError,
@@ -25,15 +25,18 @@ from cas_manifest.format.manifest import (
     parse_manifest,
     too_large_for_memory,
 )
-from cas_manifest.stores.absences import Absence
+from cas_manifest.stores.absences import REASONS, Absence
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.hold import is_reading_held
 from cas_manifest.stores.objects import Files, Stored
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 
 _IDS_PER_BATCH = 5000
 
-Kind = Literal["manifest", "blob", "missing", "omitted", "unreadable", "unparsed"]
+Kind = Literal[
+    "manifest", "blob", "missing", "omitted", "evicted", "erased", "unreadable", "unparsed"
+]
 
 
 class Node(NamedTuple):
@@ -55,7 +58,7 @@ class Node(NamedTuple):
 
 
 MISSING = Node("missing")
-OMITTED = Node("omitted")
+_ON_PURPOSE = {reason: Node(cast(Kind, reason)) for reason in REASONS}
 UNREADABLE = Node("unreadable")
 
 Visitor = Callable[[str, bytes, Manifest | None], None]
@@ -89,6 +92,7 @@ class Reader:
         self._remember = remember
         self._visit = visit
         self._meter = meter
+        self._cache = store.own_cache() if self._objects.remote and is_reading_held(store) else None
 
     @cached_property
     def absences(self) -> dict[str, Absence]:
@@ -143,7 +147,8 @@ class Reader:
         return nodes
 
     def absent(self, object_id: str) -> Node:
-        return OMITTED if object_id in self.absences else MISSING
+        absence = self.absences.get(object_id)
+        return _ON_PURPOSE[absence.reason] if absence else MISSING
 
     def _read_likely_file(self, cautious: bool, object_id: str) -> Node | None:
         if files := self.listing.get(object_id):
@@ -159,10 +164,13 @@ class Reader:
 
     def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
         try:
-            head = self._objects.range(object_id, extension, 0, HEAD_BYTES)
-            if head is None:
+            held = self._cache and self._cache.held(Stored(object_id, "", HEAD_BYTES - 1))
+            if held:
+                data, size = held, len(held)
+            elif head := self._objects.range(object_id, extension, 0, HEAD_BYTES):
+                data, size = head.data, head.size
+            else:
                 return None
-            data, size = head.data, head.size
             if size > HEAD_BYTES:
                 stored = Stored(object_id, extension, size)
                 if not opens_like_manifest(data):
@@ -189,6 +197,8 @@ class Reader:
             self._visit(object_id, data, manifest)
         if manifest is None:
             return Node("blob", None, len(data))
+        if self._cache and not held and size <= HEAD_BYTES:
+            self._cache.keep(Stored(object_id, "", size), data)
         refs: list[str] = []
         blobs: list[str] = []
         for target, _, blob_size in manifest.links:

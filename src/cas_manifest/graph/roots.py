@@ -1,7 +1,7 @@
 """What gc keeps, with all that it reaches. gc, `why` and `du` all ask here."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from cas_manifest.stores.base import Store
 from cas_manifest.stores.guards.pins import PinReader
 from cas_manifest.stores.objects import Files
 from cas_manifest.stores.tags.files import readable_tags
+from cas_manifest.stores.tags.history import values_of
+from cas_manifest.support.parallel import map_parallel
 
 DEFAULT_GRACE = timedelta(days=7)
 
@@ -48,6 +50,21 @@ class Roots(NamedTuple):
     def recent(self, files: Files) -> set[str]:
         cutoff = self.cutoff
         return {each for each in files for stored in files[each] if stored.modified > cutoff}
+
+
+def retained(store: Store, tags: Collection[str], keep_last: int) -> dict[tuple[str, int], str]:
+    """The earlier values of tags that gc is to keep, by tag and `~N`. Some may have gone."""
+    if type(keep_last) is not int or keep_last < 1:
+        raise InvalidInputError(f"keep_last must be a whole number from 1 up, not {keep_last!r}.")
+
+    def earlier(name: str) -> list[tuple[tuple[str, int], str]]:
+        latest: dict[str | None, int] = {}
+        for back, value in enumerate(values_of(store, name, keep_last)):
+            latest.setdefault(value, back)
+        return [((name, latest[each]), each) for each in list(latest)[1:keep_last] if each]
+
+    found = map_parallel(earlier, list(tags) if keep_last > 1 else [], store.objects.workers)
+    return dict(pair for pairs in found for pair in pairs)
 
 
 def check_grace(grace: object) -> None:

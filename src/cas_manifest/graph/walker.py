@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from cas_manifest.graph.closure import Closure, find_closure
+from cas_manifest.graph.closure import Closure, find_closure, find_nearest
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader, cycle_collector_paused
 from cas_manifest.stores.base import Store
@@ -22,9 +22,10 @@ if TYPE_CHECKING:
 def walk(fs: HashFS, *roots: Names, progress: ProgressCallback | None = None) -> nx.DiGraph[str]:
     """The graph of everything that `roots` reach. It needs none of the classes that wrote it.
 
-    Nodes are ids, with `kind` (`manifest`, `blob`, `missing` or `omitted`), `type`, `size`, `tags`
-    and a manifest's fields as `value`. An edge goes from a manifest to what it refers to, and its
-    `fields` lists the paths that hold the Ref. `graph.graph["roots"]` lists the roots' ids.
+    Nodes are ids, with `kind` (`manifest`, `blob`, `missing`, `omitted`, `evicted` or `erased`),
+    `type`, `size`, `tags` and a manifest's fields as `value`. An edge goes from a manifest to what
+    it refers to, and its `fields` lists the paths that hold the Ref. `graph.graph["roots"]` lists
+    the roots' ids.
     """
     store = as_store(fs)
     closure = trace(store, roots, progress)
@@ -32,11 +33,15 @@ def walk(fs: HashFS, *roots: Names, progress: ProgressCallback | None = None) ->
 
 
 def trace(
-    store: Store, roots: Iterable[Names | Resolved], progress: ProgressCallback | None = None
+    store: Store,
+    roots: Iterable[Names | Resolved],
+    progress: ProgressCallback | None = None,
+    depth: int | None = None,
 ) -> Closure:
     """What `walk` gives, with each node's manifest and without networkx."""
     reader = Reader(store, keep_manifests=True, meter=Meter(progress, "Reading"))
-    closure = find_closure(reader, resolve_all(store, roots))
+    starts = resolve_all(store, roots)
+    closure = find_closure(reader, starts) if depth is None else find_nearest(reader, starts, depth)
     closure.require_readable(allow_missing=True)
     for root in closure.roots:
         if root.tag is None and closure.nodes[root.id].kind == "missing":

@@ -17,7 +17,7 @@ from cas_manifest.graph.closure import (
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.spool import Spool
-from cas_manifest.stores.absences import Absence
+from cas_manifest.stores.absences import ERASED, OMITTED, REASONS, Absence
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.objects import Files, Stored, holds
 from cas_manifest.support.parallel import batched
@@ -36,6 +36,8 @@ class Cargo:
     left_out: dict[str, Absence]
     present: list[str] = field(default_factory=list)
     lacking: Files = field(default_factory=dict)
+    outlived: list[str] = field(default_factory=list)
+    """The blobs that the source has erased and the destination has."""
 
     def choose_forms(self, *, packed: bool) -> None:
         """Say of each blob how it is to lie in a destination that is `packed`, or is not."""
@@ -49,6 +51,10 @@ class Cargo:
                 elif first.packed:
                     listing[each] = (first._replace(extension=held[each]),)
 
+    def among(self, ids: Set[str]) -> set[str]:
+        """Those of `ids` that the copy would bring."""
+        return (self.closure.nodes.keys() & ids) - self.left_out.keys()
+
     def compare(self, find: Callable[[list[str]], Files]) -> None:
         """Learn from `find` what the destination has, a slice at a time to bound the memory."""
         for batch in batched(sorted(self.closure.nodes), _IDS_PER_SLICE):
@@ -59,7 +65,8 @@ class Cargo:
                     self.lacking[each] = files if lacking == files else lacking
                 elif each in found:
                     self.present.append(each)
-                    self.left_out.pop(each, None)
+                    if (absence := self.left_out.pop(each, None)) and absence.reason == ERASED:
+                        self.outlived.append(each)
 
     def children_first(self) -> Iterator[list[Stored]]:
         """The lacking files, in layers that depend only on earlier ones."""
@@ -91,8 +98,10 @@ def find_cargo(
         if root.id not in reader.listing:
             raise reader.error(root.id)
     thinning.check_field_names()
-    left_out = dict.fromkeys(thinning.unwanted(closure), Absence.omitted_now(origin.location))
-    left_out.update((each, reader.absences[each]) for each in closure.of_kind("omitted"))
+    left_out = dict.fromkeys(thinning.unwanted(closure), Absence.now(OMITTED, origin.location))
+    for each in closure.of_kind(*REASONS):
+        absence = reader.absences[each]
+        left_out[each] = absence if absence.reason == ERASED else absence._replace(reason=OMITTED)
     thinning.warn_of_cells(left_out.keys())
     return Cargo(closure, left_out)
 

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, TagConflictError
+from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.operations.cargo import Cargo, find_cargo
 from cas_manifest.operations.losses import find_losses
 from cas_manifest.operations.spool import Spool
+from cas_manifest.operations.tag_move import TagMove
 from cas_manifest.operations.transfer import transfer_on
+from cas_manifest.stores.absences import ERASED
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.batches import write_from
 from cas_manifest.stores.opening import as_store
-from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag
-from cas_manifest.stores.tags.merging import events_to_add
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
@@ -45,12 +45,17 @@ class CopyReport(Report):
     """Blobs that were to be left out, but that the destination has lost. They stay missing."""
     stored_bytes: int | None = field(default=None, compare=False)
     """What `bytes` came to at the destination. A dry run cannot tell that of a packed store."""
+    erased: frozenset[str] = frozenset()
+    """Blobs that were left out because either store has erased them."""
+    failed: Mapping[str, str] = field(default_factory=dict)
+    """For each tag that `mirror` could not set, why."""
 
     def table(self) -> Table:
         return ("", "objects", "size"), [
             ("to copy" if self.dry_run else "copied", len(self.copied), format_bytes(self.bytes)),
             ("already there", len(self.present), ""),
-            ("left out", len(self.omitted), ""),
+            ("left out", len(self.omitted | self.erased), ""),
+            *((f"not set: {name}", "", "") for name in self.failed),
         ]
 
 
@@ -61,6 +66,7 @@ def copy_closure(
     dry_run: bool = False,
     force: bool = False,
     without: Iterable[str] = (),
+    restore_erased: bool = False,
     executor: Executor | None = None,
     progress: ProgressCallback | None = None,
 ) -> CopyReport:
@@ -68,16 +74,41 @@ def copy_closure(
 
     A root given as a tag sets that tag at the destination, last. If someone has changed the tag
     there in a way that the source has not seen, that takes `force`. `without` names fields: blobs
-    that are reached only through them are left out, and recorded as omitted. With an `executor`,
-    its workers move the objects in batches.
+    that are reached only through them are left out, and recorded as omitted. What was erased at
+    the destination is left out too, unless `restore_erased`. With an `executor`, its workers move
+    the objects in batches.
     """
     origin, target = as_store(source), as_store(destination)
     require_same_ids(origin, target)
     resolved = resolve_all(origin, roots)
     if not resolved:
         raise InvalidInputError("Name at least one artifact to copy.")
-    moves = {root.tag: _TagMove(origin, target, root, force) for root in resolved if root.tag}
-    before = {name: move.check(name) for name, move in moves.items()}
+    moves = [TagMove(origin, target, root, force) for root in resolved if root.tag]
+    for move in moves:
+        move.check()
+    options = Options(dry_run, force, without, restore_erased, executor, progress)
+    return carry(origin, target, resolved, moves, TagMove.make, options)
+
+
+class Options(NamedTuple):
+    dry_run: bool
+    force: bool
+    without: Iterable[str]
+    restore_erased: bool
+    executor: Executor | None
+    progress: ProgressCallback | None
+
+
+def carry(
+    origin: Store,
+    target: Store,
+    resolved: Sequence[Resolved],
+    moves: Sequence[TagMove],
+    make: Callable[[TagMove], None],
+    options: Options,
+) -> CopyReport:
+    """Copy the closure of `resolved`, and then `make` each move of a tag."""
+    dry_run, force, without, restore_erased, executor, progress = options
     with closing(Spool(origin.layout)) as spool:
         worth_keeping = origin.objects.remote and not dry_run and executor is None
         fields = [without] if isinstance(without, str) else list(without)
@@ -90,10 +121,18 @@ def copy_closure(
             cargo = look(progress)
         complete = target.objects.complete
         cargo.choose_forms(packed=target.packed)
+        erased = target.objects.absences.erased()
+        refused = cargo.among(erased.keys())
+        if not restore_erased:
+            cargo.left_out.update((each, erased[each]) for each in refused)
+            for each in refused.intersection(root.id for root in resolved):
+                raise erased[each].error(each, target.location)
         if dry_run:
             cargo.compare(lambda ids: complete(target.objects.find(ids, every=True)))
-            return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves, before)
+            return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves)
         with target.writing(sync=True) as writer:
+            if restore_erased and refused:
+                writer.undo_erasure(refused, origin.location)
             cargo.compare(lambda ids: complete(writer.claim(ids, every=True)))
             report = _plan(cargo, target, force, progress, dry_run=False)
             writer.wrote(report.present)
@@ -110,9 +149,9 @@ def copy_closure(
                     )
                     writer.wrote(stored.id for stored in files)
             spool.close()  # before the sync, which would write its temporary file to disk
-            for name, move in moves.items():
-                before[name] = change_tag(target, name, move.root.id, move.decide)
-    return _with_tags(replace(report, stored_bytes=sent), moves, before)
+            for move in moves:
+                make(move)
+    return _with_tags(replace(report, stored_bytes=sent), moves)
 
 
 def _plan(
@@ -120,7 +159,8 @@ def _plan(
 ) -> CopyReport:
     """Settle what is left out, and unless this is a dry run put that on record."""
     absences = target.objects.absences
-    unrecorded = cargo.left_out.keys() - (absences.read() if cargo.left_out else ())
+    recorded = absences.read() if cargo.left_out else {}
+    unrecorded = cargo.left_out.keys() - recorded.keys()
     lost = find_losses(target, cargo, unrecorded, force, progress) if unrecorded else set()
     if lost:
         log.warning(
@@ -128,25 +168,38 @@ def _plan(
             "`casm verify --repair-from LOCATION` restores it.",
             *(target.location, counted(len(lost), "blob"), min(lost)),
         )
+    if outlived := set(cargo.outlived) - recorded.keys():
+        log.warning(
+            "%s still has %s that the source has erased, such as %s. A copy deletes nothing: "
+            "run `casm erase` there too.",
+            *(target.location, counted(len(outlived), "blob"), min(outlived)),
+        )
+    erased_here = {
+        each for each in cargo.left_out if each in recorded and recorded[each].reason == ERASED
+    }
+    arriving = (
+        {each for each, it in cargo.left_out.items() if it.reason == ERASED} - erased_here - lost
+    )
     if not dry_run:
-        absences.add({each: cargo.left_out[each] for each in unrecorded - lost})
+        if arriving:
+            target.allow_erasures()
+        absences.add({each: cargo.left_out[each] for each in (unrecorded - lost) | arriving})
     size = sum(stored.size for files in cargo.lacking.values() for stored in files)
     return CopyReport(
         copied=frozenset(cargo.lacking),
         present=frozenset(cargo.present),
         bytes=size,
         stored_bytes=None if target.packed else size,
-        omitted=frozenset(cargo.left_out.keys() - lost),
+        omitted=frozenset(cargo.left_out.keys() - lost - erased_here - arriving),
+        erased=frozenset(erased_here | arriving),
         missing=frozenset(lost),
         dry_run=dry_run,
     )
 
 
-def _with_tags(
-    report: CopyReport, moves: Mapping[str, _TagMove], before: Mapping[str, str | None]
-) -> CopyReport:
-    tags = {name: move.root.id for name, move in moves.items()}
-    replaced = {name: old for name, old in before.items() if old and old != tags[name]}
+def _with_tags(report: CopyReport, moves: Sequence[TagMove]) -> CopyReport:
+    tags = {move.name: move.root.id for move in moves}
+    replaced = {it.name: it.before for it in moves if it.before and it.before != it.root.id}
     return replace(report, tags=tags, replaced=replaced)
 
 
@@ -156,29 +209,3 @@ def require_same_ids(one: Store, other: Store) -> None:
             f"{one.location} hashes with {one.algorithm} and {other.location} with "
             f"{other.algorithm}, so the Refs of one mean nothing in the other."
         )
-
-
-@dataclass(frozen=True)
-class _TagMove:
-    origin: Store
-    target: Store
-    root: Resolved
-    force: bool
-
-    def check(self, name: str) -> str | None:
-        """Refuse a conflict before anything is copied. Gives the value at the destination."""
-        file = read_tag(self.target, name)
-        self.decide(file)
-        return file.id
-
-    def decide(self, file: TagFile) -> list[TagEvent]:
-        events = events_to_add(file.events, self.root.history, force=self.force)
-        if events is None:
-            last = file.events[-1]
-            raise TagConflictError(
-                f"The tag {file.name!r} in {self.target.location} was "
-                f"{f'set to {last.id}' if last.id else 'deleted'} by {last.by} at "
-                f"{last.time.isoformat(timespec='seconds')}, and the tag in {self.origin.location} "
-                "does not follow from that. It was left as it is. Use force to replace it."
-            )
-        return events

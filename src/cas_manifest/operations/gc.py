@@ -10,7 +10,6 @@ from typing import NamedTuple
 from cas_manifest.errors import (
     FormatError,
     IntegrityError,
-    InvalidInputError,
     LimitError,
     MissingObjectError,
     StoreError,
@@ -22,15 +21,18 @@ from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey, with_mentions
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace
+from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, retained
+from cas_manifest.operations.removing.erasure import remove_erased, unfinished_erasures
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.guards.guard import Sweep
 from cas_manifest.stores.guards.pins import PinReader
-from cas_manifest.stores.guards.writer import current_writer
 from cas_manifest.stores.hints import drop_hints
 from cas_manifest.stores.opening import as_store
-from cas_manifest.stores.tags.files import read_tags
+from cas_manifest.stores.removal import sweeping
+from cas_manifest.stores.tags.files import ids_of, survey_files
+from cas_manifest.stores.tags.history import Retirement
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.local_errors import NO_ROOM
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
@@ -74,6 +76,7 @@ def collect_garbage(
     keep: Names = (),
     *,
     grace: timedelta = DEFAULT_GRACE,
+    keep_last: int = 1,
     dry_run: bool = False,
     allow_missing: bool = False,
     only: Collection[str] | None = None,
@@ -81,34 +84,47 @@ def collect_garbage(
 ) -> GcReport:
     """Delete every object that no root reaches, parents first.
 
-    The roots are the tags, `keep`, work in progress, and whatever was written, reused or untagged
-    within `grace`. If an object under a root is unreadable, or one under a tag or `keep` is missing
-    (unless `allow_missing`), nothing is deleted. `only` limits the deletion to those ids, such as
-    the `garbage` of a dry run that someone has approved.
+    The roots are the last `keep_last` values of each tag, `keep`, work in progress, and whatever
+    was written, reused or untagged within `grace`. If an object under a root is unreadable, or one
+    under a tag or `keep` is missing (unless `allow_missing`), nothing is deleted. `only` limits
+    the deletion to those ids, such as the `garbage` of a dry run that someone has approved.
     """
     store = as_store(fs)
     check_grace(grace)
-    if current_writer(store.guard) and not dry_run:
-        raise InvalidInputError("gc cannot run inside a write to the same store.")
+    retained(store, (), keep_last)
     if dry_run or keep:
         store.refresh()
-    collection = _Collection(store, resolve_wholes(store, [keep]), allow_missing, progress)
+    collection = _Collection(
+        store, resolve_wholes(store, [keep]), keep_last, allow_missing, progress
+    )
 
     if dry_run:
         collection.survey(grace, only)
         return collection.report(collection.plan(), dry_run=True)
+    sweeps = sweeping(store.guard, "gc cannot run")
     with _refusing():
         collection.tags(store)  # refuse before any file is added to a folder that is no store
-    with store.guard.sweep() as sweep:
+        unfinished = unfinished_erasures(store)
+    if unfinished:
+        remove_erased(store, unfinished, progress)
+    with sweeps as sweep:
         store.refresh()  # a `casm pack` that held the sweep until now has moved blobs
         collection.survey(grace, only, drop_pins=True)
         candidates = collection.plan()
         packs = collection.stock.prepare(store.flush, progress)
-        doomed = [*candidates, *collection.unneeded_absences, *packs]
+        retirement, tags = Retirement(store, collection.tag_files), []
+        with _unless_full():
+            tags = retirement.prepare()
+        doomed = [*candidates, *collection.unneeded_absences, *packs, *tags]
         collection.spared |= sweep.exclude_writers(doomed, collection.listing)
         garbage = collection.mark(among=candidates) if doomed else {}
         collection.delete(garbage, sweep)
         collection.fold_absences(sweep)
+        if tags:
+            sweep.confirm()
+            retirement.finish(collection.tag_files, collection.pins)
+        with _unless_full():
+            collection.pins.fold()
         tidied = store.objects.tidy(lambda: PinReader(store.objects).read(only_open=True))
         return collection.report(garbage, leftovers=tidied.leftovers, notes=tidied.notes)
 
@@ -118,11 +134,13 @@ class _Collection:
         self,
         store: Store,
         keep: list[Resolved],
+        keep_last: int,
         allow_missing: bool,
         progress: ProgressCallback | None,
     ) -> None:
         self._store = store
         self._keep = keep
+        self._keep_last = keep_last
         self._allow_missing = allow_missing
         self._progress = progress
         self.spared: set[str] = set()
@@ -131,8 +149,9 @@ class _Collection:
         self, grace: timedelta, only: Collection[str] | None, *, drop_pins: bool = False
     ) -> None:
         self._roots = Roots.of(self._store, grace)
+        self.pins = self._roots.pins
         if drop_pins:
-            self._roots.pins.drop_expired()
+            self.pins.drop_expired()
         # Before the listing, so that a blob that is in both has been present since its record.
         self._records = self._store.objects.absences.records()
         self.stock = self._store.stock()
@@ -145,7 +164,10 @@ class _Collection:
         self._reader = Reader(self._store, listing=dict(self.listing), remember=True, meter=meter)
 
     def tags(self, store: Store) -> dict[str, str]:
-        tags = read_tags(store)
+        self.tag_files, errors = survey_files(store, deleted=True)
+        if errors:  # such a tag could point at anything
+            raise errors[min(errors)]
+        tags = ids_of(self.tag_files)
         if not tags and not self._keep:
             raise UnsafeCollectionError(
                 f"gc deleted nothing: {self._store.location} has no tags, so all of it would "
@@ -157,7 +179,7 @@ class _Collection:
         """The candidates. The stock then knows how it would free them."""
         candidates = self.mark()
         with _refusing():
-            self.stock.plan(candidates, self._roots.cutoff, self._roots.pins.packs)
+            self.stock.plan(candidates, self._roots.cutoff, self.pins.packs)
             if not self._allow_missing:
                 self.stock.require_complete()
         return candidates
@@ -171,7 +193,8 @@ class _Collection:
             listed = self.listing if among is None else among
             unmarked = self._unreached(listed, named, allow_missing=self._allow_missing)
             unapproved = (each for each in unmarked if each not in self._eligible)
-            others = {*pinned, *self.spared, *unapproved}
+            earlier = retained(self._store, tags, self._keep_last).values()
+            others = {*pinned, *earlier, *self.spared, *unapproved}
             files = self._read_unnamed(others)[1]
             roots = others.difference(files).union(*(node.refs for node in files.values()))
             unmarked = self._unreached(unmarked, list(map(Resolved, roots)), allow_missing=True)
@@ -205,7 +228,7 @@ class _Collection:
     def delete(self, garbage: dict[str, Node], sweep: Sweep) -> None:
         meter = Meter(self._progress, "Deleting", len(garbage))
         with _refusing():
-            self.stock.settle(garbage, self._roots.pins.packs)
+            self.stock.settle(garbage, self.pins.packs)
         for layer in _deletion_order(garbage):
             for batch in batched(layer, _IDS_PER_DELETE):
                 sweep.confirm()
@@ -267,3 +290,13 @@ def _refusing() -> Iterator[None]:
         ) from error
     except (FormatError, IntegrityError, LimitError, StoreError) as error:
         raise UnsafeCollectionError(f"gc deleted nothing. {error}") from error
+
+
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    """Around tidying that takes room, for a full disk is a reason to run gc."""
+    try:
+        yield
+    except StoreError as error:
+        if error.errno not in NO_ROOM:
+            raise

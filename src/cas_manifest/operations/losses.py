@@ -24,7 +24,7 @@ def find_losses(
     left out would hide its loss from verify.
     """
     tagged = set(survey_tags(target)[0].values())
-    with open_index(target, progress) as index:
+    with open_index(target, tagged, progress) as index:
         nodes = cargo.closure.nodes
         needed = [
             each

@@ -91,7 +91,8 @@ def _movable(store: Store, progress: ProgressCallback | None) -> Files:
         for each in built_in_blobs(nodes, _named(store))
         if each in nodes and nodes[each].kind != "manifest"
     }
-    return {each: files for each, files in loose.items() if files}
+    erased = store.objects.absences.erased()  # what an erase has left is for gc to remove
+    return {each: files for each, files in loose.items() if files and each not in erased}
 
 
 def _write_packed(store: Store, files: Sequence[Stored], meter: Meter, corrupt: set[str]) -> int:

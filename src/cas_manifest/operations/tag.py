@@ -10,7 +10,9 @@ from cas_manifest.graph.names import Name, resolve
 from cas_manifest.ref import Ref, ref_of_tag
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
-from cas_manifest.stores.tags.files import TagEvent, TagFile, change_tag, read_tag, readable_tags
+from cas_manifest.stores.tags.changing import change_tag
+from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag, readable_tags
+from cas_manifest.stores.tags.history import whole_history
 from cas_manifest.support.hashfs_types import HashFS
 
 
@@ -57,8 +59,9 @@ class Tags(MutableMapping[str, Ref]):
 
     def history(self, name: str) -> list[TagEvent]:
         """Every change of a tag in this store, oldest first. It outlives the tag."""
-        if events := read_tag(self._store, name).events:
-            return [event for event in events if event != event.as_hearsay()]
+        latest = read_tag(self._store, name).events
+        if events := isinstance(name, str) and whole_history(self._store, name, latest):
+            return [event for event in events if not event.is_hearsay]
         raise self._unknown(name)
 
     def compare_and_set(self, name: str, expected: Name | None, target: Name | None) -> None:

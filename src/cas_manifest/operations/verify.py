@@ -9,6 +9,7 @@ from cas_manifest.graph.lookalikes import survey
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.repair import Damage, restore
+from cas_manifest.stores.absences import ERASED, EVICTED
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.opening import as_store
@@ -17,6 +18,7 @@ from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
 from cas_manifest.support.streams import Chunk
+from cas_manifest.support.waiting import log
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class VerifyReport(Report):
     """For each tag file that cannot be read, why."""
     hurt: Mapping[str, str] = field(default_factory=dict, compare=False)
     """The artifacts that reach damage, by tag or else by id, each with one damaged object."""
+    evicted: frozenset[str] = frozenset()
+    erased: frozenset[str] = frozenset()
 
     @property
     def ok(self) -> bool:
@@ -93,9 +97,13 @@ class _Check:
         self.expanded = {root.id for root in closure.roots}
         self.expanded.update(ref for node in closure.nodes.values() for ref in node.refs)
         reasons = {each: str(closure.reader.errors[each]) for each in closure.of_kind("unreadable")}
+        erasures = self._store.objects.absences.erased()
+        if unfinished := [each for each in erasures if each in listing and each in closure.nodes]:
+            log.warning("Some of the erased blob %s is still stored. gc removes it.", unfinished[0])
         files = [
             stored
             for each in closure.nodes
+            if each not in erasures
             for stored in listing.get(each, ())
             if (*stored[:2], stored.packed) not in self._sound
         ]
@@ -117,16 +125,36 @@ class _Check:
                 reasons[stored.id] = str(error)
 
         gone = set(closure.of_kind("missing"))
-        # A tag is set only on what is present, so no record can excuse the absence of its target.
-        gone.update(root.id for root in closure.roots if root.tag and root.id not in listing)
+        # A tag is set only on what is present, so no thin copy can have left its target out.
+        tagged = (root.id for root in closure.roots if root.tag and root.id not in listing)
+        gone.update(each for each in tagged if closure.nodes[each].kind not in (EVICTED, ERASED))
         self._store.objects.read_each(files, rehash, strict=True)
+        removed = self._removed_meanwhile(gone | reasons.keys())
+        gone -= removed
+        reasons = {each: reason for each, reason in reasons.items() if each not in removed}
         if gone and self._roots is None:
             gone = self._still_needed(closure, gone)
         omitted = frozenset(closure.of_kind("omitted")) - gone
         checked = sum(each in listing for each in closure.nodes)
         found = VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted)
         hurt = _hurt(closure, gone | reasons.keys()) if gone or reasons else {}
-        return replace(found, reasons=reasons, bad_tags=self._bad_tags, hurt=hurt)
+        return replace(
+            found,
+            reasons=reasons,
+            bad_tags=self._bad_tags,
+            hurt=hurt,
+            evicted=frozenset(closure.of_kind(EVICTED)),
+            erased=frozenset(closure.of_kind(ERASED) + unfinished),
+        )
+
+    def _removed_meanwhile(self, ids: set[str]) -> set[str]:
+        """Those that were erased, or evicted since they were listed."""
+        objects = self._store.objects
+        recorded = objects.absences.read() if ids else {}
+        reasons = {each: recorded[each].reason for each in ids if each in recorded}
+        evicted = {each for each in reasons if reasons[each] == EVICTED}
+        erased = {each for each in reasons if reasons[each] == ERASED}
+        return erased | (evicted - objects.find(evicted).keys())
 
     def _closure(self) -> Closure:
         meter = Meter(self._progress, "Reading")

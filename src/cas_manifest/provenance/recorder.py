@@ -23,6 +23,7 @@ from cas_manifest.provenance.saving import (
     check_serializer,
     dump,
     dump_input,
+    is_built_in,
     part_of,
     resolve_input,
     unpack,
@@ -52,6 +53,8 @@ class Recorder:
         self.step = step
         self._fs = fs
         self._store = hold.store
+        self._is_plain = fs is hold.store and type(fs).put is Store.put
+        """That no subclass has to see each write."""
         self._context = context
         self._hold = hold
         self._opened = opened
@@ -105,7 +108,8 @@ class Recorder:
         # Never a BlobRef, which would hide from gc and copy all that the loaded value refers to.
         ref = ref_of_tag(ref._tag, ref.hash_str, ref._path)
         known: list[type[Registerable]] = [*BUILTINS, Reference, *classes]
-        value: Any = Registry(self._fs, known).load(part_of(ref))
+        with self._hold.reading():
+            value: Any = Registry(self._fs, known).load(part_of(ref))
         if isinstance(manifest := value, Serializable):
             value = unpack(
                 self._fs, manifest, columns=columns, names=names, verify=None if verify else False
@@ -140,7 +144,7 @@ class Recorder:
         check_serializer(serializer)
         if tag is not None:
             check_tag_name(tag, self._store.layout)
-        with self._store.writing():
+        with self._hold.writing(gathering=self._is_plain and is_built_in(value, serializer)):
             ref = self._keep(dump(self._fs, value, serializer))
         self._note("output", self._values, name, ref)
         if tag is not None:
@@ -236,7 +240,7 @@ class Recorder:
         self._require_open()
         check_name("An input's name", name)
         if isinstance(artifact, os.PathLike):
-            with self._store.writing():
+            with self._hold.writing():
                 ref = self._keep(dump_input(self._fs, Path(artifact)))
             self._input_paths.setdefault(name, full_location(artifact))
             return ref
@@ -245,7 +249,7 @@ class Recorder:
         return ref
 
     def _refer(self, name: str, reference: Reference, *, unasked: bool = False) -> Ref:
-        with self._store.writing():
+        with self._hold.writing(gathering=self._is_plain):
             ref = self._keep(reference.self_dump(self._fs))
         self._note("input", self._inputs, name, ref)
         self._references[name] = reference
@@ -263,7 +267,7 @@ class Recorder:
 
     def _own_checkpoint(self, ref: Ref) -> str | None:
         """The Run of an Output that is a checkpoint of this step."""
-        with suppress(CasError):  # `use` takes what cannot be read, too
+        with suppress(CasError), self._hold.reading():  # `use` takes what cannot be read, too
             output = shape_of(read_node(self._store, ref.hash_str).manifest)
             if run_id := output.run(self._store.layout.digest_length):
                 run = shape_of(read_node(self._store, run_id).manifest)
@@ -278,7 +282,7 @@ class Recorder:
     def _protect(self, ids: set[str]) -> None:
         if ids:
             # In the other order, a thread waiting for gc would block one that gc is waiting for.
-            with self._store.writing(), self._lock:
+            with self._store.writing_on(self._hold.loan), self._lock:
                 self._hold.add(ids)
 
     def _note(self, role: str, refs: dict[str, Ref], name: str, ref: Ref) -> None:
@@ -325,8 +329,9 @@ class Recorder:
         }
 
     def _record(self) -> None:
-        with self._store.writing():
-            run, outputs = self._recorded = self._write(self._values, self._tags)
+        with self._hold.writing(gathering=self._is_plain) as writer:
+            run, outputs = self._write(self._values, self._tags)
+            writer.later((), lambda: setattr(self, "_recorded", (run, outputs)))
             set_tags(self._store, self._tags, self._expected, run, outputs)
 
 

@@ -37,6 +37,13 @@ def dump(fs: HashFS, value: Any, serializer: Serializer | None) -> Ref | HashAdd
     return (serializer or serializer_for(value)).dump(value, fs)
 
 
+def is_built_in(value: Any, serializer: Serializer | None) -> bool:
+    """Whether `dump` would run none of the user's code on the store."""
+    from cas_manifest.serializers import BUILTINS
+
+    return serializer in BUILTINS if serializer else not isinstance(value, Registerable)
+
+
 def dump_input(fs: HashFS, path: Path) -> Ref | HashAddress:
     """All of a folder, whatever a .casmignore says, since the step can read all of it."""
     if is_folder(path):

@@ -10,7 +10,7 @@ from cas_manifest.errors import UnknownTagError
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.names import Resolved, flattened
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.roots import Roots
+from cas_manifest.graph.roots import Roots, retained
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -62,11 +62,15 @@ class UsageReport(Report):
 
 
 def du(
-    fs: HashFS, *tags: str | Iterable[str], progress: ProgressCallback | None = None
+    fs: HashFS,
+    *tags: str | Iterable[str],
+    keep_last: int = 1,
+    progress: ProgressCallback | None = None,
 ) -> UsageReport:
     """For each tag, or each of `tags`: its closure's size, and what dropping it alone would free.
 
     That is what gc deletes once the grace period has passed. Work in progress keeps what it uses.
+    With `keep_last`, a tag counts with the earlier values that such a gc keeps.
     """
     store = as_store(fs)
     store.refresh()
@@ -76,17 +80,19 @@ def du(
     for name in asked:
         if not isinstance(name, str) or name not in targets:
             raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")
+    earlier = retained(store, targets, keep_last)
     stock = store.stock()
     listing = stock.listing
     reader = Reader(store, listing=dict(listing), meter=Meter(progress, "Reading"))
     roots = [Resolved(target, name) for name, target in targets.items()]
-    closure = find_closure(reader, [*roots, *map(Resolved, pinned)])
+    closure = find_closure(reader, [*roots, *map(Resolved, {*pinned, *earlier.values()})])
     closure.require_readable(allow_missing=True)
 
     # Each tag has a bit, and one more stands for all pins.
     bits = {name: 1 << number for number, name in enumerate(targets)}
     pin_bit = 1 << len(bits)
     starts = [(targets[name], bit) for name, bit in bits.items()]
+    starts += [(each, bits[name]) for (name, _), each in earlier.items() if each in listing]
     keepers = _keepers(closure.nodes, [*starts, *((each, pin_bit) for each in pinned)])
     counts: Counter[int] = Counter()
     sizes: Counter[int] = Counter()

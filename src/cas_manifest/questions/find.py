@@ -109,7 +109,7 @@ def find(
     matches = []
     types: set[str] = set()
     unseen = {test.field for test in conditions}
-    with open_index(store, progress) as index:
+    with open_index(store, tags, progress) as index:
         fields = _Fields(index, store.layout.digest_length)
         for each, title, size in index.objects():
             types.add(title or "blob")

@@ -61,7 +61,7 @@ def find_affected(
         raise InvalidInputError("Name at least one artifact or file.")
     contents = [_content(store, subject, progress) for subject in given]
     tags = tags_by_id(store)  # Read first, so that the index lists every tagged object.
-    with open_index(store, progress) as index:
+    with open_index(store, tags, progress) as index:
         asked: list[str] = []
         for subject, each in zip(given, contents, strict=True):
             content = each if isinstance(each, str) else None

@@ -12,7 +12,7 @@ from cas_manifest.graph.closure import find_closure, followed
 from cas_manifest.graph.index import open_index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace
+from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, retained
 from cas_manifest.graph.walker import fields_by_target, names_by_id, tags_by_id
 from cas_manifest.questions.subjects import Subject, identify, unknown
 from cas_manifest.stores.base import Store
@@ -21,7 +21,7 @@ from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
 
-Reason = Literal["depends", "tag", "in use", "recent"]
+Reason = Literal["depends", "tag", "retained", "in use", "recent"]
 
 
 class Hop(NamedTuple):
@@ -37,8 +37,9 @@ class Hop(NamedTuple):
 class Route(NamedTuple):
     """A shortest path, and what it starts from.
 
-    That is the artifact that `depends` on the other; or a `tag`, work that has it `in use`, or an
-    object that is `recent`: written, reused or untagged within the grace period.
+    That is the artifact that `depends` on the other; or a `tag`, an earlier value of one that is
+    `retained`, work that has it `in use`, or an object that is `recent`: written, reused or
+    untagged within the grace period.
     """
 
     reason: Reason
@@ -81,18 +82,20 @@ def why(
     other: Subject | None = None,
     *,
     grace: timedelta = DEFAULT_GRACE,
+    keep_last: int = 1,
     progress: ProgressCallback | None = None,
 ) -> WhyReport:
     """A shortest path by which one of two artifacts depends on the other, in either order.
 
-    Of one artifact: what keeps it from a gc with this `grace`. That is a path from every tagged
-    object that reaches it, from the nearest in use, and from the nearest that is recent.
+    Of one artifact: what keeps it from a gc with this `grace` and `keep_last`. That is a path from
+    every tagged or retained object that reaches it, from the nearest in use, and from the nearest
+    that is recent.
     """
     store = as_store(fs)
     if other is not None:
         return WhyReport(tuple(_between(store, artifact, other, progress)))
     check_grace(grace)
-    return WhyReport(tuple(_keepers(store, artifact, grace, progress)))
+    return WhyReport(tuple(_keepers(store, artifact, grace, keep_last, progress)))
 
 
 def _between(
@@ -122,14 +125,21 @@ def _onward(end: str, node: Node) -> Sequence[str]:
 
 
 def _keepers(
-    store: Store, subject: Subject, grace: timedelta, progress: ProgressCallback | None
+    store: Store,
+    subject: Subject,
+    grace: timedelta,
+    keep_last: int,
+    progress: ProgressCallback | None,
 ) -> Iterator[Route]:
     target = identify(store, subject, progress).id
     roots = Roots.of(store, grace)
     kept = roots.read()
     tags, in_use, recent = names_by_id(kept.tags), kept.in_use, kept.pinned - kept.in_use
 
-    with open_index(store, progress) as index:
+    earlier = retained(store, kept.tags, keep_last).items()
+    old_names = names_by_id({f"{name}~{back}": each for (name, back), each in earlier})
+
+    with open_index(store, [*tags, *old_names, *kept.pinned], progress) as index:
         towards = index.ancestors([target])
         if target not in index and target not in tags and len(towards) == 1:
             raise unknown(store, subject, target)
@@ -140,6 +150,7 @@ def _keepers(
             return Route(reason, tuple(names), _hops(followed(towards, start), index.node))
 
         yield from (route("tag", each, tags[each]) for each in towards if each in tags)
+        yield from (route("retained", it, old_names[it]) for it in towards if it in old_names)
         if start := next((each for each in towards if each in in_use), None):
             yield route("in use", start)
         if start := next((each for each in towards if each in recent), None):

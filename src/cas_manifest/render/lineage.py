@@ -67,7 +67,7 @@ def lineage(
         held = {child for node in affected.nodes.values() for child in node.children}
         closure = trace(store, [each for each in reaching if each not in held], progress)
     else:
-        closure = trace(store, resolve_wholes(store, names), progress)
+        closure = trace(store, resolve_wholes(store, names), progress, depth)
         roots = [root.id for root in closure.roots]
     if not roots:
         raise InvalidInputError("Name an artifact to show the lineage of: a tag, an id or a Ref.")

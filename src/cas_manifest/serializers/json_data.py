@@ -40,7 +40,7 @@ class Json(Serializable[Any]):
         )
 
     def unpack(self, fs: HashFS) -> Any:
-        data = Blobs(fs).read(self.data)
+        data = Blobs(fs).read(self.data, ".json")
         try:
             return json.loads(data)
         except (ValueError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """The record of blobs that are absent on purpose.
 
 Writers have no right to delete, so they end an absence by rewriting its record without that id.
-A record only ever shrinks, so its key and size tell whether a copy in memory is still good.
+Erasures have one key to themselves, since every write must know them and gc never drops one.
 """
 
 import errno
@@ -10,15 +10,25 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Set
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cas_manifest.errors import FormatError, MissingObjectError, OmittedError, StoreError
-from cas_manifest.stores.backend import Backend
+from cas_manifest.errors import (
+    ErasedError,
+    FormatError,
+    MissingObjectError,
+    OmittedError,
+    StoreError,
+)
+from cas_manifest.stores.backend import Backend, Entry, Glance
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import whoami
 
 RECORDS = ".cas/omitted/"
-_OMITTED = "omitted"
+ERASURES = ".cas/erased.json"
+OMITTED, EVICTED, ERASED = REASONS = ("omitted", "evicted", "erased")
+"""Of two records of one blob, the one with the later reason counts."""
+
+_FIELDS = ("reason", "from", "by", "time", "note", "head")
 
 
 class Absence(NamedTuple):
@@ -28,59 +38,129 @@ class Absence(NamedTuple):
     kept_in: str
     by: str = ""
     time: str = ""
+    note: str = ""
+    """Why it was erased."""
+    head: str = ""
+    """Of a large erased blob, the hash of its start."""
 
     @classmethod
-    def omitted_now(cls, kept_in: str) -> "Absence":
-        return cls(_OMITTED, kept_in, whoami(), datetime.now(UTC).isoformat(timespec="seconds"))
+    def now(cls, reason: str, kept_in: str = "", note: str = "") -> "Absence":
+        return cls(reason, kept_in, whoami(), datetime.now(UTC).isoformat(timespec="seconds"), note)
+
+    def error(self, object_id: str, where: str) -> MissingObjectError:
+        if self.reason == ERASED:
+            return ErasedError(f"Object {object_id} {self.erasure}.")
+        chosen = f" ({self.by}, {self.time})" if self.by else ""
+        if self.reason == EVICTED:
+            return OmittedError(
+                f"Object {object_id} was evicted from {where}{chosen}, and is kept in "
+                f"{self.kept_in}. A copy from there restores it."
+            )
+        return OmittedError(
+            f"Object {object_id} was left out of a thin copy to {where}{chosen}, from "
+            f"{self.kept_in}. A full copy from there fills it in."
+        )
+
+    @property
+    def erasure(self) -> str:
+        return f"was erased by {self.by} at {self.time}, for the reason {self.note!r}"
 
 
 class Record(NamedTuple):
-    """One file. A damaged one has no `absence`."""
+    """One file. A damaged one has no `absences`."""
 
     key: str
-    absence: Absence | None
-    ids: frozenset[str]
-    size: int
+    absences: Mapping[str, Absence] | None
     version: object
+    listed: Entry | None = None
+    """As a listing showed it before it was read."""
+
+    @property
+    def ids(self) -> Set[str]:
+        return (self.absences or {}).keys()
 
 
 Present = Callable[[Collection[str]], Collection[str]]
+_NO_ERASURES = Record(ERASURES, {}, None)
 
 
 class Absences:
-    """A store's records. `present` gives those of some ids that are in the store now."""
+    """A store's records. `present` gives those of some ids that are in the store now.
+
+    A method that is given a `glance` answers as of that moment, mostly with no request.
+    """
 
     def __init__(self, backend: Backend, present: Present) -> None:
         self._backend = backend
         self._present = present
         self._known: dict[str, Record] = {}
+        self._erasures = _NO_ERASURES
 
-    def read(self) -> dict[str, Absence]:
+    def glance(self) -> Glance:
+        return self._backend.glance((RECORDS, ERASURES))
+
+    def read(self, glance: Glance | None = None) -> dict[str, Absence]:
         """Each blob that is now on record as absent."""
-        return {each: absence for absence, record in self._sound() for each in record.ids}
+        seen = self.glance() if glance is None else glance
+        found: dict[str, Absence] = {}
+        for record in self.records() if RECORDS in seen else ():
+            _merge(found, self._sound(record))
+        # An erasure that is being undone leaves one key only after it has entered the other.
+        return found | dict(self.erased(seen))
+
+    def erased(self, glance: Glance | None = None) -> Mapping[str, Absence]:
+        seen = self._backend.glance((ERASURES,)) if glance is None else glance
+        if (entry := seen.get(ERASURES)) is None:
+            return {}
+        record = self._erasures
+        if record.listed != entry or record.absences is None:
+            record = self._erasures = self._read(ERASURES, entry) or _NO_ERASURES
+        return self._sound(record)
 
     def error(self, object_id: str) -> MissingObjectError:
         """The error for an object that is not in the store."""
         where = self._backend.location
-        for absence, record in self._sound():
-            if object_id in record.ids:
-                chosen = f" ({absence.by}, {absence.time})" if absence.by else ""
-                return OmittedError(
-                    f"Object {object_id} was left out of a thin copy to {where}{chosen}, from "
-                    f"{absence.kept_in}. A full copy from there fills it in."
-                )
+        if absence := self.read().get(object_id):
+            return absence.error(object_id, where)
         return MissingObjectError(f"Object {object_id} is not in {where}.")
 
     def add(self, absences: Mapping[str, Absence]) -> None:
         """Record blobs as absent, before writing a manifest that refers to them."""
-        grouped: defaultdict[Absence, list[str]] = defaultdict(list)
-        for object_id, absence in absences.items():
-            grouped[absence].append(object_id)
-        for absence, ids in grouped.items():
-            data = _encode(absence, ids)
-            self._backend.write(f"{RECORDS}{uuid.uuid4().hex}.json", [data], len(data))
+        self.foretell(absences)
         # Whoever stored one of them just now may have looked for its record too early.
-        self.end(set(self._present(absences)))
+        present = set(self._present(absences))
+        if erased := {each for each in present if absences[each].reason == ERASED}:
+            self._change_erasures({}, erased)
+        self.end(present)
+
+    def foretell(self, absences: Mapping[str, Absence]) -> None:
+        """Record blobs that may still be present, before they are removed."""
+        places: defaultdict[str | None, dict[str, Absence]] = defaultdict(dict)
+        for each, absence in absences.items():
+            places[None if absence.reason == ERASED else absence.kept_in][each] = absence
+        if erased := places.pop(None, None):
+            self._change_erasures(erased, set())
+        for data in map(_encode, places.values()):
+            self._backend.write(f"{RECORDS}{uuid.uuid4().hex}.json", [data], len(data))
+
+    def undo_erasure(self, ids: Set[str], kept_in: str) -> None:
+        """Let `ids` be stored again. Until they are, they count as left out."""
+        self.foretell(dict.fromkeys(ids, Absence.now(OMITTED, kept_in)))
+        self._change_erasures({}, ids)
+
+    def _change_erasures(self, added: Mapping[str, Absence], ended: Set[str]) -> None:
+        """The first erasure of a blob is the one that stays on record."""
+        refused: list[object] = []
+        while True:
+            record = self._read(ERASURES) or _NO_ERASURES
+            before = self._sound(record)
+            after = {each: it for each, it in {**added, **before}.items() if each not in ended}
+            if record.version in refused:
+                raise self._refusal(ERASURES)
+            if after == before or self._backend.swap(ERASURES, _encode(after), record.version):
+                self._erasures = _NO_ERASURES
+                return
+            refused.append(record.version)
 
     def end(self, ids: Set[str], sync: Callable[[], None] = lambda: None) -> None:
         """Take `ids` off the record, so that from now on the absence of one is a loss."""
@@ -89,62 +169,61 @@ class Absences:
             sync()  # or a power cut could leave neither the bytes nor the record
             for record in stale:
                 if (record.key, record.version) in refused:
-                    raise StoreError(
-                        f"Cannot update {record.key} in {self._backend.location}: it refuses the "
-                        "conditional write, though nobody else has changed it."
-                    )
-                if not self._shrink(record, record.ids - ids):
+                    raise self._refusal(record.key)
+                if not self._shrink(record, ids):
                     refused.add((record.key, record.version))
                     self._known = {}
             if not any((record.key, record.version) in refused for record in stale):
                 return
 
     def fold(self, before: Collection[Record], ended: Set[str]) -> None:
-        """For gc: end `ended` in the records `before`, and make one record of those alike."""
+        """For gc: end `ended` in the records `before`, and leave one for each other store."""
         keys = {record.key for record in before}
-        alike: defaultdict[Absence, list[Record]] = defaultdict(list)
+        places: defaultdict[str | None, list[Record]] = defaultdict(list)
         for record in self.records():
-            if record.absence and record.key in keys:
-                alike[record.absence._replace(time="")].append(record)
-        for absence, records in alike.items():
-            ids = frozenset().union(*(record.ids for record in records))
-            if len(records) > 1 or not ids or not ids.isdisjoint(ended):
-                latest = max(record.absence.time for record in records if record.absence)
-                self.add(dict.fromkeys(ids - ended, absence._replace(time=latest)))
+            if record.absences is not None and record.key in keys:
+                first = next(iter(record.absences.values()), None)
+                places[first.kept_in if first else None].append(record)
+        for records in places.values():
+            found: dict[str, Absence] = {}
+            for record in records:
+                _merge(found, self._sound(record))
+            if len(records) > 1 or not found or not ended.isdisjoint(found):
+                self.add({each: found[each] for each in found.keys() - ended})
                 self._backend.delete([record.key for record in records])
 
     def records(self) -> list[Record]:
-        """Every record, damaged ones too."""
+        """Every record of what is kept elsewhere, damaged ones too."""
         vanished: set[str] = set()
         while True:
-            known = self._known
-            sizes = {
-                key: size for key, size, _ in self._backend.list(RECORDS) if key[-5:] == ".json"
-            }
-            changed = [key for key in sizes if key not in known or known[key].size != sizes[key]]
-            read = map_parallel(self._read, changed, self._backend.workers)
-            found = known | dict(zip(changed, read, strict=True))
-            gone = {key for key in sizes if found[key] is None}
+            known, entries = self._known, self._backend.list(RECORDS)
+            listed = {each.key: each for each in entries if each.key.endswith(".json")}
+            changed = [it for key, it in listed.items() if key not in known or known[key][3] != it]
+            read = map_parallel(lambda it: self._read(it.key, it), changed, self._backend.workers)
+            found = known | {each.key: record for each, record in zip(changed, read, strict=True)}
+            gone = {key for key in listed if found[key] is None}
             if gone <= vanished:
-                records = [record for key in sorted(sizes) if (record := found[key])]
-                self._known = {record.key: record for record in records if record.absence}
+                records = [record for key in sorted(listed) if (record := found[key])]
+                self._known = {each.key: each for each in records if each.absences is not None}
                 return records
             vanished |= gone  # gc has just folded them into a record that was not yet listed
 
-    def _sound(self) -> list[tuple[Absence, Record]]:
-        sound = []
-        for record in self.records():
-            if record.absence is None:
-                raise FormatError(
-                    f"{record.key} in {self._backend.location} is damaged. Restore it from a "
-                    "backup. If it is removed, the blobs that it named count as missing."
-                )
-            sound.append((record.absence, record))
-        return sound
+    def _sound(self, record: Record) -> Mapping[str, Absence]:
+        if record.absences is None:
+            raise FormatError(
+                f"{record.key} in {self._backend.location} is damaged. Restore it from a "
+                "backup. If it is removed, the blobs that it named count as missing."
+            )
+        return record.absences
 
-    def _shrink(self, record: Record, ids: Collection[str]) -> bool:
-        assert record.absence is not None  # a damaged record has no ids to end
-        data = _encode(record.absence, ids)
+    def _refusal(self, key: str) -> StoreError:
+        return StoreError(
+            f"Cannot update {key} in {self._backend.location}: it refuses the "
+            "conditional write, though nobody else has changed it."
+        )
+
+    def _shrink(self, record: Record, ended: Set[str]) -> bool:
+        data = _encode({each: it for each, it in self._sound(record).items() if each not in ended})
         try:
             return self._backend.swap(record.key, data, record.version)
         except StoreError as error:
@@ -153,21 +232,48 @@ class Absences:
         self._backend.write(record.key, [data], len(data))  # objects can be stored without locks
         return True
 
-    def _read(self, key: str) -> Record | None:
+    def _read(self, key: str, listed: Entry | None = None) -> Record | None:
         content = self._backend.read(key)
         if content is None:
             return None
         try:
-            fields = {"reason": _OMITTED, "by": "", "time": ""} | json.loads(content.data)
-            absence = Absence(*(str(fields[name]) for name in ("reason", "from", "by", "time")))
-            if absence.reason == _OMITTED and isinstance(ids := fields["ids"], list):
-                return Record(key, absence, frozenset(map(str, ids)), content.size, content.version)
-        except (ValueError, KeyError, TypeError, RecursionError):
-            pass
-        return Record(key, None, frozenset(), content.size, content.version)
+            absences = _decode(content.data, (ERASED,) if key == ERASURES else (OMITTED, EVICTED))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            absences = None
+        return Record(key, absences, content.version, listed)
 
 
-def _encode(absence: Absence, ids: Collection[str]) -> bytes:
-    fields = {"reason": absence.reason, "by": absence.by, "time": absence.time}
-    known = {name: text for name, text in fields.items() if text}
-    return json.dumps({"from": absence.kept_in, **known, "ids": sorted(ids)}).encode()
+def _merge(found: dict[str, Absence], more: Mapping[str, Absence]) -> None:
+    def rank(absence: Absence) -> tuple[int, str]:
+        return REASONS.index(absence.reason), absence.time
+
+    later = {each: max(found[each], more[each], key=rank) for each in found.keys() & more.keys()}
+    found |= more
+    found |= later
+
+
+def _encode(absences: Mapping[str, Absence]) -> bytes:
+    """The top level names every id, since format 1 reads no further. `others` overrides it."""
+    groups: defaultdict[Absence, list[str]] = defaultdict(list)
+    for each in sorted(absences):
+        groups[absences[each]].append(each)
+    first, *others = [
+        {"from": ""}
+        | {name: text for name, text in zip(_FIELDS, absence, strict=True) if text}
+        | {"ids": ids}
+        for absence, ids in groups.items()
+    ] or [{"from": ""}]
+    rest = {"others": others} if others else {}
+    return json.dumps({**first, "ids": sorted(absences), **rest}).encode()
+
+
+def _decode(data: bytes, reasons: Collection[str]) -> dict[str, Absence]:
+    document: dict[str, Any] = json.loads(data)
+    absences: dict[str, Absence] = {}
+    for group in (document, *document.get("others", ())):
+        fields = {"reason": OMITTED, "by": "", "time": "", "note": "", "head": ""} | group
+        absence, ids = Absence(*(str(fields[name]) for name in _FIELDS)), fields["ids"]
+        if not isinstance(ids, list) or (ids and absence.reason not in reasons):
+            raise ValueError("not a record")
+        absences |= dict.fromkeys(map(str, ids), absence)
+    return absences

@@ -3,7 +3,7 @@
 import builtins
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from cas_manifest.support.streams import Chunk
@@ -17,6 +17,12 @@ class Entry(NamedTuple):
     key: str
     size: int
     modified: float
+    version: object = None
+    """Where a listing tells it: equal only for equal bytes."""
+
+
+Glance = Mapping[str, Entry]
+"""Those of some keys and folders that exist."""
 
 
 class Content(NamedTuple):
@@ -67,6 +73,14 @@ class Backend(ABC):
             cut = entry.key.rfind("/") + 1
             folders[entry.key[:cut]].append(entry.key[cut:])
         return folders.items()
+
+    def glance(self, keys: Collection[str]) -> Glance:
+        """Which of `keys` exist. All lie directly in `.cas/`, and a folder ends in `/`.
+
+        A folder may be given though it is empty. Worth overriding, to take one request.
+        """
+        entries = list(self.list(".cas/"))
+        return {key: each for key in keys for each in entries if each.key.startswith(key)}
 
     @abstractmethod
     def find(self, stems: Collection[str], *, every: bool) -> Iterable[Entry]:
@@ -122,3 +136,7 @@ class Backend(ABC):
 
         Where writes can still be under way, `abandoned` picks the keys whose writers are dead.
         """
+
+    def keeps_old_versions(self) -> bool | None:
+        """Whether deleted bytes can still be had from the storage. None if it will not say."""
+        return False

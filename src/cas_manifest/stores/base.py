@@ -1,13 +1,12 @@
 """What every store has in common: the `HashFS` interface, over a backend."""
 
-import math
 import os
 import posixpath
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Set
 from contextlib import AbstractContextManager
-from typing import IO, TYPE_CHECKING, Any, cast
+from typing import IO, TYPE_CHECKING, Any, Protocol, cast
 
 from cas_manifest.errors import BusyError, FormatError, InvalidInputError, MissingObjectError
 from cas_manifest.format.hashing import Hashed
@@ -18,15 +17,16 @@ from cas_manifest.stores.config import (
     CONFIG,
     PACKED,
     PLAIN,
+    PLAIN_WITH_ERASURES,
     check_config,
     detect_layout,
     raise_format,
     write_config,
 )
 from cas_manifest.stores.guards.guard import Guard
-from cas_manifest.stores.guards.pins import PinReader
-from cas_manifest.stores.guards.writer import Writer, current_writer, writing
+from cas_manifest.stores.guards.writer import Loan, Writer, writing
 from cas_manifest.stores.objects import Objects, Stored
+from cas_manifest.stores.removal import remove, sweeping
 from cas_manifest.stores.stock import Stock
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.local_errors import explain
@@ -42,6 +42,14 @@ STORE_EVENT = "cas_manifest.store"
 """An audit event, by which a cached step is found to use a store."""
 
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
+
+
+class Copies(Protocol):
+    """A cache, as far as code that may have none needs it."""
+
+    def held(self, stored: Stored) -> bytes | None: ...
+    def keep(self, stored: Stored, data: bytes) -> None: ...
+    def forget(self, ids: Set[str]) -> list[str]: ...
 
 
 class Store(HashFS, ABC):
@@ -100,13 +108,13 @@ class Store(HashFS, ABC):
     def _table_cache(self) -> Backend | None:
         return None
 
-    def stock(self, *, thorough: bool = False) -> Stock:
-        """List the store, in order to measure or free space."""
+    def stock(self, only: Collection[str] | None = None) -> Stock:
+        """List the store, in order to measure or free space, or to remove `only` at any cost."""
         if not self.packed:
-            return Stock(self.objects)
+            return Stock(self.objects, only)
         from cas_manifest.stores.packs.stock import PackedStock
 
-        return PackedStock(cast("PackedObjects", self.objects), thorough=thorough)
+        return PackedStock(cast("PackedObjects", self.objects), thorough=only is not None)
 
     @property
     def backend(self) -> Backend:
@@ -120,12 +128,29 @@ class Store(HashFS, ABC):
             with self.writing():
                 self._adopt(write_config(backend, self.layout, PACKED if packed else PLAIN))
 
+    @property
+    def format(self) -> int:
+        """The version of the format that a release must know in order to open this store."""
+        return PACKED if self.packed or self._marked == PLAIN_WITH_ERASURES else PLAIN
+
     def make_packed(self) -> None:
         """Raise the format. What is loose stays so."""
+        self._raise_format(PACKED)
+
+    def allow_erasures(self) -> None:
+        """Raise the format, so that a release which would bring the bytes back refuses it."""
+        if self.format == PLAIN:
+            log.warning(
+                "%s is raised to format 2, which cas-manifest 1.0 does not open. It stays plain.",
+                self.location,
+            )
+            self._raise_format(PLAIN_WITH_ERASURES)
+
+    def _raise_format(self, wanted: int) -> None:
         self._check_storage()
         with self.writing():
-            raise_format(self.backend, self.layout)
-        self._adopt(PACKED)
+            version = raise_format(self.backend, self.layout, wanted)
+        self._adopt(version)
 
     def _check_storage(self) -> None:
         """Raise if a store could not be kept safely here."""
@@ -136,6 +161,12 @@ class Store(HashFS, ABC):
         With `sync`, all of it is on disk when the outermost such block ends.
         """
         return writing(self.guard, self.objects, sync, self.durable)
+
+    def writing_on(self, loan: Loan | None) -> AbstractContextManager[Writer]:
+        """`writing`, for one of a series of operations."""
+        return (
+            writing(self.guard, self.objects, False, self.durable, loan) if loan else self.writing()
+        )
 
     def flush(self) -> None:
         """Make all that is in the store survive a power cut."""
@@ -173,13 +204,13 @@ class Store(HashFS, ABC):
     def put(self, file: Source, extension: str | None = None) -> HashAddress:
         """Store a path or a stream. Text is stored as UTF-8."""
         stored, duplicate = self.add(file, dotted(extension))
-        return self._address(stored, duplicate)
+        return self.address_of(stored, duplicate)
 
     def get(self, file: ObjectId) -> HashAddress | None:
         """The address of an object, whose `abspath` is a readable file. None if it is absent."""
         try:
             if stored := self._lookup(file):
-                return self._address(stored)._replace(abspath=self.local_file(stored))
+                return self.address_of(stored)._replace(abspath=self.local_file(stored))
         except MissingObjectError:
             pass
         return None
@@ -225,28 +256,19 @@ class Store(HashFS, ABC):
         """Remove every file of an id, even if something refers to it. gc is the safe way."""
         files = self._files_of(file, every=True)
         if any(map(self.objects.shares_a_file, files)):
-            self._unpack(files[0].id)
+            with sweeping(self.guard, "A packed blob cannot be deleted") as sweep:
+                removed = remove(self.objects, self.stock, sweep, {files[0].id}, self.flush)
+            if removed.staying:
+                raise BusyError(
+                    f"Object {files[0].id} was not deleted: its pack is in use or damaged."
+                )
         self.objects.delete(files)
-        self._evict(files)
+        if cache := self.own_cache():
+            cache.forget({stored.id for stored in files})
 
-    def _unpack(self, object_id: str) -> None:
-        """Rewrite the packs that hold a small blob, without it."""
-        if current_writer(self.guard):
-            raise InvalidInputError("A packed blob cannot be deleted inside a write to its store.")
-        with self.guard.sweep() as sweep:
-            pins, dead = PinReader(self.objects), {object_id}
-            pins.expire(self.objects.now(), -math.inf)
-            stock = self.stock(thorough=True)
-            stock.plan(dead, math.inf, frozenset())
-            sweep.exclude_writers([object_id, *stock.prepare(self.flush, None)], stock.listing)
-            pins.read()
-            stock.settle(dead, pins.packs)
-            stock.finish(sweep.confirm)
-        if stock.staying(dead):
-            raise BusyError(f"Object {object_id} was not deleted: its pack is in use or damaged.")
-
-    def _evict(self, files: Sequence[Stored]) -> None:
-        """Remove local copies of what was deleted."""
+    def own_cache(self) -> Copies | None:
+        """Where this machine keeps copies of the store's objects, if it does."""
+        return None
 
     def files(self) -> Iterator[str]:
         """The path or URL of every object's file, and of nothing else."""
@@ -266,7 +288,7 @@ class Store(HashFS, ABC):
     def corrupted(self, extensions: bool = True) -> Iterator[tuple[str, HashAddress]]:
         """Each file whose bytes are not its id's, with the address that they do hash to."""
         for stored, actual in self._misplaced(extensions):
-            yield self._where(stored), self._address(actual)
+            yield self._where(stored), self.address_of(actual)
 
     def repair(self, extensions: bool = True) -> list[tuple[str, HashAddress]]:
         """Move each corrupted file to the address that its bytes hash to, as hashfs does."""
@@ -279,7 +301,7 @@ class Store(HashFS, ABC):
                 )
                 writer.wrote([actual.id])
                 self.objects.delete([stored])
-            moved.append((self._where(stored), self._address(actual)))
+            moved.append((self._where(stored), self.address_of(actual)))
         return moved
 
     def _misplaced(self, extensions: bool) -> Iterator[tuple[Stored, Stored]]:
@@ -321,7 +343,7 @@ class Store(HashFS, ABC):
     def _where(self, stored: Stored) -> str:
         return posixpath.join(self.location, self._objects.key(stored))
 
-    def _address(self, stored: Stored, duplicate: bool = False) -> HashAddress:
+    def address_of(self, stored: Stored, duplicate: bool = False) -> HashAddress:
         key = self._objects.key(stored)
         return HashAddress(stored.id, key, os.path.join(self.root, key), duplicate)
 

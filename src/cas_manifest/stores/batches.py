@@ -1,19 +1,22 @@
 """Writing many objects that do not refer to one another, as part of one operation."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.guards.writer import Writer, current_writer
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.support.parallel import batched_by_size, map_parallel
-from cas_manifest.support.progress import Meter
+from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import (
     CHUNK_BYTES,
     Chunk,
     ChunkStream,
     FilePath,
     Source,
+    can_be_read_twice,
     read_small,
     read_source,
 )
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from cas_manifest.stores.packs.objects import PackedObjects
     from cas_manifest.stores.packs.packer import Packer
 
+GATHERED_BYTES = 64 * 1024
 # A packer remembers each chunk until it ends.
 _FILES_PER_PACKER = 50_000
 _BYTES_PER_PACKER = 8 * 1024**3
@@ -29,6 +33,16 @@ _BYTES_PER_PACKER = 8 * 1024**3
 
 def add_blob(store: Store, source: Source, extension: str, meter: Meter) -> Stored:
     """Store the blob of a built-in class: packed if the store is."""
+    if (writer := current_writer(store.guard)) and writer.gathers:
+        chunks, start, size = read_source(source, meter), [], 0
+        for chunk in chunks:
+            start.append(bytes(chunk))
+            if (size := size + len(chunk)) > GATHERED_BYTES:
+                break
+        else:
+            return add_later(store, writer, b"".join(start), extension, source)
+        if not can_be_read_twice(source):
+            source, meter = ChunkStream(map(bytes, itertools.chain(start, chunks))), SILENT
     if not store.packed:
         return store.add_without_copy(source, extension, meter)
     loose: list[Stored] = []
@@ -38,9 +52,26 @@ def add_blob(store: Store, source: Source, extension: str, meter: Meter) -> Stor
 
     with store.writing() as writer:
         with _packing(store) as packer:
-            stored = packer.add(read_source(source, meter), otherwise) or loose[0]
+            stored = packer.add(read_source(source, meter), otherwise, source) or loose[0]
         if stored.packed and not packer.stored_bytes:
             writer.keep([stored])
+    return stored
+
+
+def add_later(
+    store: Store, writer: Writer, data: bytes, extension: str | None, source: object = None
+) -> Stored:
+    """Store a little loose and unasked, which takes the fewest requests. A manifest has None."""
+
+    def write() -> None:
+        writer.admit(stored.id, source)
+        store.objects.write(stored, [data])
+        writer.wrote([stored.id], manifests=extension is None)
+        if cache := store.own_cache():
+            cache.keep(stored, data)
+
+    stored = Stored(store.layout.new_hash(data).hexdigest(), extension or "", len(data))
+    writer.later([stored.id], write)
     return stored
 
 
@@ -61,7 +92,7 @@ def add_blobs(
     found: list[Stored | None] = []
     for batch in _rounds(range(len(paths)), sizes.__getitem__):
         with _packing(store) as packer:
-            found += [packer.add(content(at), lambda chunks: None) for at in batch]
+            found += [packer.add(content(at), lambda chunks: None, paths[at]) for at in batch]
     left = [at for at, stored in enumerate(found) if stored is None]
     loose = iter(store.add_files([paths[at] for at in left], [sizes[at] for at in left]))
     return [stored or next(loose) for stored in found]
@@ -104,7 +135,8 @@ def write_from(
 class Receiver:
     """Takes files on any thread, each in the form that suits it."""
 
-    def __init__(self, store: Store, packer: "Packer | None") -> None:
+    def __init__(self, store: Store, writer: Writer, packer: "Packer | None") -> None:
+        self._writer = writer
         self._objects = store.objects
         self.packer = packer
         self.loose: list[Stored] = []
@@ -116,6 +148,7 @@ class Receiver:
             self._objects.write(stored, chunks)
             self.loose.append(stored)
 
+        self._writer.admit(stored.id)
         self.packer.add(chunks, write) if self.packer and stored.packed else write(chunks)
 
     @property
@@ -129,7 +162,7 @@ def receiving(store: Store, files: Iterable[Stored], *, mend: bool = False) -> I
     """For some of `files`, which are announced. What was put is present when the block ends."""
     packs = store.packed and any(stored.packed for stored in files)
     with store.writing() as writer, _packing(store, mend) if packs else nullcontext() as packer:
-        receiver = Receiver(store, packer)
+        receiver = Receiver(store, writer, packer)
         try:
             yield receiver
         finally:

@@ -13,7 +13,8 @@ from cas_manifest.format.ids import is_hex
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.backend import Backend, Entry
 
-PLAIN, PACKED = 1, 2
+PLAIN, PACKED, PLAIN_WITH_ERASURES = 1, 2, 3
+"""What a marker can say. The last two are format 2, which a release that knows neither refuses."""
 CONFIG = ".cas/config.json"
 _KEYS_TO_SEARCH = 20_000
 _OBJECTS_TO_CHOOSE_FROM = 100
@@ -36,7 +37,8 @@ def _read(backend: Backend) -> tuple[Layout | None, int, object]:
         version = config["format"]
         if version <= PACKED:
             layout = Layout(config["depth"], config["width"], config["algorithm"])
-            return layout, PACKED if version == PACKED else PLAIN, content.version
+            later = PLAIN_WITH_ERASURES if config.get("packed") is False else PACKED
+            return layout, later if version == PACKED else PLAIN, content.version
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise FormatError(
             f"{CONFIG} in {backend.location} is damaged ({error}). Remove it, and the layout is "
@@ -72,16 +74,20 @@ def write_config(backend: Backend, layout: Layout, version: int) -> int:
     return found or version
 
 
-def raise_format(backend: Backend, layout: Layout) -> None:
-    """Mark a store as packed, whatever it was."""
+def raise_format(backend: Backend, layout: Layout, wanted: int) -> int:
+    """Mark a store as `wanted`, unless it is packed. Gives the format that it then has."""
     _, version, marker = _read(backend)
-    done = version == PACKED or backend.swap(CONFIG, _encode(layout, PACKED), marker)
-    if not done and check_config(backend, layout) != PACKED:
+    if version not in (wanted, PACKED):
+        swapped = backend.swap(CONFIG, _encode(layout, wanted), marker)
+        version = wanted if swapped else check_config(backend, layout)
+    if version not in (wanted, PACKED):
         raise StoreError(f"{CONFIG} in {backend.location} changed meanwhile. Try again.")
+    return version
 
 
 def _encode(layout: Layout, version: int) -> bytes:
-    return json.dumps({"format": version, **asdict(layout)}).encode()
+    plain = {"packed": False} if version == PLAIN_WITH_ERASURES else {}
+    return json.dumps({"format": min(version, PACKED), **plain, **asdict(layout)}).encode()
 
 
 def detect_layout(backend: Backend) -> Layout | None:

@@ -14,6 +14,7 @@ from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
 from cas_manifest.support.streams import Chunk
 
 _IDS_PER_SEARCH = 50_000
+HEAD_BYTES = 256 * 1024
 
 
 class Stored(NamedTuple):
@@ -174,6 +175,13 @@ class Objects:
     def delete(self, files: Iterable[Stored]) -> None:
         self.backend.delete([self.key(stored) for stored in files])
 
+    def head(self, stored: Stored) -> str:
+        """What a blob that is too large to hash before it is packed is known by from its start."""
+        return self.head_digest(self.parts(stored)(0, HEAD_BYTES)[1])
+
+    def head_digest(self, start: bytes) -> str:
+        return self.layout.new_hash(start[:HEAD_BYTES]).hexdigest()
+
     def settle(self) -> None:
         """Call at the end of an operation that wrote."""
 
@@ -189,7 +197,7 @@ class Objects:
 
     def _parsed(self, entries: Iterable[Entry]) -> Iterator[Stored]:
         parse = self.layout.parse
-        for key, size, modified in entries:
+        for key, size, modified, _ in entries:
             if parsed := parse(key):
                 yield Stored(parsed[0], sys.intern(parsed[1]), size, modified)
 
@@ -205,7 +213,7 @@ def holds(files: Files, wanted: Stored) -> bool:
 
 def _named(entries: Iterable[Entry], ids: dict[str, str]) -> Iterator[Stored]:
     # Reusing the caller's id strings saves a hundred megabytes in a million objects.
-    for key, size, modified in entries:
+    for key, size, modified, _ in entries:
         stem, dot, extension = key.partition(".")
         yield Stored(ids[stem], sys.intern(dot + extension), size, modified)
 

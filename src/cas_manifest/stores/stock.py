@@ -28,8 +28,8 @@ class Stock:
     plans. `pinned` names the packs that writers rely on.
     """
 
-    def __init__(self, objects: Objects) -> None:
-        self.listing: Files = objects.listing()
+    def __init__(self, objects: Objects, only: Collection[str] | None = None) -> None:
+        self.listing: Files = objects.listing() if only is None else objects.find(only, every=True)
         self.notes: list[str] = []
 
     @property
@@ -66,6 +66,14 @@ class Stock:
     def staying(self, dead: Collection[str]) -> Collection[str]:
         """Those of `dead` that remain all the same."""
         return ()
+
+    def with_traces(self, dead: Collection[str]) -> Collection[str]:
+        """Those of `dead` of which anything remains that no other blob needs."""
+        return ()
+
+    def sharing(self, dead: Collection[str]) -> dict[str, int]:
+        """The other blobs that have chunks of `dead`, with the bytes of those."""
+        return {}
 
     def freed(self, dead: Collection[str]) -> int:
         return sum(map(self._own_bytes, dead))

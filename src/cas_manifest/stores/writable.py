@@ -1,7 +1,10 @@
 """Finding out that a store would refuse a write, before the work whose result it is."""
 
 import errno
+import math
 import os
+import time
+from weakref import WeakKeyDictionary
 
 from cas_manifest.errors import AccessDeniedError, CasError
 from cas_manifest.format.layout import TAGS, Layout
@@ -13,6 +16,9 @@ from cas_manifest.stores.local.cache import Cache
 from cas_manifest.support.local_errors import explain
 
 _NO_SUCH_VERSION = f'"{"0" * 32}"'
+_SECONDS_TRUSTED = 600.0
+_allowed: WeakKeyDictionary[Backend, dict[str, float]] = WeakKeyDictionary()
+"""When each folder last allowed a write. A series of short steps asks only once."""
 
 
 def check_writable(store: Store) -> None:
@@ -23,8 +29,7 @@ def check_writable(store: Store) -> None:
             _check_objects(backend, layout)
             _check_folder(backend.path(PINS))
         else:
-            Pin(backend).rehearse()
-            _ask(backend, layout.key("0" * layout.digest_length).rstrip("0"))
+            _ask(backend, layout.key("0" * layout.digest_length).rstrip("0"), pin=True)
     if isinstance(cache := getattr(store, "cache", None), Cache):  # every put passes through it
         cache.ensure()
         _check_objects(cache.folder, layout)
@@ -41,17 +46,25 @@ def check_taggable(store: Store) -> None:
     return _check_folder(os.path.dirname(lock))
 
 
-def _ask(backend: Backend, folder: str) -> None:
+def _ask(backend: Backend, folder: str, *, pin: bool = False) -> None:
     """A write whose condition cannot hold. S3 checks permissions first, and stores nothing.
 
     A server that ignores the condition gets a key that is neither an object nor a tag.
     """
+    if (
+        time.monotonic() - _allowed.setdefault(backend, {}).get(folder, -math.inf)
+        < _SECONDS_TRUSTED
+    ):
+        return
+    if pin:
+        Pin(backend).rehearse()
     try:
         backend.swap(f"{folder}.probe", b"\n", _NO_SUCH_VERSION)
     except AccessDeniedError:
         raise
     except CasError:
         pass  # says nothing of permissions, as from a server without conditional writes
+    _allowed[backend][folder] = time.monotonic()
 
 
 def _check_objects(folder: LocalBackend, layout: Layout) -> None:

@@ -2,13 +2,20 @@
 
 from typing import Annotated
 
-from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
+from cas_manifest.cli.options import (
+    JsonOption,
+    KeepLastOption,
+    StoreOption,
+    name_argument,
+    open_location,
+)
 from cas_manifest.cli.output import progress_bar, say, say_json, say_report, warn
 from cas_manifest.support.text import counted, format_bytes
 
 
 def du(
     tags: Annotated[list[str] | None, name_argument("TAG", "Only these tags.")] = None,
+    keep_last: KeepLastOption = 1,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -26,7 +33,7 @@ def du(
 
     fs = open_location(store)
     with progress_bar() as progress:
-        report = measure(fs, tags or (), progress=progress)
+        report = measure(fs, tags or (), keep_last=keep_last, progress=progress)
     if as_json:
         say_json(report)
         return

@@ -10,6 +10,7 @@ import typer
 from cas_manifest.cli.options import (
     DryRunOption,
     JsonOption,
+    KeepLastOption,
     StoreOption,
     YesOption,
     open_location,
@@ -31,6 +32,7 @@ def gc(
             metavar="DURATION", help="Keep what was written, reused or untagged this recently."
         ),
     ] = "7d",
+    keep_last: KeepLastOption = 1,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Keep this as if tagged. Repeatable.")
     ] = None,
@@ -59,7 +61,7 @@ def gc(
     \b
     Example:
       casm gc --dry-run
-      casm gc --grace 30d --yes
+      casm gc --grace 30d --keep-last 3 --yes
       casm gc --keep-from ids.txt
     """
     from cas_manifest.cli.keep_file import read_keep_file
@@ -77,6 +79,7 @@ def gc(
                 fs,
                 roots,
                 grace=period,
+                keep_last=keep_last,
                 dry_run=dry_run,
                 allow_missing=allow_missing,
                 only=only,

@@ -24,6 +24,9 @@ def get(
     source: Annotated[
         bool, typer.Option("--source", help="Write the code that made it, as a folder.")
     ] = False,
+    skip_erased: Annotated[
+        bool, typer.Option("--skip-erased", help="Write a folder without its erased files.")
+    ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -33,13 +33,11 @@ def init(
       casm init --packed ./store
       export CASM_STORE=./store
     """
-    from cas_manifest.stores.config import PACKED, PLAIN
-
     if location is not None:
         note_value(ctx, "--store", location)
     fs = open_location(store if location is None else location, create=True, packed=packed)
     if as_json:
         layout = {"depth": fs.depth, "width": fs.width, "algorithm": fs.algorithm}
-        say_json({"location": fs.location, "format": PACKED if fs.packed else PLAIN, **layout})
+        say_json({"location": fs.location, "format": fs.format, "packed": fs.packed, **layout})
     else:
         say(f"The {'packed ' * fs.packed}store at {fs.location} is ready, with {fs.layout}.")

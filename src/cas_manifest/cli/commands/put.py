@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, StoreOption, open_location
+from cas_manifest.cli.options import JsonOption, RestoreErasedOption, StoreOption, open_location
 from cas_manifest.cli.output import progress_bar, say, say_json
 from cas_manifest.support.memory import share_one_heap
 
@@ -40,6 +40,7 @@ def put(
     rehash: Annotated[
         bool, typer.Option("--rehash", help="Read even the files that seem unchanged.")
     ] = False,
+    restore_erased: RestoreErasedOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -70,7 +71,8 @@ def put(
     for tag in tags:
         check_tag_name(tag, fs.layout)
 
-    with fs.writing(sync=True), progress_bar() as progress:
+    with fs.writing(sync=True) as writer, progress_bar() as progress:
+        writer.restores_erased = restore_erased
         if path == _STDIN:
             # A store would rewind a redirected file, of which the shell may have read a part.
             rest = ChunkStream(iter(partial(sys.stdin.buffer.read, _STDIN_BYTES), b""))

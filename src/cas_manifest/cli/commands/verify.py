@@ -52,6 +52,8 @@ def verify(
         if report.bad_tags:
             damage += f", {counted(len(report.bad_tags), 'bad tag')}"
         thin = f" Thin copies left out {len(report.omitted):,}." if report.omitted else ""
+        for word, ids in (("Evicted", report.evicted), ("Erased", report.erased)):
+            thin += f" {word}: {len(ids):,}." if ids else ""
         verdict = "all sound" if report.ok else damage
         say(f"Checked {counted(report.checked, 'object')}: {verdict}.{thin}")
     if not report.ok:

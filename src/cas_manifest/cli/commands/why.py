@@ -6,6 +6,7 @@ import typer
 
 from cas_manifest.cli.options import (
     JsonOption,
+    KeepLastOption,
     StoreOption,
     name_argument,
     open_location,
@@ -25,6 +26,7 @@ def why(
     grace: Annotated[
         str, typer.Option(metavar="DURATION", help="The grace period of the gc in question.")
     ] = "7d",
+    keep_last: KeepLastOption = 1,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -41,7 +43,7 @@ def why(
     period = parse_duration(grace, "--grace")
     fs = open_location(store)
     with progress_bar() as progress:
-        report = find_routes(fs, name, other, grace=period, progress=progress)
+        report = find_routes(fs, name, other, grace=period, keep_last=keep_last, progress=progress)
     if as_json:
         say_json(report)
     elif not report and other is None:
@@ -50,7 +52,9 @@ def why(
         say(f"Neither of {name} and {other} depends on the other.")
     for route in () if as_json else report.routes:
         tags = ", ".join(route.tags)
-        if route.reason != "depends":
+        if route.reason == "retained":
+            say(f"Kept by --keep-last {keep_last}, as {tags}:")
+        elif route.reason != "depends":
             say(_REASONS.get(route.reason, f"Kept by the tag{'s' * (len(route.tags) > 1)} {tags}:"))
         for hop in route.hops:
             label = " ".join(filter(None, (hop.type or hop.kind, hop.name, short(hop.id))))

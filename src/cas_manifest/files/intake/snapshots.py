@@ -12,6 +12,7 @@ from cas_manifest.files.file_names import local_name, stored_name
 from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import Folder
 from cas_manifest.format.shapes import Entry
+from cas_manifest.stores.absences import ERASED
 from cas_manifest.stores.batches import receiving, write_manifests
 from cas_manifest.stores.objects import Stored
 from cas_manifest.support.parallel import map_parallel
@@ -50,21 +51,27 @@ def store_snapshot(blobs: Blobs, files: Mapping[str, Content]) -> str:
 
     top = build_tree(_folders(files), store.layout, identify, levels.extend)
     top_id, ids = store.layout.new_hash(top).hexdigest(), {each.id for each in contents}
-    with store.writing() as writer:
-        if not writer.absent([top_id]) and ids.isdisjoint(store.objects.absences.read()):
-            return top_id
+
+    def write() -> None:
+        if not writer.absent([top_id]):
+            recorded = writer.absences()
+            if all(recorded[each].reason == ERASED for each in ids & recorded.keys()):
+                return
         levels.append({Stored(top_id, "", len(top)): top})
         if blobs.foreign is not None:
             for data in (data for level in (contents, *levels) for data in level.values()):
                 blobs.foreign.put(io.BytesIO(data))
-            return top_id
-        absent = writer.absent(ids, allow_omitted=False)
+            return
+        absent = writer.absent(ids, allow_omitted=False) - writer.erased().keys()
         lacking = [each for each in contents if each.id in absent]
         with receiving(store, lacking) as receiver:
             map_parallel(
                 lambda each: receiver.put(each, [contents[each]]), lacking, store.objects.workers
             )
         write_manifests(store, levels, SILENT)
+
+    with store.writing() as writer:
+        writer.later([top_id], write)
     return top_id
 
 

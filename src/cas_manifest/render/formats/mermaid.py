@@ -2,7 +2,7 @@
 
 import re
 
-from cas_manifest.render.model.flow import Card, Flow
+from cas_manifest.render.model.flow import ABSENT_STATES, Card, Flow
 from cas_manifest.render.model.folding import fold_layers
 from cas_manifest.render.model.view import View
 from cas_manifest.render.model.wording import COLOURS, look_of, picture_label, picture_lines
@@ -53,7 +53,7 @@ def _source(flow: Flow) -> str:
         lines.append(f"{names[source]} -->{text} {names[target]}")
     for look in sorted(set(map(look_of, flow.cards.values()))):
         fill, line, ink = (COLOURS[name].light for name in (f"{look}-fill", f"{look}-line", "ink"))
-        dashes = ",stroke-dasharray:5 3" if look in ("missing", "omitted") else ""
+        dashes = ",stroke-dasharray:5 3" if look in ABSENT_STATES else ""
         lines.append(f"classDef {look} fill:{fill},stroke:{line},color:{ink}{dashes}")
     lines += [f"style {names[each]} stroke-width:3px" for each in names if flow.cards[each].root]
     return "".join([_OPENING, *(f"  {line}\n" for line in lines)])

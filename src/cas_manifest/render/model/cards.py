@@ -104,7 +104,10 @@ def _note_source(
     if source := run.target_of(RUN_SOURCE):
         files, kinds = objects[source].field("files", int), absent_in(source)
         size = "" if files is None else counted(files, "file")
-        state = "left out" if "omitted" in kinds else "not whole" if run.source_gaps else ""
+        state = next((each for each in ("erased", "evicted") if each in kinds), "")
+        state = state or (
+            "left out" if "omitted" in kinds else "not whole" if run.source_gaps else ""
+        )
         card.source = " ".join(filter(None, [printable(source[:7]), size, state and f"({state})"]))
         if "missing" in kinds:
             card.state = "missing"

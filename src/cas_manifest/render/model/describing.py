@@ -75,7 +75,7 @@ def _holds_ref(value: object) -> bool:
 
 def _type_of(found: Object) -> str:
     if found.type is None:
-        return "blob" if found.kind in ("blob", "omitted") else "object"
+        return "blob" if found.kind in ("blob", "omitted", "evicted", "erased") else "object"
     is_ours = found.is_data or found.is_output or found.is_reference
     return printable(found.short_type if is_ours else found.type)
 

@@ -9,8 +9,9 @@ from functools import cached_property
 from typing import Literal
 
 Role = Literal["artifact", "folder", "step"]
-State = Literal["present", "omitted", "missing"]
-ABSENT_STATES: tuple[State, ...] = ("omitted", "missing")  # A card with both shows the later.
+State = Literal["present", "omitted", "evicted", "erased", "missing"]
+ABSENT_STATES: tuple[State, ...] = ("omitted", "evicted", "erased", "missing")
+"""A card with several shows the last."""
 
 Arrows = dict[str, dict[str, list[str]]]
 """For each card, its neighbours on one side, and the names that each arrow carries."""
@@ -39,7 +40,7 @@ class Card:
     root: bool = False
     state: State = "present"
     alerts: list[str] = field(default_factory=list)
-    """What is missing or omitted, in words."""
+    """What is absent, in words."""
     beyond: int = 0
     """How many of its neighbours a depth limit left out."""
     value_id: str | None = None

@@ -42,7 +42,7 @@ def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Obje
     """The objects of a closure whose reader kept its manifests."""
     objects = {}
     for each in sorted(nodes):
-        links = dict(sorted(fields_by_target(nodes[each]).items()))
+        links = dict(sorted(fields_by_target(nodes[each]).items() if nodes[each].children else ()))
         objects[each] = Object(**node_facts(nodes[each], tags.get(each)), links=links)
     return objects
 

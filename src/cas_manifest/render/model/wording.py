@@ -133,6 +133,10 @@ COLOURS = {
     "missing-line": Colour("#b23c00", "#ff9a66"),
     "omitted-fill": Colour("#f3f4f6", "#24292f"),
     "omitted-line": Colour("#4d5761", "#b4bec8"),
+    "evicted-fill": Colour("#e8f6f0", "#143229"),
+    "evicted-line": Colour("#00704f", "#5fd3ab"),
+    "erased-fill": Colour("#f9ecf4", "#3a2032"),
+    "erased-line": Colour("#943a6c", "#eba3cb"),
 }
 
 

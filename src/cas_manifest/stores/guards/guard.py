@@ -9,8 +9,12 @@ from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from cas_manifest.stores.backend import Glance
 from cas_manifest.stores.objects import Files
 from cas_manifest.support.waiting import whoami
+
+STOPS_FORMAT_1 = b"!"
+"""Before a sweep's holder. The first release then cannot read the sweep, so its writers wait."""
 
 
 class Holder(NamedTuple):
@@ -30,7 +34,7 @@ class Holder(NamedTuple):
     def decode(cls, data: bytes) -> "Holder":
         """The holder named on the first line of `data`."""
         try:
-            return cls(**json.loads(data.partition(b"\n")[0]))
+            return cls(**json.loads(data.removeprefix(STOPS_FORMAT_1).partition(b"\n")[0]))
         except (ValueError, TypeError, RecursionError):
             return UNKNOWN_HOLDER
 
@@ -48,8 +52,11 @@ class Protection(ABC):
     """A writer's side, for one operation."""
 
     @abstractmethod
-    def announce(self, ids: Collection[str]) -> None:
-        """Call before looking for `ids`. From its return, gc removes none of them."""
+    def announce(self, ids: Collection[str]) -> Glance | None:
+        """Call before looking for `ids`. From its return, gc removes none of them.
+
+        Gives what it then saw of the records of absence, if it had to look.
+        """
 
     @abstractmethod
     def reuse(self, files: Files) -> None:

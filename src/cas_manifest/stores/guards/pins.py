@@ -5,13 +5,15 @@ for a sign of life, and `<name>.closed` once the work has ended. A listing alone
 which pins are open and how old they are.
 """
 
+import itertools
 import json
+import math
 import os
 import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from cas_manifest.errors import CasError, FormatError, MissingObjectError, UnreachableError
 from cas_manifest.stores.backend import Backend, Entry
@@ -20,7 +22,13 @@ from cas_manifest.support.local_errors import NO_ROOM
 from cas_manifest.support.parallel import batched, map_parallel
 
 PINS = ".cas/pins/"
-PACK_SUFFIX = ".pack"
+PACK_SUFFIX, TAG_SUFFIX = ".pack", ".tag"
+"""These end the names of what a writer relies on only while it works."""
+_NAMES_ITS_TAGS = "-2"
+"""Ends the name of a pin whose writer would name any tag that it changes."""
+_FOLDED, _TIME = ".0", "@"
+"""The first ends the key of a folded batch. There, the second starts the time at which the work
+on the ids that follow ended."""
 SILENCE_BEFORE_DROPPING = 24 * 3600.0
 SILENCE_BEFORE_STARTING_AGAIN = 12 * 3600.0
 REFRESH_SECONDS = 600.0
@@ -32,7 +40,7 @@ class Pin:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._name = f"{PINS}{uuid.uuid4().hex}"
+        self._name = f"{PINS}{uuid.uuid4().hex}{_NAMES_ITS_TAGS}"
         self._pid = os.getpid()
         self._used = False
         self._lock = threading.Lock()
@@ -48,6 +56,16 @@ class Pin:
                     threading.Thread(target=self._keep_alive, daemon=True).start()
             # A random name: with a counter, a forked child would overwrite its parent's batch.
             self._write(str(uuid.uuid4().int >> 64), json.dumps(batch).encode())
+
+    def add_ended(self, times: Mapping[str, float]) -> None:
+        """Make this a closed pin that keeps each id as if its work had ended at its own time."""
+        self._write("closed", b"\n")
+        for number, batch in enumerate(
+            batched(sorted(times, key=times.__getitem__), _IDS_PER_BATCH)
+        ):
+            groups = itertools.groupby(batch, times.__getitem__)
+            words = [word for ended, ids in groups for word in (f"{_TIME}{ended}", *ids)]
+            self._write(f"{number}{_FOLDED}", json.dumps(words).encode())
 
     def rehearse(self) -> None:
         """Raise unless pins can be written. It leaves a closed pin that keeps nothing."""
@@ -108,27 +126,43 @@ class PinReader:
         self._backend = objects.backend
         self._done: set[str] = set()
         self._expired: list[str] = []
+        self._cutoff = -math.inf
         self.ids: set[str] = set()
         self.in_use: set[str] = set()
         """Those of `ids` whose pins were open."""
         self.packs: set[str] = set()
-        """The packs that pins name, but for those whose work had ended when `expire` looked."""
-        self._ended: set[str] = set()
+        """The packs and tags that pins name, unless their work had ended when `expire` looked."""
+        self.any_tag = False
+        """Whether a writer that does not name its tags has been at work since then."""
+        self._ended: dict[str, float] = {}
+        self._times: dict[str, float] = {}
+        self._lock = threading.Lock()
 
     def expire(self, now: float, cutoff: float) -> None:
         """Disregard closed pins from before `cutoff`, and open ones also silent for a day."""
+        self._cutoff = cutoff
         for entries in self._families():
             limit = cutoff if _is_closed(entries) else min(cutoff, now - SILENCE_BEFORE_DROPPING)
-            if max(entry.modified for entry in entries) <= limit:
+            if (heard := max(entry.modified for entry in entries)) <= limit:
                 self._expired += [entry.key for entry in entries]
             elif _is_closed(entries):
-                self._ended.update(entry.key for entry in entries)
+                self._ended |= dict.fromkeys((entry.key for entry in entries), heard)
         self._done.update(self._expired)
 
     def drop_expired(self) -> None:
+        self._drop(self._expired)
+
+    def fold(self) -> None:
+        """For gc, after `read`: make one pin of those that had ended when `expire` looked."""
+        if sum(key.endswith(".closed") for key in self._ended) > 1:
+            if self._times:
+                Pin(self._backend).add_ended(self._times)
+            self._drop(self._ended)
+
+    def _drop(self, keys: Collection[str]) -> None:
         # The closing marks go last, or a kill in between would make the rest look open.
-        self._backend.delete([key for key in self._expired if not key.endswith(".closed")])
-        self._backend.delete([key for key in self._expired if key.endswith(".closed")])
+        self._backend.delete([key for key in keys if not key.endswith(".closed")])
+        self._backend.delete([key for key in keys if key.endswith(".closed")])
 
     def read(self, *, only_open: bool = False) -> set[str]:
         """Every id that a pin names now, or did at an earlier read."""
@@ -143,22 +177,36 @@ class PinReader:
         return self.ids
 
     def _read_batch(self, key: str, closed: bool) -> None:
-        content = self._backend.read(key)
+        content, ended = self._backend.read(key), self._ended.get(key)
+        ids, packs, since = dict[str, float](), set[str](), ended or math.inf
         try:
-            ids = json.loads(content.data) if content else []
-            if not isinstance(ids, list) or not all(isinstance(each, str) for each in ids):
+            words = json.loads(content.data) if content else []
+            if not isinstance(words, list) or not all(isinstance(each, str) for each in words):
                 raise ValueError("not a list of ids")
+            is_folded = key.endswith(_FOLDED) and key.count(".") > 2
+            for word in words:
+                if is_folded and word.startswith(_TIME):
+                    since = float(word[1:])
+                elif word.endswith((PACK_SUFFIX, TAG_SUFFIX)):
+                    packs.add(word)
+                elif not is_folded or since > self._cutoff:
+                    ids[word] = since
         except (ValueError, RecursionError) as error:
             raise FormatError(
                 f"The pin {key} in {self._backend.location} is damaged. "
                 "Remove it while nothing writes to the store."
             ) from error
-        packs = {each for each in ids if each.endswith(PACK_SUFFIX)}
-        self.packs.update(() if key in self._ended else packs)
-        ids = [each for each in ids if each not in packs]
-        self.ids.update(ids)
-        self.in_use.update(() if closed else ids)
-        self._done.add(key)
+        with self._lock:
+            if ended is None:
+                self.packs |= packs
+                self.any_tag |= f"{_NAMES_ITS_TAGS}." not in key
+            else:
+                self._times |= {
+                    each: max(at, self._times.get(each, at)) for each, at in ids.items()
+                }
+            self.ids.update(ids)
+            self.in_use.update(() if closed else ids)
+            self._done.add(key)
 
     def _families(self) -> Collection[list[Entry]]:
         families: defaultdict[str, list[Entry]] = defaultdict(list)

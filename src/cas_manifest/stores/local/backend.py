@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.format.layout import INDEX, PACKS, RECIPES, TAGS
-from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Tidied
+from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Glance, Tidied
 from cas_manifest.stores.local.file_lock import FileLock
 from cas_manifest.stores.local.sharing import Sharing
 from cas_manifest.support.local_errors import NO_ROOM, explain, no_room_for_tag
@@ -78,6 +78,10 @@ class LocalBackend(Backend):
             except OSError as error:
                 raise explain(error, "list", self.path(folder)) from error
             yield folder, files
+
+    def glance(self, keys: Collection[str]) -> Glance:
+        there = (key for key in keys if os.path.lexists(self._base + key))
+        return {key: self.entry(key) or Entry(key, 0, 0) for key in there}
 
     def find(self, stems: Collection[str], *, every: bool) -> Iterator[Entry]:
         unresolved: defaultdict[str, set[str]] = defaultdict(set)

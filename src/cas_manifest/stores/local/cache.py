@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -91,18 +91,25 @@ class Cache:
 
     def read(self, stored: Stored, download: Iterable[Chunk]) -> bytes:
         """`fetch` for a small file that is wanted in memory."""
+        if (data := self.held(stored)) is None:
+            self.keep(stored, data := b"".join(download))
+        return data
+
+    def held(self, stored: Stored) -> bytes | None:
+        """A sound copy that is no larger than `stored` says."""
         key = self.objects.key(stored)
         with suppress(StoreError):
             held = self.folder.read(key, stored.size + 1)
             if held and self.objects.layout.new_hash(held.data).hexdigest() == stored.id:
                 self.folder.touch(key)
                 return held.data
-        data = b"".join(download)
+        return None
+
+    def keep(self, stored: Stored, data: bytes) -> None:
         with suppress(StoreError):  # A full or read-only cache only costs the next read.
             self.ensure()
             self.objects.write(stored, [data])
             self.added(len(data), stored.id)
-        return data
 
     @property
     def limit(self) -> float:
@@ -144,6 +151,14 @@ class Cache:
     def evict(self, files: Iterable[Stored]) -> None:
         if self.is_marked:
             self.objects.delete(files)
+
+    def forget(self, ids: Set[str]) -> list[str]:
+        """Remove the copies of some objects and the paths kept of them. Gives those that stay."""
+        files = [each for found in self.objects.find(ids, every=True).values() for each in found]
+        self.evict(files)
+        kept = (each.key for each in self.paths.listed() if each.key.partition("-")[0] in ids)
+        held = [os.path.join(self.paths.folder, key) for key in kept if not self.paths.evict(key)]
+        return held + [self.folder.path(self.objects.key(it)) for it in files if not self.is_marked]
 
     def usage(self) -> CacheUsage:
         return _usage([*self.objects.scan(), *self.paths.listed()])

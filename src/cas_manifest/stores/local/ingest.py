@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import closing
 
 from cas_manifest.format.hashing import Hashed
@@ -12,6 +13,13 @@ from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import CHUNK_BYTES, FilePath, Source, read_small, read_source
 from cas_manifest.support.syncing import sync_path
 
+Admit = Callable[[str, object], None]
+"""Is given an id and its source before the bytes enter the store, and may raise."""
+
+
+def _any(object_id: str, source: object) -> None:
+    pass
+
 
 def ingest(
     folder: LocalBackend,
@@ -21,6 +29,7 @@ def ingest(
     meter: Meter = SILENT,
     *,
     replace: bool = False,
+    admit: Admit = _any,
 ) -> tuple[Stored, bool]:
     """Store `source`, and say whether it was there already.
 
@@ -31,10 +40,15 @@ def ingest(
         first = next(chunks, b"")
         second = next(chunks, None)
         if second is None:
-            return _ingest_bytes(folder, layout, first, extension)
+            return _ingest_bytes(folder, layout, first, extension, admit, source)
         hashed = Hashed(itertools.chain((first, second), chunks), layout)
         staged = folder.stage(hashed)
 
+    try:
+        admit(hashed.id, source)
+    except BaseException:
+        folder.discard(staged)
+        raise
     key = layout.key(hashed.id, extension)
     entry = folder.entry(key)
     duplicate = entry is not None and entry.size == hashed.size
@@ -55,19 +69,21 @@ def ingest_file(
     meter: Meter = SILENT,
     *,
     replace: bool = False,
+    admit: Admit = _any,
 ) -> Stored:
     """`ingest` for one of many regular files, most of which are too small to be worth streaming."""
     data = read_small(path, likely_size) if likely_size < CHUNK_BYTES else None
     if data is None:
-        return ingest(folder, layout, path, "", meter, replace=replace)[0]
+        return ingest(folder, layout, path, "", meter, replace=replace, admit=admit)[0]
     meter.add(len(data))
-    return _ingest_bytes(folder, layout, data, "")[0]
+    return _ingest_bytes(folder, layout, data, "", admit, path)[0]
 
 
 def _ingest_bytes(
-    folder: LocalBackend, layout: Layout, data: bytes, extension: str
+    folder: LocalBackend, layout: Layout, data: bytes, extension: str, admit: Admit, source: object
 ) -> tuple[Stored, bool]:
     digest = layout.new_hash(data).hexdigest()
+    admit(digest, source)
     key = layout.key(digest, extension)
     duplicate = False
     if os.access(folder.path(key), os.R_OK):  # for a new file, much cheaper than a failed read

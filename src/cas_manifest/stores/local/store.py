@@ -77,7 +77,9 @@ class LocalStore(Store):
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
         self._mark_own()
         with self.writing() as writer:
-            stored, duplicate = ingest(self._folder, self.layout, source, extension, meter)
+            stored, duplicate = ingest(
+                self._folder, self.layout, source, extension, meter, admit=writer.admit
+            )
             writer.wrote([stored.id])
         return stored, duplicate
 
@@ -85,7 +87,9 @@ class LocalStore(Store):
         self, paths: Sequence[FilePath], sizes: Sequence[int], meter: Meter = SILENT
     ) -> list[Stored]:
         def add_one(index: int) -> Stored:
-            stored = ingest_file(self._folder, self.layout, paths[index], sizes[index], meter)
+            stored = ingest_file(
+                self._folder, self.layout, paths[index], sizes[index], meter, admit=writer.admit
+            )
             done.append(stored.id)
             return stored
 
@@ -109,9 +113,9 @@ class LocalStore(Store):
         """Where packed blobs are written out for those who need a file."""
         return Cache(user_cache_folder("objects", self.identity), self.layout)
 
-    def _evict(self, files: Sequence[Stored]) -> None:
-        if packed := [stored for stored in files if stored.packed]:
-            self.unpacked.evict(packed)
+    def own_cache(self) -> Cache | None:
+        exists = os.path.isdir(user_cache_folder("objects", self.identity))
+        return self.unpacked if exists else None
 
     def _mark_own(self) -> None:
         if not (self._marked or self._guest):

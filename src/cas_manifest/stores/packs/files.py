@@ -110,7 +110,7 @@ class Recipes:
         return len(data)
 
     def _parsed(self, entries: Iterable[Entry]) -> Iterator[tuple[Stored, int]]:
-        for key, size, modified in entries:
+        for key, size, modified, _ in entries:
             if match := self._pattern.fullmatch(key, len(RECIPES)):
                 yield Stored(match[1] + match[2], "", int(match[3]), modified, True), size
 

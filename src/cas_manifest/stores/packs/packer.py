@@ -26,7 +26,7 @@ from cas_manifest.stores.packs.table import BLOB, MAX_CHUNK_BYTES, PIECE, Place
 from cas_manifest.support.memory import release_freed_memory
 from cas_manifest.support.parallel import Background, map_parallel
 from cas_manifest.support.progress import Meter
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.streams import Chunk, read_source
 
 _BATCH_BYTES = 4 * 1024 * 1024
 _BATCH_CHUNKS = 4096
@@ -73,11 +73,16 @@ class Packer:
         writer.rechecks.append(partial(_recheck, objects, self._relied, self._filler.written))
         self._recipes: dict[Stored, list[_Pending]] = {}
         self._ids: list[str] = []
+        self._erased: object = None
+        self._heads: set[str] = set()
         self.stored_bytes = 0
         """What was written, once `packing` has ended."""
 
     def add(
-        self, chunks: Iterable[Chunk], otherwise: Callable[[Iterator[Chunk]], None]
+        self,
+        chunks: Iterable[Chunk],
+        otherwise: Callable[[Iterator[Chunk]], None],
+        source: object = None,
     ) -> Stored | None:
         """Take a blob. One that may be a manifest must stay loose, and goes to `otherwise`."""
         rest, start, size = iter(chunks), [], 0
@@ -91,15 +96,35 @@ class Packer:
             return None
         if size <= MAX_CHUNK_BYTES:
             digest = self._objects.layout.new_hash(head).digest()
+            self._writer.admit(digest.hex(), source)
             self._queue(digest + BLOB, head, size)
             stored = Stored(digest.hex(), "", size, packed=True)
         else:
-            hashed = Hashed(itertools.chain([head], rest), self._objects.layout)
+            whole: Iterable[Chunk] = itertools.chain([head], rest)
+            if self._may_be_erased(head):
+                whole = self._admitted(whole, source)
+            hashed = Hashed(whole, self._objects.layout)
             pieces = [self._queue(b"", piece, len(piece)) for piece in cut(hashed)]
+            self._writer.admit(hashed.id, source)
             stored = Stored(hashed.id, "", hashed.size, packed=True)
             self._recipes[stored] = pieces
         self._ids.append(stored.id)
         return stored
+
+    def _may_be_erased(self, start: bytes) -> bool:
+        if (erased := self._writer.erased()) is not self._erased:
+            self._heads, self._erased = {each.head for each in erased.values()}, erased
+        return bool(erased) and self._objects.head_digest(start) in self._heads
+
+    def _admitted(self, chunks: Iterable[Chunk], source: object) -> Iterator[Chunk]:
+        """The same bytes, once all of them are known not to be those of an erased blob."""
+        import tempfile
+
+        with tempfile.TemporaryFile() as spool:
+            hashed = Hashed(chunks, self._objects.layout)
+            spool.writelines(hashed)
+            self._writer.admit(hashed.id, source)
+            yield from read_source(spool)
 
     def borrow(self, origin: PackedObjects, files: Sequence[Stored], meter: Meter) -> list[Stored]:
         """Take blobs as they lie in `origin`, unread where their chunks are here already.
@@ -111,6 +136,8 @@ class Packer:
             meter.add(place.size)
             return self._queue(place.key, _Borrowed(origin, reader, blob, place), place.size)
 
+        for each in files:
+            self._writer.admit(each.id)
         reader, small = origin.reader(), origin.small_places(files)
         taken = {small[each.id]: each for each in files if each.id in small}
         for place in in_pack_order(taken):

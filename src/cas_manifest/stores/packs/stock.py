@@ -56,6 +56,7 @@ class PackedStock(Stock):
         self._secured: set[bytes] = set()
         """The chunks that were seen to be sound in a pack that stays."""
         self._filler: PackFiller | None = None
+        self._dead_chunks: dict[str, list[bytes]] = {}
 
     def weigh(self, keepers: Mapping[str, int], pinned: Set[str]) -> Weights:
         groups: defaultdict[bytes, int] = defaultdict(int)
@@ -83,7 +84,8 @@ class PackedStock(Stock):
             if self._packs[pack].modified <= cutoff and pin_name(pack) not in pinned
         ]
         if self._thorough:
-            self._doomed = self._holding(dead).intersection(free)
+            self._dead_chunks = dict(self._chunks_of(self._packed(dead)))
+            self._doomed = self._holding(self._unneeded(dead)).intersection(free)
             return
         self._doomed = {pack for pack in free if self._is_wasteful(pack, self._wasted[pack])}
         small = [pack for pack in free if self._packs[pack].size < _SMALL_PACK_BYTES]
@@ -93,7 +95,8 @@ class PackedStock(Stock):
     def require_complete(self) -> None:
         unseen = self._needed - self._home.keys()  # lost, or newer than the listing of packs
         if lost := unseen and self._objects.lost_chunks(unseen):
-            for each, keys in self._chunks_of(list(self._read)):
+            erased = self._objects.absences.erased()
+            for each, keys in self._chunks_of([it for it in self._read if it.id not in erased]):
                 if not lost.isdisjoint(keys):
                     where = self._objects.backend.location
                     raise MissingObjectError(f"A pack with part of {each} is not in {where}.")
@@ -158,6 +161,23 @@ class PackedStock(Stock):
         ids = (each.key[:-1].hex() for places in kept for each in places if each.key[-1:] == BLOB)
         return {each for each in ids if each in dead}
 
+    def with_traces(self, dead: Collection[str]) -> Collection[str]:
+        kept = {
+            place.key for pack in self._rows.keys() - self._doomed for place in self._rows[pack]
+        }
+        left = kept & self._unneeded(dead)
+        return {each for each in dead if not left.isdisjoint(self._dead_chunks.get(each, ()))}
+
+    def sharing(self, dead: Collection[str]) -> dict[str, int]:
+        keys = {key for each in dead for key in self._dead_chunks.get(each, ())}
+        keys &= self._needed & self._home.keys()
+        others = self._chunks_of(list(self._read)) if keys else ()
+        found = ((each, keys.intersection(own)) for each, own in others)
+        return {each: sum(self._home[key].size for key in own) for each, own in found if own}
+
+    def _unneeded(self, dead: Collection[str]) -> set[bytes]:
+        return {key for each in dead for key in self._dead_chunks.get(each, ())} - self._needed
+
     def freed(self, dead: Collection[str]) -> int:
         if self._filler is None:
             return super().freed(dead) + sum(self._wasted[pack] for pack in self._doomed)
@@ -182,8 +202,7 @@ class PackedStock(Stock):
     def _cost(self, place: Place) -> int:
         return place.stored + self._objects.packs.row.size
 
-    def _holding(self, ids: Iterable[str]) -> set[bytes]:
-        keys = set(map(blob_key, ids))
+    def _holding(self, keys: Set[bytes]) -> set[bytes]:
         return {pack for pack, rows in self._rows.items() if any(at.key in keys for at in rows)}
 
     def _packed(self, ids: Iterable[str]) -> list[Stored]:

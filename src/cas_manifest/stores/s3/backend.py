@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from cas_manifest.errors import AccessDeniedError, InvalidInputError, MissingObjectError, StoreError
-from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Tidied
+from cas_manifest.stores.backend import Abandoned, Backend, Content, Entry, Glance, Tidied
 from cas_manifest.stores.s3 import multipart, requests, search
 from cas_manifest.stores.s3.errors import BOTO_ERRORS, code_of, explain
 from cas_manifest.stores.s3.requests import Connection
@@ -68,20 +68,35 @@ class S3Backend(Backend):
     def scan(self, prefix: str, after: str) -> Iterator[Entry]:
         """The keys that start with `prefix` and sort after `after`, in order, a page at a time."""
         for item in self.items(prefix, after):
-            key = item["Key"][len(self.prefix) :]
-            yield Entry(key, item["Size"], item["LastModified"].timestamp())
+            yield self._entry(item)
+
+    def _entry(self, item: dict[str, Any]) -> Entry:
+        key = item["Key"][len(self.prefix) :]
+        return Entry(key, item["Size"], item["LastModified"].timestamp(), item.get("ETag"))
+
+    def glance(self, keys: Collection[str]) -> Glance:
+        found: dict[str, Entry] = {}
+        for page in self._pages(".cas/", Delimiter="/"):
+            folders = (
+                each["Prefix"][len(self.prefix) :] for each in page.get("CommonPrefixes", ())
+            )
+            found |= {folder: Entry(folder, 0, 0) for folder in folders}
+            found |= {each.key: each for each in map(self._entry, page.get("Contents", ()))}
+        return {key: found[key] for key in keys if key in found}
 
     def items(self, prefix: str, after: str) -> Iterator[dict[str, Any]]:
         """`scan`, as the server words it."""
-        request: dict[str, Any] = {"Bucket": self.bucket, "Prefix": self.prefix + prefix}
-        if after:
-            request["StartAfter"] = self.prefix + after
-        while True:
-            with self.explaining("list", prefix):
-                page = self.connection.request("list_objects_v2", **request)
+        for page in self._pages(prefix, **({"StartAfter": self.prefix + after} if after else {})):
             for item in page.get("Contents", ()):
                 if item["Key"].startswith(self.prefix):  # not so if the server tidied the prefix
                     yield item
+
+    def _pages(self, prefix: str, **request: str) -> Iterator[dict[str, Any]]:
+        request |= {"Bucket": self.bucket, "Prefix": self.prefix + prefix}
+        while True:
+            with self.explaining("list", prefix):
+                page = self.connection.request("list_objects_v2", **request)
+            yield page
             if not page["IsTruncated"]:
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
@@ -259,14 +274,21 @@ class S3Backend(Backend):
         except BOTO_ERRORS as error:
             cause = code_of(error) or type(error).__name__
             notes.append(f"Abandoned multipart uploads could not be cleared ({cause}).")
-        try:
-            if connection.request("get_bucket_versioning", Bucket=self.bucket).get("Status"):
-                notes.append(
-                    "The bucket has versioning, so deleting freed no space. "
-                    "A lifecycle rule that expires noncurrent versions frees it."
-                )
-        except BOTO_ERRORS:
+        versioned = self.keeps_old_versions()
+        if versioned:
+            notes.append(
+                "The bucket has versioning, so deleting freed no space. "
+                "A lifecycle rule that expires noncurrent versions frees it."
+            )
+        elif versioned is None:
             notes.append(
                 "If the bucket has versioning (this could not be read), no space was freed."
             )
         return Tidied(aborted, tuple(notes))
+
+    def keeps_old_versions(self) -> bool | None:
+        try:
+            answer = self.connection.request("get_bucket_versioning", Bucket=self.bucket)
+        except BOTO_ERRORS:
+            return None
+        return bool(answer.get("Status"))

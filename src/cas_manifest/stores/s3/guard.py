@@ -8,8 +8,17 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from cas_manifest.errors import BusyError, CasError
-from cas_manifest.stores.guards.guard import UNKNOWN_HOLDER, Guard, Holder, Protection, Sweep
-from cas_manifest.stores.guards.pins import Pin
+from cas_manifest.stores.absences import ERASURES, RECORDS
+from cas_manifest.stores.backend import Glance
+from cas_manifest.stores.guards.guard import (
+    STOPS_FORMAT_1,
+    UNKNOWN_HOLDER,
+    Guard,
+    Holder,
+    Protection,
+    Sweep,
+)
+from cas_manifest.stores.guards.pins import TAG_SUFFIX, Pin
 from cas_manifest.stores.objects import Files
 from cas_manifest.stores.s3.backend import S3Backend
 from cas_manifest.support.waiting import wait_until
@@ -70,15 +79,22 @@ class _Pinning(Protection):
         self._announced: set[str] = set()
         self._sweep: tuple[object, Holder, frozenset[bytes]] | None = None
 
-    def announce(self, ids: Collection[str]) -> None:
-        fresh = [each for each in ids if each not in self._announced]
-        if fresh:
-            self._pin_and_wait(self._pin, fresh)
-            self._announced.update(fresh)
+    def announce(self, ids: Collection[str]) -> Glance | None:
+        if not (fresh := [each for each in ids if each not in self._announced]):
+            return None
+        glance = self._pin_and_wait(self._pin, fresh)
+        self._announced.update(fresh)
+        return glance
 
-    def _pin_and_wait(self, pin: Pin, ids: Collection[str]) -> None:
+    def _pin_and_wait(self, pin: Pin, ids: Collection[str]) -> Glance:
+        def is_clear() -> bool:
+            glances.append(self._guard.backend.glance((SWEEP, RECORDS, ERASURES)))
+            return SWEEP not in glances[-1] or self._clear(ids)
+
+        glances: list[Glance] = []
         pin.add(ids)
-        wait_until(lambda: self._clear(ids), self._why, self._guard.timeout, _LONGEST_PAUSE)
+        wait_until(is_clear, self._why, self._guard.timeout, _LONGEST_PAUSE)
+        return glances[-1]
 
     def _clear(self, ids: Collection[str]) -> bool:
         """Whether the sweep names none of `ids`."""
@@ -131,6 +147,8 @@ class _Publishing(Sweep):
         if candidates:
             backend = self._guard.backend
             data = self._me.encode() + "\n".join(each[:_DIGITS] for each in candidates).encode()
+            if any(each.endswith(TAG_SUFFIX) for each in candidates):
+                data = STOPS_FORMAT_1 + data  # whose writers do not say which tag they change
             current = backend.read(SWEEP)
             if current is None or Holder.decode(current.data) != self._me:
                 raise self._lost()

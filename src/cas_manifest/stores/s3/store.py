@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from cas_manifest.errors import MissingObjectError, SourceError, StoreError
+from cas_manifest.errors import ErasedError, MissingObjectError, SourceError, StoreError
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
@@ -26,7 +26,7 @@ from cas_manifest.stores.s3.multipart import PART_BYTES
 from cas_manifest.stores.s3.options import S3Options
 from cas_manifest.stores.s3.requests import Connection
 from cas_manifest.support.local_paths import local_path, user_cache_folder
-from cas_manifest.support.parallel import batched, map_by_size
+from cas_manifest.support.parallel import batched, map_by_size, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import Chunk, FilePath, Source, can_be_read_twice, read_source
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
@@ -136,20 +136,34 @@ class S3HashFS(Store):
         # from the start of the upload.
         alone = current_writer(self.guard) is None and not is_packing(self.guard)
         cached = {stored: partial(self._cached_chunks, stored)}
-        if alone and stored.size <= PART_BYTES and not self.objects.find([stored.id], loose=True):
-            self.objects.write(stored, cached[stored]())
-            self.objects.absences.end({stored.id})
-            is_new = True
-        else:
-            is_new = bool(self._publish(cached))
+        try:
+            if alone and stored.size <= PART_BYTES and self._is_new(stored.id):
+                self.objects.write(stored, cached[stored]())
+                self.objects.absences.end({stored.id})
+                is_new = True
+            else:
+                is_new = bool(self._publish(cached, {stored: source}))
+        except ErasedError:
+            self.cache.evict([stored])
+            raise
         self.cache.added(stored.size, stored.id)
         return stored, not is_new
+
+    def _is_new(self, object_id: str) -> bool:
+        """Whether an object is neither there nor erased. Both are asked at once."""
+        objects = self.objects
+        questions: Sequence[Callable[[], Container[str]]] = (
+            lambda: objects.find([object_id], loose=True),
+            objects.absences.erased,
+        )
+        answers = map_parallel(lambda ask: object_id in ask(), questions, objects.workers)
+        return not any(answers)
 
     def add_without_copy(self, source: Source, extension: str, meter: Meter = SILENT) -> Stored:
         if not can_be_read_twice(source):
             return self.add(source, extension, meter)[0]
         stored = self._hashed(source, extension, meter)
-        self._publish({stored: partial(self._same_chunks, source, stored)})
+        self._publish({stored: partial(self._same_chunks, source, stored)}, {stored: source})
         return stored
 
     def add_files(
@@ -161,9 +175,11 @@ class S3HashFS(Store):
                 found = map_by_size(
                     lambda at: self._hashed(paths[at], ""), batch, sizes.__getitem__, 1
                 )
-                sources = zip(found, (paths[at] for at in batch), strict=True)
-                reads = {each: partial(self._same_chunks, path, each) for each, path in sources}
-                uploaded = self._publish(reads, meter)
+                sources = dict(zip(found, (paths[at] for at in batch), strict=True))
+                reads = {
+                    each: partial(self._same_chunks, path, each) for each, path in sources.items()
+                }
+                uploaded = self._publish(reads, sources, meter)
                 meter.add(sum(each.size for each in found) - sum(each.size for each in uploaded))
                 files += found
         return files
@@ -173,7 +189,10 @@ class S3HashFS(Store):
         return Stored(content.drain(), extension, content.size)
 
     def _publish(
-        self, files: Mapping[Stored, Callable[[], Iterable[Chunk]]], meter: Meter = SILENT
+        self,
+        files: Mapping[Stored, Callable[[], Iterable[Chunk]]],
+        sources: Mapping[Stored, object],
+        meter: Meter = SILENT,
     ) -> list[Stored]:
         """Upload the files that the bucket lacks, and give those."""
 
@@ -183,7 +202,10 @@ class S3HashFS(Store):
             writer.wrote([stored.id])  # at once, for the next may fail
 
         with self.writing() as writer:
-            present = writer.claim({stored.id for stored in files}, every=True, loose=True)
+            writer.announce(ids := {stored.id for stored in files})
+            for stored, source in sources.items():
+                writer.admit(stored.id, source)
+            present = writer.claim(ids, every=True, loose=True)
             absent = [stored for stored in files if not holds(present, stored)]
             writer.confirm()
             map_by_size(upload, absent, lambda stored: stored.size, self._s3.workers)
@@ -226,8 +248,8 @@ class S3HashFS(Store):
         self.objects.read_each(lacking, keep)
         self.cache.added(sum(each.size for each in lacking))
 
-    def _evict(self, files: Sequence[Stored]) -> None:
-        self.cache.evict(files)
+    def own_cache(self) -> Cache:
+        return self.cache
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._carried(), self._s3, self.layout, self._chosen_cache, self._timeout

@@ -1,4 +1,4 @@
-"""Reading and changing a tag, which is stored as one file with its name and its whole history.
+"""Reading a tag, which is one file with its name and its latest events.
 
 Deleting a tag adds an event and keeps the file. Every change is thus one conditional write, which
 S3 servers honour more reliably than a conditional delete.
@@ -6,7 +6,7 @@ S3 servers honour more reliably than a conditional delete.
 
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -19,12 +19,11 @@ from cas_manifest.errors import (
 )
 from cas_manifest.format.ids import is_hex
 from cas_manifest.format.layout import TAGS
+from cas_manifest.stores.backend import Entry
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.names import KEPT_OF_A_LONG_NAME, check_tag_name, tag_key
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log, whoami
-
-_REFUSALS_WITHOUT_A_RIVAL = 5
 
 
 class TagEvent(NamedTuple):
@@ -48,6 +47,10 @@ class TagEvent(NamedTuple):
     def marks(self) -> list[str]:
         """What this event is known by, and then the events that it adopts."""
         return self.token.removeprefix("~").split("/")
+
+    @property
+    def is_hearsay(self) -> bool:
+        return self.token.startswith("~")
 
     def as_hearsay(self) -> "TagEvent":
         return self._replace(token="~" + self.token.removeprefix("~"))
@@ -78,7 +81,7 @@ def read_tag(store: Store, name: str) -> TagFile:
         check_tag_name(name, store.layout)
     except InvalidInputError:
         return TagFile(name)
-    return _read(store, tag_key(name)) or TagFile(name)
+    return read_file(store, tag_key(name)) or TagFile(name)
 
 
 def has_tags_from(store: Store, start: str) -> bool:
@@ -86,24 +89,44 @@ def has_tags_from(store: Store, start: str) -> bool:
     return any(store.backend.list(tag_key(start)[: len(TAGS) + KEPT_OF_A_LONG_NAME]))
 
 
+def twin_key(key: str) -> str:
+    """Where a copy of a deleted tag's file lies, so that a listing shows the tag as deleted."""
+    return f"{TAGS}.{key.removeprefix(TAGS)}"
+
+
 def survey_tags(store: Store) -> tuple[dict[str, str], dict[str, CasError]]:
     """The id of every readable tag by its name, and the error of each other one by its key."""
+    files, errors = survey_files(store, deleted=False)
+    return ids_of(files), errors
+
+
+def ids_of(files: Iterable[TagFile]) -> dict[str, str]:
+    return dict(sorted((file.name, file.id) for file in files if file.id))
+
+
+def survey_files(store: Store, *, deleted: bool) -> tuple[list[TagFile], dict[str, CasError]]:
+    """Unless `deleted`, a file that is seen to equal its twin is not read."""
     errors: dict[str, CasError] = {}
 
     def read(key: str) -> TagFile | None:
         try:
-            return _read(store, key)
+            return read_file(store, key)
         except UnreachableError:
             raise
         except (FormatError, StoreError) as error:
             errors[key] = error
             return None
 
-    backend = store.backend
-    keys = [entry.key for entry in backend.list(TAGS)]
-    keys = [key for key in keys if not key.endswith("/") and not key.startswith(f"{TAGS}.")]
-    files = map_parallel(read, keys, backend.workers)
-    return dict(sorted((file.name, file.id) for file in files if file and file.id)), errors
+    def is_deleted(entry: Entry) -> bool:
+        twin = listed.get(twin_key(entry.key))
+        return bool(
+            twin and twin.version and (twin.version, twin.size) == (entry.version, entry.size)
+        )
+
+    listed = {entry.key: entry for entry in store.backend.list(TAGS)}
+    keys = [key for key in listed if not key.endswith("/") and not key.startswith(f"{TAGS}.")]
+    keys = [key for key in keys if deleted or not is_deleted(listed[key])]
+    return list(filter(None, map_parallel(read, keys, store.backend.workers))), errors
 
 
 def read_tags(store: Store) -> dict[str, str]:
@@ -127,7 +150,8 @@ def _is_sound(event: TagEvent) -> bool:
     return texts and (event.id is None or bool(is_hex(event.id)))
 
 
-def _read(store: Store, key: str) -> TagFile | None:
+def read_file(store: Store, key: str, tag: str | None = None) -> TagFile | None:
+    """The file under `key`. `tag` is the key of the tag that it must belong to, if that differs."""
     content = store.backend.read(key)
     if content is None:
         return None
@@ -138,7 +162,7 @@ def _read(store: Store, key: str) -> TagFile | None:
             for each in document["history"]
         )
         file = TagFile(document["name"], events, content.version)
-        if not events or tag_key(file.name) != key or not all(map(_is_sound, events)):
+        if not events or tag_key(file.name) != (tag or key) or not all(map(_is_sound, events)):
             raise ValueError("it does not hold this tag")
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise FormatError(
@@ -146,41 +170,3 @@ def _read(store: Store, key: str) -> TagFile | None:
             "or remove it and set the tag again."
         ) from error
     return file
-
-
-def change_tag(
-    store: Store, name: str, target: str | None, decide: Callable[[TagFile], list[TagEvent]]
-) -> str | None:
-    """Add the events that `decide` gives, the last of which is to `target`. Gives the old value.
-
-    `decide` may raise to refuse, and is asked again if someone else changes the tag meanwhile.
-    """
-    check_tag_name(name, store.layout)
-    with store.writing() as writer:
-        file = read_tag(store, name)
-        events = decide(file)
-        if target is not None:
-            writer.announce({target, file.id or target})
-            writer.require([target], allow_omitted=False)
-        store.mark()
-        writer.flush()
-        refusals = 0
-        while events:
-            if file.id is not None:
-                writer.claim([file.id])
-            writer.confirm()
-            data = file._replace(events=(*file.events, *events)).encode()
-            if store.backend.swap(tag_key(name), data, file.version):
-                break
-            current = read_tag(store, name)
-            if any(each.token == events[-1].token for each in current.events):
-                break  # it was written, and the answer was lost
-            refusals += current.version == file.version
-            if refusals == _REFUSALS_WITHOUT_A_RIVAL:
-                raise StoreError(
-                    f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
-                    "write, though nobody else has changed it. Check that the server "
-                    "supports If-Match."
-                )
-            file, events = current, decide(current)
-    return file.id

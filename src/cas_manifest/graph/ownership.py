@@ -1,0 +1,76 @@
+"""An artifact's own bytes, as opposed to those of what it was made from.
+
+They are the blobs that it refers to, and those of its subfolders and of an Output's value.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from cas_manifest.format.shapes import OUTPUT_RUN, Shape
+from cas_manifest.graph.index import Index
+from cas_manifest.graph.names import Resolved
+from cas_manifest.graph.reader import Node, Reader
+
+
+class Own(NamedTuple):
+    blobs: set[str]
+    manifests: set[str]
+    """The artifact, and those through which it holds them."""
+    beyond: set[str]
+    """The other artifacts that a user's class among those refers to."""
+
+
+def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> Own:
+    """`reader` must keep manifests. It raises if one of those is absent or unreadable."""
+    own, level = Own(set(), set(), set()), dict[str, bool]()
+    for artifact in artifacts:
+        if artifact.file:
+            own.blobs.add(artifact.id)
+        else:
+            level[artifact.id] = True
+    while level:
+        nodes, onward = reader.read(level), dict[str, bool]()
+        for each, node in nodes.items():
+            if node.kind in ("missing", "unreadable"):
+                raise reader.error(each)
+            if node.manifest is None:
+                own.blobs.add(each)
+            elif not level[each]:
+                own.beyond.add(each)
+            elif each not in own.manifests:
+                own.manifests.add(each)
+                for target, size, is_part in _held(node):
+                    if size is None:
+                        onward[target] = is_part or onward.get(target, False)
+                    else:
+                        own.blobs.add(target)
+        level = onward
+    own.beyond.difference_update(own.manifests)
+    return own
+
+
+def _held(node: Node) -> Iterator[tuple[str, int | None, bool]]:
+    """Each target with the size in its BlobRef, and whether a manifest there is a part of this."""
+    shape = Shape(node.type)
+    for target, path, size in node.manifest.links if node.manifest and not shape.is_run else ():
+        if not (shape.is_output and path == OUTPUT_RUN):
+            yield target, size, shape.is_folder or shape.is_output
+
+
+def holders(index: Index, blobs: Iterable[str]) -> dict[str, bool]:
+    """The manifests whose own bytes include one of `blobs`, and if each is a part of another."""
+    found: dict[str, bool] = {}
+    shapes: dict[str, Shape] = {}
+    pending = list(blobs)
+    while pending:
+        current = pending.pop()
+        for parent, opaque in index.referrers(current):
+            shape = shapes.get(parent) or shapes.setdefault(parent, Shape(index.node(parent).type))
+            is_whole = not opaque and (shape.is_folder or shape.is_output)
+            if not shape.is_run and (current not in found or is_whole):
+                if current in found:
+                    found[current] = True
+                if parent not in found:
+                    found[parent] = False
+                    pending.append(parent)
+    return found

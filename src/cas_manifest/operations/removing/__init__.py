@@ -1,0 +1,1 @@
+"""Removing bytes that manifests still refer to, and putting that on record."""

@@ -1,0 +1,157 @@
+"""Freeing an artifact's own bytes here, once another store is known to keep them."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
+from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.ownership import own_bytes
+from cas_manifest.graph.reader import Reader
+from cas_manifest.operations.copy import require_same_ids
+from cas_manifest.operations.tag import Tags
+from cas_manifest.stores.absences import EVICTED, Absence
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.guards.pins import PinReader
+from cas_manifest.stores.objects import Stored
+from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.removal import remove, sweeping
+from cas_manifest.stores.tags.files import read_tags
+from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.reports import Report, Table
+from cas_manifest.support.streams import Chunk
+from cas_manifest.support.text import counted, format_bytes
+
+KEEPER = "last-copy/"
+_DIGITS = 16
+IN_USE = "(work in progress)"
+
+
+@dataclass(frozen=True)
+class EvictReport(Report):
+    """What `evict` removed here, or in a dry run would."""
+
+    evicted: frozenset[str]
+    bytes: int
+    freed: int
+    """The stored bytes that went. In a packed store, shared chunks stay."""
+    keepers: tuple[str, ...]
+    """The tags that keep the copy in the other store."""
+    spared: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The blobs that stay, by the tag that holds them as its own value."""
+    dry_run: bool = False
+
+    def table(self) -> Table:
+        return ("", "blobs", "size"), [
+            (
+                "to evict" if self.dry_run else "evicted",
+                len(self.evicted),
+                format_bytes(self.bytes),
+            ),
+            *((f"spared for {name}", len(ids), "") for name, ids in self.spared.items()),
+        ]
+
+
+def evict(
+    fs: HashFS,
+    *names: Names,
+    kept_in: HashFS,
+    dry_run: bool = False,
+    progress: ProgressCallback | None = None,
+) -> EvictReport:
+    """Remove the own bytes of artifacts here, after hashing their copy in the store `kept_in`.
+
+    A tag there keeps that copy from gc. Manifests and tags stay here, and a copy back restores
+    the bytes. A blob stays if another tagged artifact holds it as its own value.
+    """
+    store, there = as_store(fs), as_store(kept_in)
+    require_same_ids(store, there)
+    if store.identity == there.identity:
+        raise InvalidInputError(f"{store.location} cannot keep what it evicts. Name another store.")
+    if not (named := resolve_all(store, names)):
+        raise InvalidInputError("Name at least one artifact to evict.")
+    sweeps = sweeping(store.guard, "Nothing can be evicted")
+    store.refresh()
+    there.refresh()
+    wholes = {(each.within or each).id for each in named}
+    claims = _Claims(store, wholes, progress)
+    files = store.objects.find(own_bytes(claims.reader, named).blobs)
+    spared = claims.on(files.keys())
+    ids = set(files).difference(*spared.values())
+    keepers = {KEEPER + each[:_DIGITS]: each for each in sorted(wholes) if ids}
+    _copies(there, {*ids, *keepers.values()})
+    if dry_run or not ids:
+        stock = store.stock(ids)
+        stock.plan(ids, float("inf"), frozenset())
+        freed = stock.freed(stock.listing.keys() & ids)
+    else:
+        # Before this store's tags are read again. Of two that evict to each other, one thus sees
+        # the other's keeper.
+        for name, whole in keepers.items():
+            Tags(there)[name] = whole
+        _rehash(there, _copies(there, ids), progress)
+        eviction, absences = Absence.now(EVICTED, there.location), store.objects.absences
+
+        def approve(pins: PinReader) -> Set[str]:
+            spared.update(claims.on(ids, pins.in_use))
+            going = ids.difference(*spared.values())
+            absences.foretell(dict.fromkeys(going, eviction))
+            return going
+
+        with sweeps as sweep:
+            store.refresh()
+            removed = remove(store.objects, store.stock, sweep, ids, store.flush, approve, progress)
+            if removed.staying:
+                spared[IN_USE] = spared.get(IN_USE, frozenset()) | removed.staying
+                absences.end(removed.staying)
+            ids, freed = set(removed.ids - removed.staying), removed.freed
+            # A writer that takes no pin for a new blob may have ended its record just now.
+            absences.add(dict.fromkeys(ids - absences.read().keys(), eviction))
+    size = sum(files[each][0].size for each in ids)
+    return EvictReport(frozenset(ids), size, freed, tuple(keepers), spared, dry_run)
+
+
+class _Claims:
+    """Who else needs some blobs here."""
+
+    def __init__(self, store: Store, wholes: Set[str], progress: ProgressCallback | None) -> None:
+        self._store = store
+        self._wholes = wholes
+        meter = Meter(progress, "Reading")
+        self.reader = Reader(store, keep_manifests=True, remember=True, meter=meter)
+
+    def on(self, blobs: Set[str], in_use: Collection[str] = ()) -> dict[str, frozenset[str]]:
+        tags = read_tags(self._store).items()
+        others = {tag: [it] for tag, it in tags if it not in self._wholes or tag.startswith(KEEPER)}
+        others[IN_USE] = list(self._store.objects.find(in_use))
+        self.reader.read([each for ids in others.values() for each in ids])  # all at once
+        found = {
+            name: frozenset(own_bytes(self.reader, map(Resolved, ids)).blobs & blobs)
+            for name, ids in others.items()
+        }
+        found[IN_USE] |= blobs & set(in_use)
+        return {name: ids for name, ids in found.items() if ids}
+
+
+def _copies(there: Store, ids: Set[str]) -> list[Stored]:
+    found = there.objects.find(ids)
+    if lacking := ids - found.keys() | ids & there.objects.absences.erased().keys():
+        raise MissingObjectError(
+            f"Nothing was evicted: {there.location} lacks {counted(len(lacking), 'object')} of it, "
+            f"such as {min(lacking)}. Copy it there first, with `casm copy NAME --to LOCATION`."
+        )
+    return [files[0] for files in found.values()]
+
+
+def _rehash(there: Store, files: Sequence[Stored], progress: ProgressCallback | None) -> None:
+    """From the store itself, and never from a cache."""
+
+    def read(index: int, chunks: Iterator[Chunk]) -> None:
+        for chunk in chunks:
+            meter.add(len(chunk))
+
+    meter = Meter(progress, "Hashing the copy", sum(stored.size for stored in files), "bytes")
+    try:
+        there.objects.read_each(files, read, strict=True)
+    except (IntegrityError, MissingObjectError) as error:
+        raise type(error)(f"Nothing was evicted. {error}") from error

@@ -1,0 +1,73 @@
+"""Removing chosen blobs, whatever refers to them and however little that frees."""
+
+import math
+from collections.abc import Callable, Collection, Set
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.stores.guards.guard import Guard, Sweep
+from cas_manifest.stores.guards.pins import PinReader
+from cas_manifest.stores.guards.writer import current_writer
+from cas_manifest.stores.objects import Objects
+from cas_manifest.stores.stock import Stock
+from cas_manifest.support.progress import ProgressCallback
+
+Approve = Callable[[PinReader], Set[str]]
+"""Is asked, once writers are excluded, which of the blobs are still to go."""
+
+
+class Removed(NamedTuple):
+    ids: Set[str]
+    """Those that were approved."""
+    staying: Set[str]
+    """Those of `ids` of which a pack that is in use or damaged still holds something."""
+    freed: int
+    stock: Stock
+
+
+def sweeping(guard: Guard, refusal: str) -> AbstractContextManager[Sweep]:
+    """Become the store's only collector, which would wait for ever inside a write."""
+    if current_writer(guard):
+        raise InvalidInputError(f"{refusal} inside a write to the same store.")
+    return guard.sweep()
+
+
+def remove(
+    objects: Objects,
+    take_stock: Callable[[Collection[str]], Stock],
+    sweep: Sweep,
+    ids: Set[str],
+    flush: Callable[[], None],
+    approve: Approve | None = None,
+    progress: ProgressCallback | None = None,
+    *,
+    traceless: bool = False,
+) -> Removed:
+    """With `traceless`, a recipe outlasts its chunks, so that a later call can find them."""
+    pins = PinReader(objects)
+    pins.expire(objects.now(), math.inf)
+    stock = take_stock(ids)
+    stock.plan(ids, math.inf, frozenset())
+    packs = stock.prepare(flush, progress)
+    sweep.exclude_writers([*ids, *packs], stock.listing)
+    pins.read()
+    dead = approve(pins) if approve else ids
+    stock.settle(dead, pins.packs)
+    files = objects.find(dead, every=True)
+    if traceless:
+        stock.finish(sweep.confirm)
+        unsettled = set(stock.with_traces(dead))
+    else:
+        unsettled = set(stock.staying(dead))
+    sweep.confirm()
+    objects.delete(
+        stored
+        for each in files
+        for stored in files[each]
+        if not (stored.packed and each in unsettled)
+    )
+    if not traceless:
+        stock.finish(sweep.confirm)
+    objects.backend.sync()
+    return Removed(dead, unsettled, stock.freed(stock.listing.keys() & dead), stock)
