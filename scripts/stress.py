@@ -1,4 +1,4 @@
-"""Four writers and a collector on one store, killed at random. Run it with `scripts/stress`."""
+"""Four writers and a collector that also erases and evicts, on one store, killed at random."""
 
 import argparse
 import math
@@ -20,6 +20,7 @@ from support import invariants
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
 from support.stress_packed import dump_folder
+from support.stress_removals import lost_by_eviction
 from support.stress_workers import WRITERS, Bundle, Job, collector, reader, writer
 
 COLLECTOR = WRITERS  # its slot
@@ -84,7 +85,7 @@ class Stress:
                     self._stop(slot)
             for proxy in self._proxies:
                 proxy.drain()
-            if found := self._check() or self._collect_two_days_later() or self._check():
+            if found := self._check() or self._collect_two_days_later() or self._check(True):
                 return found
             if sys.stderr.isatty():
                 print(f"{self._kills.value} kills", end="\r", file=sys.stderr)
@@ -138,10 +139,14 @@ class Stress:
         self._counts["kills of the collector" if slot == COLLECTOR else "kills of a writer"] += 1
         self._start(slot)
 
-    def _check(self) -> list[str]:
+    def _check(self, collected: bool = False) -> list[str]:
         snapshot = self._snapshot()
         histories = invariants.tag_histories(snapshot)
-        return [*invariants.violations(snapshot), *self._journal.violations(histories)]
+        found = [*invariants.violations(snapshot), *self._journal.violations(histories)]
+        if collected:
+            found += invariants.unerased(snapshot)
+            found += lost_by_eviction(self._store, self._job_for(COLLECTOR).archive())
+        return found
 
     def _collect_two_days_later(self) -> None:
         """Drop the pins of the dead, which would soon leave nothing to collect."""

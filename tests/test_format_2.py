@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.errors import ErasedError, OmittedError
 from tests.support.artifacts import NO_GRACE, ids_in
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-2"
@@ -46,3 +47,16 @@ def test_it_copies_and_prunes(old, local):
     assert cas.copy_closure(old, local, list(EXPECTED["tags"])).copied == live
     assert cas.collect_garbage(old, grace=NO_GRACE).garbage == set(EXPECTED["objects"]) - live
     assert cas.verify(old).ok
+
+
+def test_a_plain_store_with_an_erasure_evictions_and_old_history_opens_whole(tmp_path):
+    aged = FIXTURE.with_name("format-2-aged")
+    store = cas.open_store(shutil.copytree(aged / "store", tmp_path / "store"))
+    for name, ids in json.loads((aged / "expected.json").read_text()).items():
+        assert [event.id for event in cas.Tags(store).history(name)] == ids
+    report = cas.verify(store)
+    assert (store.packed, report.ok, len(report.erased), len(report.evicted)) == (False, True, 1, 2)
+    with pytest.raises(ErasedError, match="a request"):
+        cas.Json.dump("erased", store)
+    with pytest.raises(OmittedError, match=r"other@host.* s3://bucket/archive"):
+        cas.Registry(store, [cas.Json]).load("also evicted").unpack(store)

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import (
+    age_work,
     graph_work,
     memory_work,
     packed_bytes_work,
@@ -45,6 +46,7 @@ WORK = {
     "data-loader": reading_work.data_loader,
     "put-again": reading_work.put_again,
     "put-large-again": reading_work.put_large_again,
+    "age": age_work.age,
     "scale-s3": scale_work.scale_s3,
 }
 BY_DEFAULT = [name for name in WORK if name != "scale-s3"]

@@ -13,7 +13,8 @@ _OBJECT = re.compile(r"([0-9a-f]{2})/([0-9a-f]{62})(\.[^/]*)?")
 _REF = re.compile(rb'"hash_str": "([0-9a-f]{64})"')
 _PACK = re.compile(r"\.cas/packs/[0-9a-f]{24}")
 _RECIPE = re.compile(r"\.cas/recipes/([0-9a-f]{2})/([0-9a-f]{62})\.(\d+)")
-_TAGS = ".cas/tags/"
+_TAG = re.compile(r"\.cas/(tags/[^.].*|history/.+)")
+_ABSENCES = re.compile(r"\.cas/(omitted/.+|erased)\.json")
 
 Snapshot = Mapping[str, bytes]
 """The bytes under each key of a store in the default layout."""
@@ -21,12 +22,14 @@ Snapshot = Mapping[str, bytes]
 
 def matters(key: str) -> bool:
     """Whether the checks look at this key."""
-    return key.startswith(_TAGS) or any(each.fullmatch(key) for each in (_OBJECT, _PACK, _RECIPE))
+    return any(each.fullmatch(key) for each in (_OBJECT, _PACK, _RECIPE, _TAG, _ABSENCES))
 
 
 def folder_snapshot(folder: str) -> Snapshot:
     paths = {path.relative_to(folder).as_posix(): path for path in Path(folder).rglob("*")}
-    return {key: path.read_bytes() for key, path in paths.items() if matters(key)}
+    return {
+        key: path.read_bytes() for key, path in paths.items() if matters(key) and path.is_file()
+    }
 
 
 def bucket_snapshot(client: Any, bucket: str, prefix: str) -> Snapshot:
@@ -40,8 +43,17 @@ def bucket_snapshot(client: Any, bucket: str, prefix: str) -> Snapshot:
 
 
 def tag_histories(snapshot: Snapshot) -> dict[str, list[str | None]]:
-    files = [json.loads(data) for key, data in snapshot.items() if key.startswith(_TAGS)]
-    return {file["name"]: [event["id"] for event in file["history"]] for file in files}
+    histories: dict[str, dict[str, str | None]] = {}
+    for key in sorted(filter(_TAG.fullmatch, snapshot)):  # the segments, and then the tags' files
+        file = json.loads(snapshot[key])
+        events = {event["token"].lstrip("~"): event["id"] for event in file["history"]}
+        histories.setdefault(file["name"], {}).update(events)
+    return {name: list(events.values()) for name, events in histories.items()}
+
+
+def _on_record(snapshot: Snapshot, start: str) -> set[str]:
+    keys = (key for key in filter(_ABSENCES.fullmatch, snapshot) if key.startswith(start))
+    return {each for key in keys for each in json.loads(snapshot[key])["ids"]}
 
 
 def violations(snapshot: Snapshot) -> Iterator[str]:
@@ -53,6 +65,7 @@ def violations(snapshot: Snapshot) -> Iterator[str]:
     ]
     present = {object_id for object_id, _ in objects}
     yield from _packed_violations(snapshot, present)
+    present |= _on_record(snapshot, "")
     for object_id, data in objects:
         if hashlib.sha256(data).hexdigest() != object_id:
             yield f"the bytes of {object_id} do not hash to it"
@@ -62,6 +75,14 @@ def violations(snapshot: Snapshot) -> Iterator[str]:
     for name, history in tag_histories(snapshot).items():
         if history[-1] is not None and history[-1] not in present:
             yield f"the tag {name} lacks {history[-1]}"
+
+
+def unerased(snapshot: Snapshot) -> Iterator[str]:
+    """Erased blobs that are still there. After a gc with no writer beside it, there are none."""
+    present = {match[1] + match[2] for match in filter(None, map(_OBJECT.fullmatch, snapshot))}
+    list(_packed_violations(snapshot, present))
+    for each in present & _on_record(snapshot, ".cas/erased"):
+        yield f"the erased blob {each} is still there"
 
 
 def _packed_violations(snapshot: Snapshot, present: set[str]) -> Iterator[str]:
@@ -84,7 +105,8 @@ def _packed_violations(snapshot: Snapshot, present: set[str]) -> Iterator[str]:
         except ValueError:
             yield f"{match[0]} is damaged"
         except KeyError as error:
-            yield f"the recipe {object_id} lacks {error.args[0][0].hex()}"
+            if object_id not in _on_record(snapshot, ".cas/erased"):
+                yield f"the recipe {object_id} lacks {error.args[0][0].hex()}"
         else:
             if (hashlib.sha256(data).hexdigest(), len(data)) != (object_id, int(match[3])):
                 yield f"the bytes of {object_id} do not hash to it"

@@ -20,17 +20,26 @@ from hashfs import HashAddress
 
 import cas_manifest as cas
 from cas_manifest import Tags, collect_garbage, copy_closure, open_store
-from cas_manifest.errors import BusyError, MissingObjectError, UnknownTagError, UnreachableError
+from cas_manifest.errors import (
+    BusyError,
+    ErasedError,
+    MissingObjectError,
+    OmittedError,
+    UnknownTagError,
+    UnreachableError,
+)
 from cas_manifest.stores.local import guard as local_guard
 from cas_manifest.stores.s3 import guard as s3_guard
 from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
 from support.stress_packed import dump_folder, read_folder
+from support.stress_removals import remove_something
 
 WRITERS = 4
 _LEAVES_IN_USE = 6
 _TAGS_PER_WRITER = 2
 _SECONDS_BETWEEN_READS = 0.1
+_SHARE_OF_REMOVALS = 0.35
 _STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
 
 
@@ -80,6 +89,9 @@ class Job:
             return cas.S3HashFS(cache, client, info)
         return open_store(self.location, cache=cache)
 
+    def archive(self) -> cas.Store:
+        return open_store(self.scratch / "archive", create=True)
+
     def repeat(self, step: Callable[[cas.Store], None]) -> None:
         """Run `step` until killed. Only a failure of the network is no violation."""
         store = None
@@ -89,6 +101,8 @@ class Job:
                 step(store)
             except UnreachableError:
                 self.journal.note("count", "operations that gave up on the network", 1)
+            except ErasedError:
+                self.journal.note("count", "reads and writes refused for an erasure", 1)
             except Exception:
                 self.journal.note("violation", traceback.format_exc(limit=-3))
             self.steps[self.slot] += 1
@@ -103,6 +117,11 @@ def collector(job: Job) -> None:
                 repacked.add(progress.stage)
 
         try:
+            if chance.random() < _SHARE_OF_REMOVALS:
+                with suppress(UnknownTagError, MissingObjectError):  # untagged or absent meanwhile
+                    if done := remove_something(store, job.archive(), chance):
+                        job.journal.note("count", done, 1)
+                return
             report = collect_garbage(store, grace=timedelta(0), progress=watch)
         except BusyError:
             # There is one collector at a time, so the holder is a dead one.
@@ -114,6 +133,7 @@ def collector(job: Job) -> None:
             if repacked:
                 job.journal.note("count", "collections that moved needed chunks", 1)
 
+    chance = random.Random(job.seed)
     job.repeat(collect)
 
 
@@ -128,6 +148,8 @@ def reader(job: Job) -> None:
             return
         try:
             read_folder(root, store)
+        except (ErasedError, OmittedError):
+            job.journal.note("count", "reads of what was erased or evicted", 1)
         except MissingObjectError:
             if tags.history(name) == history:
                 raise

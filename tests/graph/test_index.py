@@ -173,7 +173,7 @@ def test_an_interrupted_update_keeps_what_it_read_and_claims_no_more(local, monk
         impact(local, data, progress=interrupt)
     with counting_reads(local) as keys:
         assert set(impact(local, data)) == {data, *users}
-    assert len(keys) == 8
+    assert len(keys) == 4
 
 
 def test_an_object_that_came_during_an_interrupted_update_and_went_is_forgotten(local, monkeypatch):

@@ -1,4 +1,4 @@
-"""Thin copies, refills, losses and gc at random: verify is content exactly when nothing is lost."""
+"""Thin copies, erasures, evictions, losses and gc at random: verify finds exactly what is lost."""
 
 from dataclasses import dataclass, field
 
@@ -13,11 +13,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from cas_manifest import Tags, collect_garbage, copy_closure, verify
-from cas_manifest.errors import MissingObjectError, UnsafeCollectionError
+from cas_manifest import Tags, collect_garbage, copy_closure, erase, evict, verify
+from cas_manifest.errors import ErasedError, MissingObjectError, UnsafeCollectionError
 from tests.safety.packed_world import built_in_blob, content, shrink_chunks
 from tests.safety.test_state_machine import failing_if
-from tests.support.artifacts import NO_GRACE, blob, ids_in, item
+from tests.support.artifacts import NO_GRACE, blob, id_of, ids_in, item
 from tests.support.memory_backend import memory_store, remote_memory_store
 
 CONTENTS = [content(name) for name in ("a", "AB", "AC")]
@@ -30,11 +30,12 @@ class Model:
     present: set = field(default_factory=set)
     chosen: set = field(default_factory=set)
     """The blobs that someone left out, and that have not been present since."""
+    erased: set = field(default_factory=set)
     tags: dict = field(default_factory=dict)
 
     def receive(self, ids):
-        self.present |= set(ids)
-        self.chosen -= set(ids)
+        self.present |= set(ids) - self.erased
+        self.chosen -= self.present & set(ids)
 
 
 class ThinStores(RuleBasedStateMachine):
@@ -51,7 +52,7 @@ class ThinStores(RuleBasedStateMachine):
         self.children = {a: [one, two], b: [two, three], tags["both"]: [a, b]}
         self.everything = [*self.blobs, *self.children]
         Tags(full).update(tags)
-        self.models[0] = Model(set(self.everything), set(), tags)
+        self.models[0] = Model(set(self.everything), tags=tags)
 
     def reach(self, roots, present):
         reached = set(roots)
@@ -81,13 +82,37 @@ class ThinStores(RuleBasedStateMachine):
             copy_closure(*stores, name, without=without, force=True)
             sent = reached & (self.children.keys() if thin else source.present)
             once_had = self.reach(self.lost(model) & reached, self.everything)
+            arriving = (reached & source.erased) - model.present
+            model.erased |= arriving - (once_had - model.chosen)
             model.chosen |= reached - sent - model.present - once_had
             model.receive(sent)
             model.tags[name] = source.tags[name]
 
     @rule(side=sides, data=st.sampled_from(CONTENTS))
     def refill(self, side, data):
-        self.models[side].receive([self.put(self.stores[side], data)])
+        with failing_if(id_of(data) in self.models[side].erased, ErasedError):
+            self.models[side].receive([self.put(self.stores[side], data)])
+
+    @rule(side=sides, number=st.integers(0, 2))
+    def erase(self, side, number):
+        model, chosen = self.models[side], self.blobs[number]
+        with failing_if(chosen not in model.present | model.chosen, MissingObjectError):
+            erase(self.stores[side], chosen, reason="r")
+            model.present.discard(chosen)
+            model.chosen.add(chosen)
+            model.erased.add(chosen)
+
+    @rule(side=sides, name=st.sampled_from("ab"))
+    def evict(self, side, name):
+        model, target = self.models[side], self.models[0].tags[name]
+        if self.lost(model, [target, *model.tags.values()]):
+            return
+        evicted = evict(self.stores[side], target, kept_in=self.stores[0]).evicted
+        others = set(model.tags.values()) - {target}
+        spared = {each for other in others for each in self.children[other]}
+        assert evicted == (set(self.children[target]) & model.present) - spared
+        model.present -= evicted
+        model.chosen |= evicted
 
     @rule(side=sides, number=st.integers(0, 5))
     def lose(self, side, number):
@@ -112,7 +137,7 @@ class ThinStores(RuleBasedStateMachine):
             collect_garbage(self.stores[side], grace=NO_GRACE, allow_missing=allow_missing)
             reached = self.reach(model.tags.values(), model.present)
             model.present &= reached
-            model.chosen &= model.chosen if lost else reached
+            model.chosen &= model.chosen if lost else reached | model.erased
 
     @rule(side=sides)
     def repair(self, side):
@@ -126,7 +151,9 @@ class ThinStores(RuleBasedStateMachine):
             report, lost = verify(store), self.lost(model)
             assert ids_in(store) == model.present
             assert (report.ok, report.missing) == (not lost, lost)
-            assert report.omitted == self.reach(model.present, model.present) & model.chosen
+            absent = self.reach(model.present, model.present) & model.chosen
+            assert report.omitted | report.evicted == absent - model.erased
+            assert report.erased == absent & model.erased
 
 
 @pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05), ("packed", 0.4)])

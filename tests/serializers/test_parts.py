@@ -1,5 +1,7 @@
 """Some columns of a Frame or Table, and some of Tensors."""
 
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,6 +9,7 @@ import pytest
 
 from cas_manifest import BUILTINS, Frame, Registry, Table, Tensors, open_store, record_run
 from cas_manifest.errors import InvalidInputError
+from cas_manifest.stores.backend import Backend
 
 
 @pytest.mark.parametrize(
@@ -55,6 +58,7 @@ def test_a_part_is_fetched_alone_unless_only_the_whole_can_be_verified(
         return content
 
     monkeypatch.setattr(store.backend, "read", counted)
+    monkeypatch.setattr(store.backend, "view", partial(Backend.view, store.backend))
     monkeypatch.setattr(
         store.backend, "stream", lambda key, size: sizes.append(size) or stream(key, size)
     )

@@ -19,6 +19,7 @@ from cas_manifest.stores.absences import ERASED
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.batches import write_from
 from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.history import pin_name
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
@@ -131,6 +132,7 @@ def carry(
             cargo.compare(lambda ids: complete(target.objects.find(ids, every=True)))
             return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves)
         with target.writing(sync=True) as writer:
+            writer.intend(pin_name(move.name) for move in moves)
             if restore_erased and refused:
                 writer.undo_erasure(refused, origin.location)
             cargo.compare(lambda ids: complete(writer.claim(ids, every=True)))

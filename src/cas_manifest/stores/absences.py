@@ -273,7 +273,7 @@ def _decode(data: bytes, reasons: Collection[str]) -> dict[str, Absence]:
     for group in (document, *document.get("others", ())):
         fields = {"reason": OMITTED, "by": "", "time": "", "note": "", "head": ""} | group
         absence, ids = Absence(*(str(fields[name]) for name in _FIELDS)), fields["ids"]
-        if not isinstance(ids, list) or (ids and absence.reason not in reasons):
+        if not isinstance(ids, list) or absence.reason not in (reasons if ids else REASONS):
             raise ValueError("not a record")
         absences |= dict.fromkeys(map(str, ids), absence)
     return absences

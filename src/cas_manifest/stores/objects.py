@@ -62,6 +62,10 @@ class Objects:
         """The time by the clock that stamps `Stored.modified`."""
         return self.backend.now()
 
+    def keeps_old_versions(self) -> bool | None:
+        """Whether deleted bytes can still be had from the storage. None if it will not say."""
+        return self.backend.keeps_old_versions()
+
     def key(self, stored: Stored) -> str:
         return self.layout.key(stored.id, stored.extension)
 
@@ -101,7 +105,7 @@ class Objects:
         length = self.layout.digest_length
         return sorted(each for each in ids if len(each) == length and is_hex(each))
 
-    def lacking(self, blobs: Collection[str]) -> set[str]:
+    def lacking(self, blobs: Collection[str], likely_loose: Collection[str] = ()) -> set[str]:
         """Those that are absent, by the fewest requests."""
         return set(blobs) - self.find(blobs).keys()
 

@@ -69,5 +69,4 @@ def remove(
     )
     if not traceless:
         stock.finish(sweep.confirm)
-    objects.backend.sync()
     return Removed(dead, unsettled, stock.freed(stock.listing.keys() & dead), stock)

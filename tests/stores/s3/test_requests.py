@@ -17,22 +17,22 @@ def folder_of(fs, count):
 def test_single_objects(watched):
     store, bill, leaf = watched.store, watched.bill, id_of(b"leaf")
     assert bill(lambda: open_store(store.location)) == {"GET": 1, "LIST": 1}
-    # Each write lists the records of absence once, in case it has filled in an omitted blob.
-    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 2, "PUT": 1}
-    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 3, "PUT": 2, "GET": 1}  # the PUTs pin it
+    # Each write looks for erasures before, and afterwards for a record that it has to end.
+    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 3, "PUT": 1}
+    assert bill(lambda: blob(store, b"leaf")) == {"LIST": 5, "PUT": 2}  # the PUTs pin it
     assert bill(lambda: store.get(leaf)) == {"LIST": 1}
-    assert bill(lambda: item(store, "root", leaf)) == {"LIST": 3, "PUT": 3, "GET": 1}
+    assert bill(lambda: item(store, "root", leaf)) == {"LIST": 4, "PUT": 3}
     root = item(store, "root", leaf)
     assert bill(lambda: Registry(store, [Item]).load(root)) == {"GET": 1}
-    assert bill(lambda: Tags(store).update(x=root)) == {"LIST": 1, "PUT": 3, "GET": 2}
+    assert bill(lambda: Tags(store).update(x=root)) == {"LIST": 2, "PUT": 3, "GET": 1}
 
 
 def test_a_copy_makes_one_request_for_each_object_and_a_few_more(watched, local, make_store):
     store, bill = watched.store, watched.bill
     folder_of(local, 100)
-    assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 104, "GET": 3, "LIST": 2}
-    assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 2, "GET": 3, "LIST": 2}
-    assert bill(lambda: copy_closure(store, make_store(), "data")) == {"GET": 102, "LIST": 1}
+    assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 104, "GET": 2, "LIST": 6}
+    assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 2, "GET": 2, "LIST": 4}
+    assert bill(lambda: copy_closure(store, make_store(), "data")) == {"GET": 102, "LIST": 2}
     assert bill(lambda: walk(store, "data")) == {"GET": 3, "LIST": 2}
 
 
@@ -46,7 +46,7 @@ def test_gc_reads_no_blob_that_is_kept_and_deletes_in_bulk(watched, local):
         r for r in requests if r.method == "GET" and watched.store.layout.digest_of(r.target)
     ]
     assert len(on_objects) == 21
-    assert len(requests) < 21 + 30
+    assert len(requests) < 21 + 31
 
 
 @pytest.fixture

@@ -56,5 +56,7 @@ def get(
         say_bytes(file_chunks(fs, found))
         return
     with progress_bar() as progress:
-        path = get_path(fs, found, destination, force=force, progress=progress)
+        path = get_path(
+            fs, found, destination, force=force, skip_erased=skip_erased, progress=progress
+        )
     say_json({"id": found.id, "path": str(path)}) if as_json else say(f"Wrote {path}")

@@ -160,7 +160,7 @@ def _elsewhere(store: Store, blobs: Collection[str]) -> Iterator[str]:
     places = {absences[each].kept_in for each in blobs if each in absences} - {""}
     known = f", such as {some_of(sorted(places))}," if places else ""
     yield f"Other stores{known} and other users' caches and files keep their copies."
-    if (versioned := store.backend.keeps_old_versions()) is not False:
+    if (versioned := store.objects.keeps_old_versions()) is not False:
         has = "has versioning" if versioned else "may have versioning (this could not be read)"
         yield f"The bucket {has}: old versions hold the bytes until a lifecycle rule expires them."
 

@@ -40,4 +40,5 @@ def remove_erased(
         # Whoever undid an erasure meanwhile may have relied on the bytes that have now gone.
         absences.add({each: erasures[each] for each in removed.ids - absences.read().keys()})
         objects.tidy(lambda: PinReader(objects).read(only_open=True))
+    store.flush()
     return removed

@@ -22,6 +22,7 @@ from cas_manifest.provenance.saving import part_of
 from cas_manifest.provenance.source.packages import Package
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.batches import GATHERED_BYTES
 from cas_manifest.stores.hints import Hint, add_hint, read_hints
 from cas_manifest.support.text import some_of
 
@@ -97,17 +98,19 @@ def _id_of(store: Store, title: str, fields: dict[str, Any]) -> str:
 
 def _are_whole(store: Store, values: Collection[Ref]) -> bool:
     """A thin copy or a loss may have left a value without its bytes."""
-    reader, blobs = Reader(store), {each.hash_str for each in values}
+    reader, blobs = Reader(store, keep_manifests=True), {each.hash_str for each in values}
     level = {each.hash_str for each in values if type(each) is Ref}
-    seen = set(level)
+    seen, small = set(level), set[str]()
     while level:
         nodes = reader.read(level).values()
         if any(node.size is None for node in nodes):
             return False
         blobs.update(each for node in nodes for each in node.blobs)
+        links = filter(None, (content_of(node.manifest) for node in nodes))
+        small.update(link.id for link in links if 0 < (link.blob_size or 0) <= GATHERED_BYTES)
         level = {each for node in nodes for each in node.refs} - seen
         seen |= level
-    return not store.objects.lacking(blobs - seen)
+    return not store.objects.lacking(blobs - seen, small)
 
 
 def hint_of(run: Recorder, **more: Any) -> Hint:

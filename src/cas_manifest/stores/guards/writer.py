@@ -57,6 +57,10 @@ class Writer:
         if glance is not None and RECORDS not in glance:
             self._filled.difference_update(filled)
 
+    def intend(self, names: Iterable[str]) -> None:
+        """Let the pins of tags that are to change go along with the next announcement."""
+        self._promised.update(names)
+
     def _saw(self, glance: Glance | None) -> None:
         if glance is not None:
             self._glance, self._erased = glance, None

@@ -96,8 +96,13 @@ class PackedObjects(Objects):
         found = grouped(self._indexed(ids), {})
         return grouped(self.recipes.find(each for each in ids if each not in found), found)
 
-    def lacking(self, blobs: Collection[str]) -> set[str]:
-        return super().lacking(set(blobs) - self.known_blobs(list(self.well_formed(blobs))).keys())
+    def lacking(self, blobs: Collection[str], likely_loose: Collection[str] = ()) -> set[str]:
+        rest = set(blobs) - self.find(likely_loose, loose=True).keys()
+        return (
+            super().lacking(rest - self.known_blobs(self.well_formed(rest)).keys())
+            if rest
+            else rest
+        )
 
     def _indexed(self, ids: Iterable[str], every: bool = True) -> Collection[Stored]:
         known = self.index.lookup(list(map(blob_key, ids)), every=every).values()

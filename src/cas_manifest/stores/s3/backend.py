@@ -171,6 +171,8 @@ class S3Backend(Backend):
             return bool(self._put_if(key, data, IfMatch=bare))
         if (written := self._put_if(key, data, IfMatch=version)) is not False:
             return bool(written)
+        if not bare.strip("0"):  # a probe, whose condition was meant to fail
+            return False
         # Ceph and Spaces refuse an ETag in quotes. Other servers might ignore one without, so
         # that is sent only to a server that has just refused a true condition.
         current = self.read(key, 1)

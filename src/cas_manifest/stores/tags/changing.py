@@ -63,5 +63,5 @@ def _shortened(store: Store, file: TagFile) -> Sequence[TagEvent]:
         set_aside(store, file.name, file.events[:-_EVENTS_TO_KEEP])
     except AccessDeniedError:
         return file.events
-    store.backend.sync()
+    store.flush()
     return file.events[-_EVENTS_TO_KEEP:]

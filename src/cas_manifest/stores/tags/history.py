@@ -78,7 +78,7 @@ class Retirement:
         store, files = self._store, list(self._files)
         map_parallel(lambda it: set_aside(store, it.name, it.events), files, store.backend.workers)
         if files:
-            store.backend.sync()
+            store.flush()
         return [pin_name(file.name) for file in files]
 
     def finish(self, now: Iterable[TagFile], pins: PinReader) -> None:
