@@ -24,3 +24,21 @@ use_environment() {
   fi
   export PATH=$venv/bin:$PATH
 }
+
+# `peer NAME PACKAGE...` gives another tool an environment of its own under $tools.
+tools=${CASM_TOOLS:-$root/.tools}
+peer() {
+  if [ ! -e "$tools/$1/installed" ]; then
+    python -m venv "$tools/$1"
+    "$tools/$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"
+    touch "$tools/$1/installed"
+  fi
+}
+
+use_dvc_and_minio() {
+  peer dvc 'dvc[s3]==3.67.1'
+  if [ ! -x "$tools/s3/bin/s5cmd" ]; then
+    micromamba create --yes --quiet --prefix "$tools/s3" --channel conda-forge minio-server s5cmd
+  fi
+  export CASM_TOOLS=$tools PATH=$PATH:$tools/s3/bin PYTHONPATH=$root/scripts
+}

@@ -23,6 +23,7 @@ from cas_manifest.provenance.manifests import Run as Run
 from cas_manifest.provenance.recorder import Recorder as Recorder
 from cas_manifest.provenance.recording import current_run as current_run
 from cas_manifest.provenance.recording import record_run as record_run
+from cas_manifest.provenance.recording import run_of as run_of
 from cas_manifest.provenance.steps import step as step
 from cas_manifest.questions.diff import diff as diff
 from cas_manifest.questions.du import du as du

@@ -20,14 +20,24 @@ _PIPE_CLOSED = 141
 _OBJECTS_BETWEEN_SEARCHES = 50_000  # for cycles, of which imports and listings make few
 _BY_SIGNAL = 128
 
-COMMANDS = (
-    "init put get path ls show cat tag run status redo lineage impact why diff du copy gc evict "
-    "erase verify pack cache unlock"
-)
-"""In the order of `--help`. Each is a function in the module of its name in `commands/`."""
+JOBS = {
+    "To begin": "init put get ls copy",
+    "Look and read": "show tag cat path diff",
+    "Record and trace": "run lineage impact status redo",
+    "Free space": "gc du why evict erase",
+    "Look after a store": "verify pack cache unlock",
+}
+COMMANDS = " ".join(JOBS.values())
+"""Each is a function in the module of its name in `commands/`."""
 
 
 class _Commands(StrictGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for job, names in JOBS.items():
+            helps = ((name, self.commands[name].get_short_help_str(80)) for name in names.split())
+            with formatter.section(job):
+                formatter.write_dl([(f"{name:<7}", text) for name, text in helps])
+
     def invoke(self, ctx: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")

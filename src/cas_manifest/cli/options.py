@@ -69,6 +69,13 @@ KeepLastOption = Annotated[
 RestoreErasedOption = Annotated[
     bool, typer.Option("--restore-erased", help="Store what was erased there, and end its erasure.")
 ]
+SortOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="KEY", help="age (the default), name, size, or a metric with the highest first."
+    ),
+]
+ReverseOption = Annotated[bool, typer.Option("--reverse", "-r", help="Sort the other way round.")]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Go ahead without asking.")]
 NameArgument = Annotated[
     str, name_argument("NAME", "A tag, TAG~N, TAG@TIME or an id, with any :PATH.")

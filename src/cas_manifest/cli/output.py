@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import rich.progress
 
     from cas_manifest.support.progress import Progress, ProgressCallback
-    from cas_manifest.support.reports import Report
+    from cas_manifest.support.reports import Report, Table
 
 _SECONDS_BEFORE_A_BAR = 0.3
 
@@ -93,9 +93,9 @@ def say_table(
         say("  ".join(cells).rstrip())
 
 
-def say_report(report: "Report", right: Collection[str] = ()) -> None:
+def say_report(report: "Report | Table", right: Collection[str] = ()) -> None:
     """Fixed headings are in capitals. Those in `right` are aligned to the right."""
-    header, rows = report.table()
+    header, rows = report if isinstance(report, tuple) else report.table()
     headings = [each.upper() if each.isalpha() else each for each in header]
     say_table(headings, (list(map(str, row)) for row in rows), right)
 

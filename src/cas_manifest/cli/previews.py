@@ -1,4 +1,4 @@
-"""How `casm show` prints a manifest's fields: a frame or a folder as a table, the rest as JSON."""
+"""How `casm show` prints a manifest's fields: as a table where it can, and else as JSON."""
 
 import json
 from typing import Any
@@ -35,6 +35,8 @@ def _preview(manifest: Manifest, digest_length: int) -> _Preview | None:
     try:
         if shape.is_folder and shape.field("entries", list) is not None:
             return _folder(manifest.value, shape.entries(digest_length))
+        if shape.is_tensors:
+            return _tensors(manifest.value)
         return _frame(manifest.value) if shape.is_frame else None
     except (AttributeError, ArithmeticError, LookupError, TypeError, ValueError):
         return None
@@ -47,6 +49,15 @@ def _frame(fields: dict[str, Any]) -> _Preview:
         f"{format_bytes(data['blob_size'])} of Parquet (blob {short(data['hash_str'])})",
         ("COLUMN", "DTYPE"),
         [(str(name), str(dtype)) for name, dtype in zip(columns, fields["dtypes"], strict=True)],
+    )
+
+
+def _tensors(fields: dict[str, Any]) -> _Preview:
+    tensors = fields["tensors"]
+    return (
+        f"{counted(len(tensors), 'tensor')} of {fields['library']}",
+        ("TENSOR", "DTYPE", "SHAPE"),
+        [(str(name), str(it["dtype"]), str(it["shape"])) for name, it in tensors.items()],
     )
 
 

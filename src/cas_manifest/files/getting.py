@@ -10,10 +10,11 @@ from cas_manifest.files.destination import deliver
 from cas_manifest.files.restoring import file_item, read_elsewhere, write_file, write_tree
 from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import Manifest, as_dict
-from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
+from cas_manifest.format.shapes import Entry, Shape, content_of, shape_of, value_of
 from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.ref import BlobRef
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import local_path, names_a_folder
@@ -64,15 +65,21 @@ def get_path(
     return path
 
 
+def find_run(store: Store, name: Name | Resolved) -> tuple[str, Shape]:
+    """The Run that made an Output, or the Run that is named."""
+    object_id = resolve(store, name).id
+    run = shape_of(read_node(store, object_id).manifest)
+    if run_id := run.run(store.layout.digest_length):
+        run = shape_of(read_node(store, run_id).manifest)
+    if not run.is_run:
+        raise InvalidInputError(f"{short(object_id)} is no Output or Run, so no run is on record.")
+    return run_id or object_id, run
+
+
 def source_of(fs: HashFS, name: Name | Resolved) -> str:
     """The Directory of the code that made an artifact."""
     store = as_store(fs)
-    object_id, length = resolve(store, name).id, store.layout.digest_length
-    run = shape_of(read_node(store, object_id).manifest)
-    if run_id := run.run(length):
-        run = shape_of(read_node(store, run_id).manifest)
-    if not run.is_run:
-        raise InvalidInputError(f"{short(object_id)} is no Output or Run, so it has no source.")
+    run, length = find_run(store, name)[1], store.layout.digest_length
     if source := run.source(length):
         if gaps := [f"{file} ({reason})" for file, reason in run.source_gaps.items()]:
             log.warning("This source is not whole: %s.", some_of(gaps))

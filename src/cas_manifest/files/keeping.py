@@ -7,9 +7,9 @@ import warnings
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from cas_manifest.errors import UnknownNameError
+from cas_manifest.errors import InvalidInputError, UnknownNameError, UnreachableError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.getting import content_at
 from cas_manifest.files.restoring import write_file, write_tree
@@ -24,7 +24,7 @@ from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import user_cache_folder
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import FilePath
-from cas_manifest.support.text import counted
+from cas_manifest.support.text import age
 
 _CHOOSE_THE_SERVER = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")
 
@@ -37,28 +37,31 @@ class Fetched(NamedTuple):
 
     @property
     def age(self) -> str:
-        seconds = max(int((datetime.now(UTC) - self.time).total_seconds()), 0)
-        units = (("day", 86400), ("hour", 3600), ("minute", 60))
-        unit, length = next((each for each in units if seconds >= 2 * each[1]), ("second", 1))
-        return (
-            f"{counted(seconds // length, unit)} ago, at {self.time.isoformat(timespec='seconds')}"
-        )
+        return f"{age(self.time)} ago, at {self.time.isoformat(timespec='seconds')}"
 
 
 def local_path(
     store: HashFS | FilePath,
     name: Name,
     *,
-    offline: bool = False,
+    offline: bool | Literal["if needed"] = False,
     progress: ProgressCallback | None = None,
 ) -> Path:
     """A read-only file or folder in the cache, which is not evicted while this process lives.
 
     `offline` gives what the name was when it was last fetched, with no request, and warns of how
     long ago that was. Pass the store's location then, since opening a store asks its server.
+    With `"if needed"`, it does so only when the server does not answer.
     """
-    if not offline:
-        return fetch(store if isinstance(store, HashFS) else open_store(store), name, progress).path
+    if isinstance(offline, str) and offline != "if needed":
+        raise InvalidInputError(f"offline is True, False or 'if needed', not {offline!r}.")
+    try:
+        if not offline or offline == "if needed":
+            opened = store if isinstance(store, HashFS) else open_store(store)
+            return fetch(opened, name, progress).path
+    except UnreachableError:
+        if not (offline and _note(_location(store), name).exists()):
+            raise
     found = last_fetched(store, name)
     warnings.warn(f"{_text(name)} is as it was {found.age}.", stacklevel=2)
     return found.path
@@ -97,7 +100,7 @@ def fetch(fs: HashFS, name: Name, progress: ProgressCallback | None = None) -> F
 
 
 def last_fetched(store: HashFS | FilePath, name: Name) -> Fetched:
-    location = as_store(store).location if isinstance(store, HashFS) else os.fspath(store)
+    location = _location(store)
     with suppress(OSError, ValueError, TypeError):
         folder, key, inner, object_id, time = json.loads(_note(location, name).read_bytes())
         if path := kept_path(folder, key):
@@ -105,6 +108,10 @@ def last_fetched(store: HashFS | FilePath, name: Name) -> Fetched:
     raise UnknownNameError(
         f"The cache has no path for {_text(name)!r} from {location}. Fetch it once while online."
     )
+
+
+def _location(store: HashFS | FilePath) -> str:
+    return as_store(store).location if isinstance(store, HashFS) else os.fspath(store)
 
 
 def _note(location: str, name: Name) -> Path:

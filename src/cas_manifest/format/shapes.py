@@ -79,6 +79,7 @@ class Shaped:
     is_frame = property(lambda self: self.type in (FRAME, TABLE))
     is_data = property(lambda self: self.type in EXTENSIONS)
     is_array = property(lambda self: self.type == ARRAY)
+    is_tensors = property(lambda self: self.type == TENSORS)
     is_pickled = property(lambda self: self.type == PICKLED)
     is_built_in = property(lambda self: self.type.startswith(_PREFIX))
     short_type = property(lambda self: self.type.removeprefix(_PREFIX))

@@ -11,9 +11,17 @@ from cas_manifest.ref import Ref, ref_of_tag
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.changing import change_tag
-from cas_manifest.stores.tags.files import TagEvent, TagFile, read_tag, readable_tags
+from cas_manifest.stores.tags.files import (
+    TagEvent,
+    TagFile,
+    read_tag,
+    readable_files,
+    readable_tags,
+)
 from cas_manifest.stores.tags.history import whole_history
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.reports import as_html
+from cas_manifest.support.text import counted
 
 
 class Tags(MutableMapping[str, Ref]):
@@ -50,6 +58,12 @@ class Tags(MutableMapping[str, Ref]):
 
     def __repr__(self) -> str:
         return f"Tags({self._store!r})"
+
+    def _repr_html_(self) -> str:
+        from cas_manifest.questions.summaries import in_order, of_tags, table_of
+
+        rows = in_order(of_tags(self._store, readable_files(self._store)))
+        return as_html(table_of(rows), f"{counted(len(rows), 'tag')} in {self._store.location}")
 
     def items(self) -> ItemsView[str, Ref]:
         return self._snapshot().items()

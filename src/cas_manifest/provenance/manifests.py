@@ -1,14 +1,17 @@
 """What a run leaves in the store. Every edge points back in time, so there is never a cycle."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from cas_manifest.format.ids import short
 from cas_manifest.format.shapes import OUTPUT, REFERENCE, RUN
 from cas_manifest.ref import Ref
 from cas_manifest.registerable import Registerable
+from cas_manifest.support.reports import Table, as_html
+from cas_manifest.support.text import spell
 
 
 class Code(BaseModel):
@@ -111,6 +114,23 @@ class Run(Registerable):
         # So that a Run which lacks them keeps its id when it is loaded and stored again.
         names = list(Run.model_fields)
         return {name for name in names[names.index("times") :] if getattr(self, name) is None}
+
+    def _repr_html_(self) -> str:
+        table = run_table(self.params, self.metrics, self.inputs, self.input_tags or {}, {})
+        ended = self.times.finished.isoformat(timespec="seconds")
+        return as_html(table, f"run of {self.step!r}, at {ended}")
+
+
+def run_table(
+    params: Mapping[str, Any],
+    metrics: Mapping[str, Any],
+    inputs: Mapping[str, Ref],
+    input_tags: Mapping[str, str],
+    outputs: Mapping[str, str],
+) -> Table:
+    used = {name: f"{input_tags.get(name, '')} {short(it.hash_str)}" for name, it in inputs.items()}
+    parts = {"input": used, "parameter": params, "metric": metrics, "output": outputs}
+    return (), [(kind, name, spell(it)[:200]) for kind in parts for name, it in parts[kind].items()]
 
 
 class Reference(Registerable):

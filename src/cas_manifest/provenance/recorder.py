@@ -11,13 +11,14 @@ from typing import Any, NoReturn
 
 from cas_manifest.errors import CasError, InvalidInputError
 from cas_manifest.files.intake.fingerprints import fingerprint, full_location
+from cas_manifest.format.ids import short
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.reader import read_node
 from cas_manifest.models.encoding import encode_fields
 from cas_manifest.operations.tag import Tags
 from cas_manifest.provenance.context import Context
-from cas_manifest.provenance.manifests import Output, Reference, Run, Times
+from cas_manifest.provenance.manifests import Output, Reference, Run, Times, run_table
 from cas_manifest.provenance.saving import (
     Serializer,
     check_serializer,
@@ -37,6 +38,7 @@ from cas_manifest.stores.hold import Hold
 from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import ProgressCallback
+from cas_manifest.support.reports import as_html
 
 Classes = Iterable[type[Registerable]]
 
@@ -198,6 +200,13 @@ class Recorder:
     def __repr__(self) -> str:
         state = "recorded" if self._recorded else "failed" if self._ended else "open"
         return f"<{state} run of {self.step!r}>"
+
+    def _repr_html_(self) -> str:
+        outputs = self._recorded[1] if self._recorded else self._values
+        tags = {name: [tag for tag in self._tags if self._tags[tag] == name] for name in outputs}
+        made = {name: " ".join([*tags[name], short(ref.hash_str)]) for name, ref in outputs.items()}
+        table = run_table(self._params, self._metrics, self._inputs, self._input_tags, made)
+        return as_html(table, repr(self)[1:-1])
 
     def __reduce__(self) -> NoReturn:
         raise self._elsewhere()

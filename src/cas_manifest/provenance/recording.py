@@ -8,10 +8,14 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from cas_manifest.errors import AccessDeniedError
 from cas_manifest.files.blobs import Blobs
+from cas_manifest.files.getting import find_run
+from cas_manifest.graph.names import Name
 from cas_manifest.provenance.context import Context, Program
 from cas_manifest.provenance.current import being_current, innermost
+from cas_manifest.provenance.manifests import Run
 from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.values import check_name
+from cas_manifest.registry import Registry
 from cas_manifest.stores.base import STORE_EVENT
 from cas_manifest.stores.hold import holding
 from cas_manifest.stores.opening import as_store
@@ -75,3 +79,8 @@ def current_run() -> Recorder:
     """The innermost open run, through which a `@step` function logs its metrics."""
     run: Recorder = innermost()
     return run
+
+
+def run_of(fs: HashFS, name: Name) -> Run:
+    """The Run that made an Output or a checkpoint, with its parameters and metrics."""
+    return Registry(fs, [Run]).load(find_run(as_store(fs), name)[0])

@@ -4,24 +4,26 @@ import dataclasses
 import json
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target, spelled, title_of
-from cas_manifest.format.shapes import Shape, built_in_title
+from cas_manifest.format.shapes import Shape, built_in_title, shape_of
 from cas_manifest.graph.index import Index, open_index
 from cas_manifest.graph.names import resolve
-from cas_manifest.graph.walker import tags_by_id
+from cas_manifest.graph.reader import Node
+from cas_manifest.graph.walker import names_by_id
+from cas_manifest.questions.summaries import Summary, in_order, summarize, table_of
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.files import ids_of, readable_files
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import ProgressCallback
 from cas_manifest.support.reports import Report, Table
-from cas_manifest.support.text import format_bytes
 from cas_manifest.support.waiting import log
 
 _ORDERS: dict[str, Callable[[Any, Any], bool]] = {
@@ -35,6 +37,7 @@ _SIGN_REVERSED = re.compile(r"=[<>]\s*[-.\d]").match
 _POSITION = re.compile(r"\[(\d{1,9})\](.*)", re.DOTALL)
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _TYPES_TO_NAME = 12
+_NODES_IN_MEMORY = 256
 
 Where = str | Iterable[str] | Mapping[str, Any]
 
@@ -61,6 +64,10 @@ class Matches(Report):
 
     matches: tuple[Match, ...]
     store: Store = dataclasses.field(repr=False, compare=False)
+    summaries: Mapping[str, Summary] = dataclasses.field(
+        default_factory=dict, repr=False, compare=False
+    )
+    parts: frozenset[str] = dataclasses.field(default=frozenset(), repr=False, compare=False)
 
     def __iter__(self) -> Iterator[Match]:
         return iter(self.matches)
@@ -76,16 +83,14 @@ class Matches(Report):
         return [match.id for match in self.matches]
 
     def table(self) -> Table:
-        asked = self.matches[0].fields if self.matches else {}
-        return ("id", "type", "name", "size", "tags", *asked), [
-            (
-                *(short(match.id), match.type or match.kind, match.name),
-                "" if match.size is None else format_bytes(match.size),
-                ", ".join(match.tags),
-                *map(spelled, match.fields.values()),
-            )
-            for match in self.matches
-        ]
+        return self.listing()
+
+    def listing(self, by: str = "age", *, reverse: bool = False, parts: bool = False) -> Table:
+        """The table in an order. Unless `parts`, without what only belongs to another row."""
+        known = self.summaries or summarize(self.store, self.ids, ())
+        shown = [known[each] for each in self.ids if parts or each not in self.parts]
+        fields = {it.id: {path: spelled(at) for path, at in it.fields.items()} for it in self}
+        return table_of(in_order(shown, by, reverse=reverse), by, fields)
 
 
 def find(
@@ -105,7 +110,8 @@ def find(
     store = as_store(fs)
     titles = _titles(type)
     conditions = _conditions(store, where)
-    tags = tags_by_id(store)
+    files = readable_files(store)
+    tags = names_by_id(ids_of(files))
     matches = []
     types: set[str] = set()
     unseen = {test.field for test in conditions}
@@ -128,11 +134,25 @@ def find(
                     shown = {path: fields.plain(item) for path, item in found.items()}
                     names = tags.get(each, [])
                     matches.append(Match(each, "manifest", title, size, names, value, shown))
+        for each in () if titles or conditions else index.unreadable:
+            matches.append(Match(each, "unreadable", None, None, tags.get(each, []), None, {}))
+        node_of, ids = lru_cache(_NODES_IN_MEMORY)(index.node), {match.id for match in matches}
+        summaries = summarize(store, ids, files, node_of)
+        untagged = (match for match in matches if not match.tags)
+        parts = frozenset(it.id for it in untagged if _is_part(it, index, node_of, ids))
     if types:
         _note_misspellings(titles, types, unseen)
-    for each in () if titles or conditions else index.unreadable:
-        matches.append(Match(each, "unreadable", None, None, tags.get(each, []), None, {}))
-    return Matches(tuple(sorted(matches, key=lambda m: (m.type or m.kind, m.name, m.id))), store)
+    matches.sort(key=lambda match: (match.type or match.kind, match.name, match.id))
+    return Matches(tuple(matches), store, summaries, parts)
+
+
+def _is_part(match: Match, index: Index, node_of: Callable[[str], Node], listed: Set[str]) -> bool:
+    """Whether it is only a subfolder or a run's source, or else what a listed Output stands for."""
+    parents = {each: shape_of(node_of(each).manifest) for each, _ in index.referrers(match.id)}
+    if any(shape.is_output and each in listed for each, shape in parents.items()):
+        return True
+    holding = (it.is_folder or it.source(len(match.id)) == match.id for it in parents.values())
+    return bool(parents) and Shape(match.type).is_folder and all(holding)
 
 
 def _note_misspellings(titles: set[str], types: set[str], unseen_fields: set[str]) -> None:

@@ -48,6 +48,7 @@ def draw(
     view = graph if isinstance(graph, Lineage) else Lineage.of_graph(graph)
     if suffix in _WITHOUT_LAYOUT:
         return _write(path, _WITHOUT_LAYOUT[suffix](view).encode())
+    view = view.with_status() if suffix == ".html" else view
     source = to_dot(view, for_pixels=suffix == ".png")
     try:
         image_format = "svg" if suffix == ".html" else suffix[1:]

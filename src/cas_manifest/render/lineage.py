@@ -1,17 +1,24 @@
 """Reading a lineage from a store."""
 
+from copy import copy
+from dataclasses import replace
 from itertools import islice
+from typing import Self
 
 from cas_manifest.errors import InvalidInputError, RenderError
 from cas_manifest.graph.names import Names, resolve_wholes
 from cas_manifest.graph.walker import tags_by_id, trace
+from cas_manifest.ref import Ref
 from cas_manifest.render.formats.dot import lay_out, to_dot
 from cas_manifest.render.formats.tree import tree_lines
+from cas_manifest.render.model.flow import OUT_OF_DATE, Flow
 from cas_manifest.render.model.objects import from_nodes
 from cas_manifest.render.model.view import View
+from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import ProgressCallback
+from cas_manifest.support.text import printable
 
 _LINES_IN_A_REPR = 60
 
@@ -22,6 +29,32 @@ class Lineage(View):
     A notebook shows it as a picture, `print` as a tree, and `draw` writes it in any format.
     `objects` holds every object in scope by its id, however the cards fold.
     """
+
+    _store: Store | None = None
+
+    def with_status(self) -> Self:
+        """The same, with what `status` finds out of date marked, unless it stops at a depth."""
+        from cas_manifest.questions.status import status
+
+        if self._store is None:
+            return self
+        cards = dict(self.flow.cards)
+        made = [
+            Ref(each)
+            for each, card in cards.items()
+            if card.role != "step" and self.objects[each].value
+        ]
+        for found in status(self._store, made).outdated if made else ():
+            card = cards[found.id]
+            alerts, cause = [*card.alerts, OUT_OF_DATE], printable(found.cause)
+            cards[found.id] = replace(card, alerts=alerts, notes=[*card.notes, cause])
+        marked = copy(self)
+        marked.flow = Flow(cards, self.flow.sources)
+        vars(marked).pop("picture", None)
+        return marked
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_store"}
 
     def __str__(self) -> str:
         return "\n".join(tree_lines(self))
@@ -72,4 +105,6 @@ def lineage(
     if not roots:
         raise InvalidInputError("Name an artifact to show the lineage of: a tag, an id or a Ref.")
     objects = from_nodes(closure.nodes, tags_by_id(store))
-    return Lineage(objects, roots, raw=raw, fold=fold, depth=depth, downstream=reaching)
+    view = Lineage(objects, roots, raw=raw, fold=fold, depth=depth, downstream=reaching)
+    view._store = store if depth is None else None
+    return view

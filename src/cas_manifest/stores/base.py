@@ -176,6 +176,15 @@ class Store(HashFS, ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.location}>"
 
+    def _repr_html_(self) -> str:
+        from cas_manifest.support.reports import as_text
+
+        return (
+            f"A {'packed' if self.packed else 'plain'} store at "
+            f"<code>{as_text(self.location)}</code>. <code>Tags(store)</code> and "
+            "<code>find(store)</code> show what it holds."
+        )
+
     @abstractmethod
     def add(self, source: Source, extension: str, meter: Meter = SILENT) -> tuple[Stored, bool]:
         """Store one file or stream loose, and say if it was there. `extension` has its dot."""

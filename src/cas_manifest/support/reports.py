@@ -25,13 +25,23 @@ class Report(ABC):
         self.__init__(**state)
 
     def _repr_html_(self) -> str:
-        header, rows = self.table()
-        body = [_row("td", row) for row in rows[:_ROWS_TO_SHOW]]
-        if len(rows) > _ROWS_TO_SHOW:
-            body.append(_row("td", [f"and {len(rows) - _ROWS_TO_SHOW:,} more"]))
-        return f"<table><thead>{_row('th', header)}</thead><tbody>{''.join(body)}</tbody></table>"
+        return as_html(self.table())
+
+
+def as_html(table: Table, caption: str = "") -> str:
+    header, rows = table
+    body = [_row("td", row) for row in rows[:_ROWS_TO_SHOW]]
+    if len(rows) > _ROWS_TO_SHOW:
+        body.append(_row("td", [f"and {len(rows) - _ROWS_TO_SHOW:,} more"]))
+    head = f"<caption>{as_text(caption)}</caption>" if caption else ""
+    head += f"<thead>{_row('th', header)}</thead>" if any(header) else ""
+    return f"<table>{head}<tbody>{''.join(body)}</tbody></table>"
+
+
+def as_text(value: object) -> str:
+    return html.escape(printable(str(value)))
 
 
 def _row(tag: str, cells: Sequence[object]) -> str:
-    texts = (html.escape(printable(str(cell))) for cell in cells)
+    texts = map(as_text, cells)
     return f"<tr>{''.join(f'<{tag}>{text}</{tag}>' for text in texts)}</tr>"

@@ -1,8 +1,10 @@
 """Putting users' text and numbers in front of people."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 _NAMES_TO_LIST = 5
 _UNITS = ("KiB", "MiB", "GiB", "TiB", "PiB")
@@ -49,3 +51,22 @@ def some_of(names: Sequence[str]) -> str:
     more = len(names) - _NAMES_TO_LIST
     listed = ", ".join(map(printable, names[:_NAMES_TO_LIST]))
     return f"{listed} and {more:,} more" if more > 0 else listed
+
+
+def spell(value: object) -> str:
+    """A parameter or a metric in brief: a float has four significant digits."""
+    if not isinstance(value, float) or not math.isfinite(value):
+        return str(value)
+    if 1000 <= abs(value) < 1e12:
+        return f"{value:.0f}"
+    rounded = float(f"{value:.4g}")
+    # A score of 0.99996 is not a perfect one.
+    return f"{value:.8g}" if abs(rounded) == 1 and rounded != value else str(rounded)
+
+
+def age(moment: datetime) -> str:
+    """How long ago, such as `40 seconds` or `3 days`."""
+    seconds = max(int((datetime.now(UTC) - moment).total_seconds()), 0)
+    units = (("year", 365 * 86400), ("day", 86400), ("hour", 3600), ("minute", 60))
+    unit, length = next((each for each in units if seconds >= 2 * each[1]), ("second", 1))
+    return counted(seconds // length, unit)

@@ -4,7 +4,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
+from cas_manifest.cli.options import (
+    JsonOption,
+    ReverseOption,
+    SortOption,
+    StoreOption,
+    name_argument,
+    open_location,
+)
 from cas_manifest.cli.output import progress_bar, say_json, say_report, say_table
 
 if TYPE_CHECKING:
@@ -27,30 +34,43 @@ def ls(
             help="Only where this holds. Also takes !=, <, <=, > and >=. Repeatable.",
         ),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", "-a", help="List blobs too.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", "-a", help="List subfolders, values, runs and blobs too.")
+    ] = False,
+    sort: SortOption = None,
+    reverse: ReverseOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List the artifacts and runs in a store, or those that match; or a folder's entries.
+    """List the artifacts, newest first; or a folder's entries.
 
     A FIELD is a path such as params.C or folds[0].rows, and goes on through Refs.
 
     \b
     Example:
+      casm ls --sort auc
       casm ls data/raw:images
       casm ls --type Run --where step=train --where 'metrics.auc>=0.9'
       casm ls --type Output --where run.inputs.data=data/train
     """
     from cas_manifest.questions.find import find
+    from cas_manifest.questions.summaries import in_order
 
-    if name is not None and (title or where or everything):
+    if name is not None and (title or where or everything or sort or reverse):
         raise typer.BadParameter("a folder is listed whole, with no search.", param_hint="NAME")
     fs = open_location(store)
     if name is not None:
         return _list_folder(fs, name, as_json)
     with progress_bar() as progress:
         matches = find(fs, title, where or (), blobs=everything, progress=progress)
-    return say_json(matches.matches) if as_json else say_report(matches, right=["SIZE"])
+    if not as_json:
+        listing = matches.listing(sort or "age", reverse=reverse, parts=everything)
+        return say_report(listing, right=["SIZE"])
+    rows = {it.id: it._asdict() | matches.summaries[it.id].facts() for it in matches}
+    if sort or reverse:
+        ordered = in_order(matches.summaries.values(), sort or "age", reverse=reverse)
+        return say_json([rows[each.id] for each in ordered])
+    return say_json(list(rows.values()))
 
 
 def _list_folder(store: "Store", name: str, as_json: bool) -> None:

@@ -6,7 +6,9 @@ import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
-from cas_manifest.support.text import format_bytes
+from cas_manifest.support.text import age, format_bytes
+
+_MOST_VALUES = 20
 
 
 def show(
@@ -17,39 +19,51 @@ def show(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show an artifact's type, size, tags and fields.
+    """Show an artifact's type, size, tags, step, metrics and fields.
 
-    For a frame it shows the schema, and for a folder the entries. --json has all their fields.
+    For a frame it shows the schema, for a folder the entries, and for a run's output its value.
 
     \b
     Example:
       casm show prod/model
     """
     from cas_manifest.cli.previews import say_fields
+    from cas_manifest.format.ids import short
     from cas_manifest.format.shapes import shape_of, value_of
     from cas_manifest.graph.names import resolve
-    from cas_manifest.graph.reader import Node, Reader, read_node
-    from cas_manifest.graph.walker import node_facts, tags_by_id
+    from cas_manifest.graph.reader import Node, Reader
+    from cas_manifest.graph.walker import node_facts
+    from cas_manifest.questions.summaries import brief, summarize
+    from cas_manifest.stores.tags.files import readable_files
+
+    def node_of(each: str) -> Node:
+        return Node("blob", None, file.size) if file else reader.read([each])[each]
 
     fs = open_location(store)
+    reader = Reader(fs, keep_manifests=True, remember=True)
     object_id, *_, file = resolve(fs, name)
-    node = Node("blob", None, file.size) if file else read_node(fs, object_id)
-    tags = tags_by_id(fs).get(object_id, [])
+    if (node := node_of(object_id)).size is None:
+        raise reader.error(object_id)
+    files = readable_files(fs)
+    tags = sorted(each.name for each in files if each.id == object_id)
+    summary = summarize(fs, [object_id], files, node_of)[object_id]
     if as_json:
-        say_json({"id": object_id, **node_facts(node, tags)})
+        say_json({"id": object_id, **node_facts(node, tags), **summary.facts()})
         return
-    say(f"id    {object_id}")
-    say(f"type  {node.type or node.kind}")
-    say(f"size  {format_bytes(node.size or 0)}")
-    if tags:
-        say(f"tags  {', '.join(tags)}")
-    if node.manifest is None:
-        return
-    say_fields(node.manifest, len(object_id), everything=everything)
-    if shape_of(node.manifest).is_output:
-        reader = Reader(fs, keep_manifests=True)
-        value_id, value = value_of(object_id, lambda each: reader.read([each])[each].manifest)
-        if value and value_id != object_id:
-            say()
-            say(f"Its value is a {value.title}.")
-            say_fields(value, len(object_id), everything=everything)
+    own, time = shape_of(node.manifest), summary.time
+    run = shape_of(node_of(run_id).manifest) if (run_id := own.run(len(object_id))) else own
+    facts = {
+        "id": object_id,
+        "type": f"{summary.type}, as the output {own.name!r}" if own.is_output else summary.type,
+        "size": "" if summary.bytes is None else format_bytes(summary.bytes),
+        "tags": ", ".join(tags),
+        "made": f"{time.isoformat(timespec='seconds')}, {age(time)} ago" if time else "",
+        "step": summary.step and f"{summary.step}{f' (run {short(run_id)})' if run_id else ''}",
+        "params": brief(run.field("params", dict) or {}, most=_MOST_VALUES) if run_id else "",
+        "metrics": brief(summary.metrics, most=_MOST_VALUES),
+    }
+    for label, text in facts.items():
+        if text:
+            say(f"{label:<8} {text}")
+    if value := value_of(object_id, lambda each: node_of(each).manifest)[1]:
+        say_fields(value, len(object_id), everything=everything)

@@ -4,8 +4,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from cas_manifest.cli.options import JsonOption, StoreOption, name_argument, open_location
-from cas_manifest.cli.output import say, say_json, say_table, warn
+from cas_manifest.cli.options import (
+    JsonOption,
+    ReverseOption,
+    SortOption,
+    StoreOption,
+    name_argument,
+    open_location,
+)
+from cas_manifest.cli.output import say, say_json, say_report, say_table, warn
 
 if TYPE_CHECKING:
     from cas_manifest.operations.tag import Tags
@@ -23,6 +30,8 @@ def tag(
             metavar="NAME", help="Change the tag only if it now points at this; '' for a new tag."
         ),
     ] = None,
+    sort: SortOption = None,
+    reverse: ReverseOption = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -32,7 +41,7 @@ def tag(
 
     \b
     Example:
-      casm tag
+      casm tag --sort auc
       casm tag prod/model 3b8b1f
       casm tag prod/model --log
     """
@@ -45,10 +54,12 @@ def tag(
         raise typer.BadParameter("say which tag.")
     if expect is not None and not changing:
         raise typer.BadParameter("it goes with NAME or --delete.", param_hint="--expect")
+    if name is not None and (sort or reverse):
+        raise typer.BadParameter("only the list of all tags can be sorted.", param_hint="--sort")
     fs = open_location(store)
     tags = Tags(fs)
     if name is None:
-        _list(fs, as_json)
+        _list(fs, sort, reverse, as_json)
     elif log:
         _log(tags, name, as_json)
     elif not changing:
@@ -66,11 +77,17 @@ def tag(
         say_json({"tag": name, "id": new}) if as_json else say(done)
 
 
-def _list(fs: "Store", as_json: bool) -> None:
-    from cas_manifest.stores.tags.files import survey_tags
+def _list(fs: "Store", sort: str | None, reverse: bool, as_json: bool) -> None:
+    from cas_manifest.questions.summaries import in_order, of_tags, table_of
+    from cas_manifest.stores.tags.files import ids_of, survey_files
 
-    ids, errors = survey_tags(fs)
-    say_json(ids) if as_json else say_table(("TAG", "ID"), ids.items())
+    files, errors = survey_files(fs, deleted=False)
+    if as_json and not (sort or reverse):
+        say_json(ids_of(files))
+    else:
+        rows = in_order(of_tags(fs, files), sort or "age", reverse=reverse)
+        ids = {each.name: each.id for each in rows}
+        say_json(ids) if as_json else say_report(table_of(rows, sort or ""), right=["SIZE"])
     for key in sorted(errors):
         warn(f"Error: {errors[key]}")
     if errors:

@@ -10,10 +10,11 @@ from string import Template
 from typing import Any
 from xml.etree import ElementTree
 
+from cas_manifest.format.shapes import RUN_SOURCE
 from cas_manifest.render.model.flow import Card
 from cas_manifest.render.model.view import View
-from cas_manifest.render.model.wording import COLOURS, arrow_label, beyond_of, size_of, spell
-from cas_manifest.support.text import printable
+from cas_manifest.render.model.wording import COLOURS, arrow_label, beyond_of, size_of
+from cas_manifest.support.text import printable, spell
 
 MEMBERS_ON_A_PAGE = 1000
 """How many members of each group the page can list and find."""
@@ -21,6 +22,7 @@ MEMBERS_ON_A_PAGE = 1000
 _CHARACTERS_OF_FIELDS = 20_000
 _CHARACTERS_OF_A_MEMBERS_FIELDS = 2_000
 _NEIGHBOURS_OF_A_MEMBER = 50
+_SOURCE_FILES = 20
 _COLOUR_NAMES = {colour.light: name for name, colour in COLOURS.items()}
 
 
@@ -75,6 +77,7 @@ def _details(card: Card, view: View, telling: list[str], room: int) -> dict[str,
         ("about", ", ".join(filter(None, [*card.notes, beyond_of(card)]))),
         ("code", card.commit),
         ("source", card.source),
+        ("source files", _source_files(card, view)),
         ("started as", card.script),
         *((name, str(value)) for name, value in (*card.params.items(), *card.metrics.items())),
     ]
@@ -93,6 +96,20 @@ def _details(card: Card, view: View, telling: list[str], room: int) -> dict[str,
             if found.value is not None
         ],
     }
+
+
+def _source_files(card: Card, view: View) -> str:
+    """The first of them, nearest the top of the project first."""
+    source = card.source and card.ids and view.objects[card.id].target_of(RUN_SOURCE)
+    folders, names = [("", source)] if source else [], list[str]()
+    for path, each in islice(folders, _SOURCE_FILES):  # which grows meanwhile
+        folder = view.objects[each]
+        for name, kind, target, _, _ in folder.entries(len(each)) if folder.is_folder else ():
+            if kind == "folder" and target in view.objects:
+                folders.append((f"{path}{name}/", target))
+            else:
+                names.append(printable(f"{path}{name}"))
+    return ", ".join(names[:_SOURCE_FILES] + ["…"] * (len(names) > _SOURCE_FILES))
 
 
 def _fields(value: dict[str, Any], room: int) -> str:

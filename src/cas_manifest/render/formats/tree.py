@@ -14,8 +14,8 @@ from cas_manifest.render.model.wording import (
     reading_order,
     short_id,
     size_of,
-    spell,
 )
+from cas_manifest.support.text import spell
 
 _INDENT = 3
 _DEEPEST_LEVEL = 12

@@ -13,6 +13,8 @@ State = Literal["present", "omitted", "evicted", "erased", "missing"]
 ABSENT_STATES: tuple[State, ...] = ("omitted", "evicted", "erased", "missing")
 """A card with several shows the last."""
 
+OUT_OF_DATE = "OUT OF DATE"
+
 Arrows = dict[str, dict[str, list[str]]]
 """For each card, its neighbours on one side, and the names that each arrow carries."""
 

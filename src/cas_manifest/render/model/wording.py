@@ -1,13 +1,12 @@
 """The words and colours of a card and of an arrow, which all formats share."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from cas_manifest.format.ids import short
 from cas_manifest.render.model.flow import Card
-from cas_manifest.support.text import format_bytes, printable
+from cas_manifest.support.text import format_bytes, printable, spell
 
 _CHARACTERS_IN_A_PICTURE = 32
 _VALUES_IN_A_PICTURE = 6
@@ -27,17 +26,6 @@ def clip(text: str, length: int = _CHARACTERS_IN_A_PICTURE) -> str:
         return text
     tail = (length - 1) // 2
     return f"{text[: length - 1 - tail]}…{text[-tail:]}"
-
-
-def spell(value: object) -> str:
-    """A parameter or a metric in brief: a float has four significant digits."""
-    if not isinstance(value, float) or not math.isfinite(value):
-        return str(value)
-    if 1000 <= abs(value) < 1e12:
-        return f"{value:.0f}"
-    rounded = float(f"{value:.4g}")
-    # A score of 0.99996 is not a perfect one.
-    return f"{value:.8g}" if abs(rounded) == 1 and rounded != value else str(rounded)
 
 
 def in_natural_order(text: str) -> list[str | int]:

@@ -139,10 +139,14 @@ def read_tags(store: Store) -> dict[str, str]:
 
 def readable_tags(store: Store) -> dict[str, str]:
     """`read_tags` for work that deletes nothing: an unreadable tag is left out, with a warning."""
-    tags, errors = survey_tags(store)
+    return ids_of(readable_files(store))
+
+
+def readable_files(store: Store) -> list[TagFile]:
+    files, errors = survey_files(store, deleted=False)
     for key in sorted(errors):
         log.warning("One tag is left out. %s", errors[key])
-    return tags
+    return files
 
 
 def _is_sound(event: TagEvent) -> bool:
