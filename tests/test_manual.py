@@ -43,5 +43,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, s3_server):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)# ]+)[)#]", BLOCK.sub("", page.read_text()))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+        words = (re.sub(r"\]\(.*?\)|[^\w -]", "", heading.lower()) for heading in headings)
+        return {each.replace(" ", "-") for each in words}
+
+    links = re.findall(r"\]\((?!https?:)([^)# ]*)#?([^) ]*)\)", BLOCK.sub("", page.read_text()))
+    targets = [(page.parent / name if name else page, anchor) for name, anchor in links]
+    assert [path for path, _ in targets if not path.exists()] == []
+    assert [(path.name, at) for path, at in targets if at and at not in anchors(path)] == []

@@ -34,7 +34,8 @@ def main() -> None:
         measure("casm/")
         if options.page:
             Path(options.page).write_bytes((ours.folder / "lineage.html").read_bytes())
-        theirs = Team(Path(scratch, "dvc"), options.verbose)
+        (settings := Path(scratch, "aws-config")).touch()  # DVC refuses the null device for it
+        theirs = Team(Path(scratch, "dvc"), options.verbose, AWS_CONFIG_FILE=str(settings))
         with_dvc.week(theirs, f"{url}/dvc/team", f"{url}/dvc/serving", partial(measure, "dvc/"))
         measure("dvc/")
 

@@ -21,11 +21,11 @@ def week(team: Team, remote: str, serving: str, before_pruning: Callable[[], Non
             run("dvc push --quiet totals")
             team.commit()
 
-    def ship(file: str) -> None:
+    def ship(file: str, version: str = "HEAD") -> None:
         (team.folder / "served.pt").unlink(missing_ok=True)
         with team.doing("Ship, ship again and roll back"):
             run(f"dvc push --quiet --remote serving {file}")
-            run(f"dvc get --quiet --remote serving . {file} --out served.pt")
+            run(f"dvc get --quiet --remote serving --rev {version} . {file} --out served.pt")
             run(f'python -c "{_LOAD}"')
 
     run = team.run
@@ -47,7 +47,8 @@ def week(team: Team, remote: str, serving: str, before_pruning: Callable[[], Non
         run(f"git tag day-{day}")
         if not day:
             run(
-                "dvc stage add -q -n totals -d sales.csv -o totals.csv python totals.py sales.csv totals.csv"
+                "dvc stage add -q -n totals -d sales.csv -o totals.csv "
+                "python totals.py sales.csv totals.csv"
             )
             repro()
     with team.doing("Fine-tune, kill and resume; and again"):
@@ -56,7 +57,8 @@ def week(team: Team, remote: str, serving: str, before_pruning: Callable[[], Non
     with team.doing("Sweep in four processes"):
         team.sweep("train_to_files.py")
         version(*(f"sweep-{rate}.pt" for rate in RATES))
-    ship(first := f"sweep-{RATES[-1]}.pt")
+    ship("models-latest.pt")
+    run("git tag first")
 
     team.add_images(IMAGES // 20)
     with team.doing("Version the images, twice"):
@@ -69,7 +71,7 @@ def week(team: Team, remote: str, serving: str, before_pruning: Callable[[], Non
         run("dvc get --quiet --rev day-3 . sales.csv --out yesterday.csv")
         run(f'python -c "{_COUNT}"')
     ship("models-latest.pt")
-    ship(first)
+    ship("models-latest.pt", "first")
     before_pruning()
     with team.doing("Prune"):
         run("dvc gc --quiet --workspace --cloud --force")

@@ -54,4 +54,4 @@ def test_an_output_is_shown_with_its_value(local, tmp_path):
     (tmp_path / "weights.pt").write_text("w")
     output = ran(local, "train", Ref(File.dump(tmp_path / "weights.pt", local)))
     shown = casm("show", output.hash_str, store=local).stdout
-    assert "Its value is a cas.File." in shown and "weights.pt" in shown
+    assert "File, as the output" in shown and "weights.pt" in shown

@@ -161,7 +161,7 @@ def test_a_pack_in_use_is_reported_and_gc_finishes(make_store, folder):
     with writer.writing():
         File.dump(folder / "other.txt", writer)
         result = casm("erase", "data:users", "--reason", "r", "--yes", store=store, code=1)
-    assert "still holds" in result.stderr and verify(store).ok
+    assert "may still hold" in result.stderr and verify(store).ok
     collect_garbage(store)
     assert traces(store, LARGE) == 0
 
@@ -204,3 +204,58 @@ def test_the_command_shows_asks_and_the_rest_can_be_had(local, folder, tmp_path)
     assert "small.txt" in error and "\x1b" not in error
     casm("get", "data", tmp_path / "out", "--skip-erased", store=local)
     assert sorted(each.name for each in (tmp_path / "out").iterdir()) == ["other.txt", "users"]
+
+
+def test_every_other_name_and_path_that_loses_the_bytes_is_shown(local, make_store, folder):
+    (folder / "users/twin.txt").write_bytes(SMALL)
+    Tags(local)["data"] = Tags(local)["alias"] = Directory.dump(folder, local)
+    plan = erase(local, "data:small.txt", reason="r", dry_run=True)
+    assert plan.holders == ("data:users/twin.txt", "alias")
+    copy_closure(local, archive := make_store(), "data")
+    cas.evict(local, "data", kept_in=archive)
+    assert "only copy" in erase(archive, "data", reason="r", dry_run=True).notes[0]
+
+
+def test_a_file_that_is_also_a_manifest_stays(local, make_store, folder):
+    Tags(local)["t"] = old = item(local, "old", blob(local, b"precious"))
+    Tags(local)["t"] = item(local, "new")
+    (folder / "saved.json").write_bytes(local.open(old).read())
+    Tags(local)["data"] = Directory.dump(folder, local)
+    copy_closure(local, archive := make_store(), "data")
+    assert old not in cas.evict(local, "data", kept_in=archive).evicted
+    assert old not in erase(local, "data", reason="r").erased and verify(local, "t~1").ok
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_what_was_absent_when_it_was_erased_is_refused_before_a_chunk_is_written(
+    make_store, local, tmp_path, as_stream
+):
+    data, store = random.Random(0).randbytes(40 * 2**20), make_store("packed")
+    (path := tmp_path / "file").write_bytes(data)
+    Tags(local)["file"] = File.dump(path, local)
+    copy_closure(local, store, "file", without=["data"])
+    erase(store, "file", reason="r")
+    with pytest.raises(ErasedError):
+        File.pack_as("x", io.BytesIO(data) if as_stream else path, store)
+    assert not store.objects.packs.listed()
+
+
+def test_a_second_erase_takes_the_chunks_that_another_artifact_needed(packed, folder):
+    furnish(packed, folder)
+    Tags(packed)["longer"] = File.pack_as("x", io.BytesIO(LARGE + b"x"), packed).self_dump(packed)
+    erase(packed, "data:users", reason="r")
+    packed.delete(id_of(LARGE + b"x"))
+    assert traces(packed, LARGE) > 15
+    assert "was erased by" in erase(packed, "data:users", reason="r").notes[0]
+    assert traces(packed, LARGE) == 0
+
+
+def test_a_colleagues_cache_does_not_let_a_run_use_it(s3, tmp_path):
+    colleague = cas.open_store(s3.location, cache=tmp_path)
+    with cas.record_run(colleague, "make", source=False) as run:
+        run.save("value", {"private": 1}, tag="value")
+    erase(s3, "value", reason="r")
+    with pytest.raises(ErasedError), cas.record_run(colleague, "use", source=False) as run:
+        run.load("value", "value")
+    with pytest.raises(ErasedError):
+        cas.Registry(colleague, [Json]).load("value").unpack(colleague)

@@ -7,7 +7,7 @@ from cas_manifest import Tags, collect_garbage, mirror
 from cas_manifest.errors import InvalidInputError, UnknownTagError
 from cas_manifest.graph.names import resolve
 from cas_manifest.stores.tags import changing
-from tests.support.artifacts import NO_GRACE, blob, ids_in, item
+from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, ids_in, item
 from tests.support.command import casm, casm_json
 
 
@@ -66,10 +66,13 @@ def test_history_brings_the_old_values_that_are_left(local, store, short_files, 
     assert ids_in(store) == ids_in(local)
 
 
-def test_a_mirror_with_nothing_new_reads_no_artifact(watched, local):
-    versions(watched.store, "model", 3)
-    mirror(watched.store, local)
-    assert watched.bill(lambda: mirror(watched.store, local)) == {"LIST": 1, "GET": 1}
+def test_a_corrupt_blob_stops_only_its_tag_and_a_lost_one_is_sent_again(local, store):
+    for name in "abc":
+        versions(local, name, 1)
+    flip_a_byte(local, blob(local, b"b 0"))
+    assert (list(mirror(local, store).failed), list(Tags(store))) == (["b"], ["a", "c"])
+    store.delete(lost := blob(local, b"c 0"))
+    assert mirror(local, store, "c").copied == {lost}
 
 
 def test_a_full_mirror_fills_in_a_thin_one(local, store):

@@ -10,10 +10,13 @@ from cas_manifest.format.shapes import OUTPUT_RUN, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.objects import Files
 
 
 class Own(NamedTuple):
-    blobs: set[str]
+    blobs: dict[str, int | None]
+    """With their sizes, where those are known."""
     manifests: set[str]
     """The artifact, and those through which it holds them."""
     beyond: set[str]
@@ -22,10 +25,10 @@ class Own(NamedTuple):
 
 def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> Own:
     """`reader` must keep manifests. It raises if one of those is absent or unreadable."""
-    own, level = Own(set(), set(), set()), dict[str, bool]()
+    own, level = Own({}, set(), set()), dict[str, bool]()
     for artifact in artifacts:
         if artifact.file:
-            own.blobs.add(artifact.id)
+            own.blobs[artifact.id] = artifact.file.size
         else:
             level[artifact.id] = True
     while level:
@@ -34,7 +37,7 @@ def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> Own:
             if node.kind in ("missing", "unreadable"):
                 raise reader.error(each)
             if node.manifest is None:
-                own.blobs.add(each)
+                own.blobs[each] = node.size or own.blobs.get(each)
             elif not level[each]:
                 own.beyond.add(each)
             elif each not in own.manifests:
@@ -43,10 +46,16 @@ def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> Own:
                     if size is None:
                         onward[target] = is_part or onward.get(target, False)
                     else:
-                        own.blobs.add(target)
+                        own.blobs[target] = size
         level = onward
     own.beyond.difference_update(own.manifests)
     return own
+
+
+def also_manifests(store: Store, files: Files) -> dict[str, Node]:
+    """Those of some blobs that read as manifests. Removing one could cut off all below it."""
+    nodes = Reader(store, listing=dict(files)).read(list(files))
+    return {each: node for each, node in nodes.items() if node.kind == "manifest"}
 
 
 def _held(node: Node) -> Iterator[tuple[str, int | None, bool]]:

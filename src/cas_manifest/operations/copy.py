@@ -130,7 +130,7 @@ def carry(
                 raise erased[each].error(each, target.location)
         if dry_run:
             cargo.compare(lambda ids: complete(target.objects.find(ids, every=True)))
-            return _with_tags(_plan(cargo, target, force, progress, dry_run=True), moves)
+            return with_tags(_plan(cargo, target, force, progress, dry_run=True), moves)
         with target.writing(sync=True) as writer:
             writer.intend(pin_name(move.name) for move in moves)
             if restore_erased and refused:
@@ -153,7 +153,7 @@ def carry(
             spool.close()  # before the sync, which would write its temporary file to disk
             for move in moves:
                 make(move)
-    return _with_tags(replace(report, stored_bytes=sent), moves)
+    return with_tags(replace(report, stored_bytes=sent), moves)
 
 
 def _plan(
@@ -182,6 +182,8 @@ def _plan(
     arriving = (
         {each for each, it in cargo.left_out.items() if it.reason == ERASED} - erased_here - lost
     )
+    if dry_run and arriving and target.format == 1:
+        log.warning("This copy brings an erasure, which raises %s to format 2.", target.location)
     if not dry_run:
         if arriving:
             target.allow_erasures()
@@ -199,7 +201,7 @@ def _plan(
     )
 
 
-def _with_tags(report: CopyReport, moves: Sequence[TagMove]) -> CopyReport:
+def with_tags(report: CopyReport, moves: Sequence[TagMove]) -> CopyReport:
     tags = {move.name: move.root.id for move in moves}
     replaced = {it.name: it.before for it in moves if it.before and it.before != it.root.id}
     return replace(report, tags=tags, replaced=replaced)

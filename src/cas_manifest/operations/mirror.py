@@ -16,12 +16,9 @@ from cas_manifest.errors import (
     TagConflictError,
     UnknownTagError,
 )
-from cas_manifest.graph.closure import find_closure, reachable
 from cas_manifest.graph.names import Resolved, flattened
-from cas_manifest.graph.reader import Reader
-from cas_manifest.operations.copy import CopyReport, Options, carry, require_same_ids
+from cas_manifest.operations.copy import CopyReport, Options, carry, require_same_ids, with_tags
 from cas_manifest.operations.tag_move import TagMove
-from cas_manifest.stores.absences import ERASED
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import TagFile, survey_files
@@ -49,8 +46,7 @@ def mirror(
     """`copy_closure` for every tag, or for those that match patterns such as `prod/*`.
 
     With `history`, their earlier values that the source still has are copied too. A tag that
-    conflicts or is damaged is listed in the report's `failed`. No tag is deleted. A tag that is
-    there already is passed over, unless the destination has blobs to fill in.
+    conflicts or is damaged is listed in the report's `failed`. No tag is deleted.
     """
     origin, target = as_store(source), as_store(destination)
     require_same_ids(origin, target)
@@ -60,12 +56,11 @@ def mirror(
     moves = [
         TagMove(origin, target, Resolved(it.id or "", it.name, it.events), force) for it in chosen
     ]
-    absent = target.objects.absences.read().values()
-    has_gaps = any(restore_erased or each.reason != ERASED for each in absent)
+    options = Options(dry_run, force, without, restore_erased, executor, progress)
 
     def is_due(move: TagMove) -> bool:
         try:
-            return move.check() or has_gaps
+            return move.check()
         except (TagConflictError, FormatError) as error:
             failed[move.name] = str(error)
             return False
@@ -76,33 +71,46 @@ def mirror(
         except TagConflictError as error:
             failed[move.name] = str(error)
 
+    def copy(roots: Sequence[Resolved]) -> list[CopyReport]:
+        """All at once, or by halves until the damaged ones stand alone."""
+        try:
+            some = [due[root.tag] for root in roots if root.tag in due]
+            return [carry(origin, target, roots, some, make, options)] if roots else []
+        except (MissingObjectError, IntegrityError, LimitError) as error:
+            if len(roots) == 1:
+                failed[roots[0].tag or roots[0].id] = str(error)
+                return []
+        return copy(roots[: len(roots) // 2]) + copy(roots[len(roots) // 2 :])
+
     workers = max(origin.objects.workers, target.objects.workers)
-    due = [move for move, it in zip(moves, map_parallel(is_due, moves, workers), strict=True) if it]
-    agreed = [move for move in moves if move.name not in failed]
-    old = _earlier_values(origin, agreed, workers) if history else set()
-    lacking = old if has_gaps else old - target.objects.find(old).keys()
-    roots = [*(move.root for move in due), *map(Resolved, sorted(lacking))]
-    options = Options(dry_run, force, without, restore_erased, executor, progress)
-    report = CopyReport(frozenset(), frozenset(), 0, dry_run=dry_run, stored_bytes=0)
-    try:
-        report = carry(origin, target, roots, due, make, options) if roots else report
-    except (MissingObjectError, IntegrityError, LimitError):
-        if not (damaged := _damaged(origin, target, roots)):
-            raise
-        failed |= {root.tag or root.id: damaged[root.id] for root in roots if root.id in damaged}
-        roots, due = (
-            [it for it in roots if it.id not in damaged],
-            [it for it in due if it.name not in failed],
-        )
-        report = carry(origin, target, roots, due, make, options) if roots else report
-        old -= damaged.keys()
-    agreed = [move for move in agreed if move.name not in failed]
-    for move in agreed if old and not dry_run else ():
+    answers = map_parallel(is_due, moves, workers)
+    due = {move.name: move for move, answer in zip(moves, answers, strict=True) if answer}
+    moves = [move for move in moves if move.name not in failed]
+    old = _earlier_values(origin, moves, workers) if history else set()
+    reports = copy([*(move.root for move in moves), *map(Resolved, sorted(old))])
+    moves, old = [move for move in moves if move.name not in failed], old - failed.keys()
+    for move in moves if old and not dry_run else ():
         marks = {it.marks[0] for it in move.history if it.id in old and not it.is_hearsay}
         make_own(target, move.name, marks)
-    replaced = {name: each for name, each in report.replaced.items() if name not in failed}
-    tags = {move.name: move.root.id for move in agreed}
-    return replace(report, tags=tags, replaced=replaced, failed=dict(sorted(failed.items())))
+    total = with_tags(_together(reports, dry_run), moves)
+    return replace(total, failed=dict(sorted(failed.items())))
+
+
+def _together(reports: Sequence[CopyReport], dry_run: bool) -> CopyReport:
+    def ids(name: str) -> frozenset[str]:
+        return frozenset().union(*(getattr(report, name) for report in reports))
+
+    stored = [report.stored_bytes for report in reports]
+    return CopyReport(
+        copied=ids("copied"),
+        present=ids("present") - ids("copied"),
+        bytes=sum(report.bytes for report in reports),
+        omitted=ids("omitted"),
+        missing=ids("missing"),
+        erased=ids("erased"),
+        stored_bytes=None if None in stored else sum(filter(None, stored)),
+        dry_run=dry_run,
+    )
 
 
 def _matching(store: Store, files: Sequence[TagFile], patterns: Sequence[str]) -> list[TagFile]:
@@ -125,18 +133,3 @@ def _earlier_values(store: Store, moves: Sequence[TagMove], workers: int) -> set
     histories = map_parallel(lambda move: move.history[:-1], moves, workers)
     events = (event for history in histories for event in history if not event.is_hearsay)
     return set(store.objects.find({event.id for event in events if event.id}))
-
-
-def _damaged(origin: Store, target: Store, roots: Sequence[Resolved]) -> dict[str, str]:
-    """Why each root that cannot be copied cannot."""
-    reader, erased = Reader(origin), target.objects.absences.erased()
-    closure = find_closure(reader, roots)
-    bad, found = set(closure.of_kind("missing", "unreadable")), {}
-    for each in {root.id for root in roots}:
-        if each in erased:
-            found[each] = str(erased[each].error(each, target.location))
-        elif closure.nodes[each].size is None:
-            found[each] = str(reader.error(each))
-        elif hurt := bad and bad & reachable(closure.nodes, [each]):
-            found[each] = str(reader.error(min(hurt)))
-    return found

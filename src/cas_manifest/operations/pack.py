@@ -99,7 +99,7 @@ def _write_packed(store: Store, files: Sequence[Stored], meter: Meter, corrupt: 
     def write(at: int, chunks: Iterator[Chunk]) -> None:
         try:
             assert receiver.packer is not None
-            receiver.packer.add(chunks, lambda chunks: None)
+            receiver.packer.add(chunks, lambda chunks: None, files[at])
         except IntegrityError:
             corrupt.add(files[at].id)
         except MissingObjectError:

@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -113,9 +113,10 @@ class Recorder:
         with self._hold.reading():
             value: Any = Registry(self._fs, known).load(part_of(ref))
         if isinstance(manifest := value, Serializable):
-            value = unpack(
-                self._fs, manifest, columns=columns, names=names, verify=None if verify else False
-            )
+            options = {"columns": columns, "names": names, "verify": None if verify else False}
+            # A user's class may read anything, and not only what is held.
+            with self._hold.reading() if type(manifest) in BUILTINS else nullcontext():
+                value = unpack(self._fs, manifest, **options)
             self._opened.callback(manifest.close, value)
         self._note_input(name, ref)
         return value

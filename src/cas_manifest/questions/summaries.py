@@ -52,7 +52,7 @@ def summarize(
 ) -> dict[str, Summary]:
     """The time is when its run ended, or else when it was first tagged, or else stored."""
     node_of = node_of or _read_ahead(store, ids)
-    names, times = _from_tags(tags)
+    names, times = names_and_times(tags)
     found = {each: _summary(each, node_of, store.layout.digest_length) for each in ids}
     undated = store.objects.find(each for each in ids if not (found[each].time or each in times))
     times |= {each: datetime.fromtimestamp(undated[each][0].modified, UTC) for each in undated}
@@ -74,7 +74,7 @@ def of_tags(store: Store, tags: Sequence[TagFile]) -> list[Summary]:
     ]
 
 
-def _from_tags(tags: Iterable[TagFile]) -> tuple[dict[str, list[str]], dict[str, datetime]]:
+def names_and_times(tags: Iterable[TagFile]) -> tuple[dict[str, list[str]], dict[str, datetime]]:
     """An object that no tag has now is named as a tag's earlier value."""
     now, before, times = dict[str, list[str]](), dict[str, list[str]](), dict[str, datetime]()
     for file in sorted((file for file in tags if file.id), key=lambda file: file.name):
@@ -115,6 +115,7 @@ def _summary(object_id: str, node_of: Callable[[str], Node], digest_length: int)
     with suppress(ValueError, TypeError):
         time = _aware(datetime.fromisoformat(as_dict(run.field("times", dict)).get("finished", "")))
     name, metrics = "" if own.is_run else own.name, as_dict(run.field("metrics", dict))
+    name = next((f"(was {tag})" for tag in run.tags_of_output(name)), name)
     return Summary(
         object_id, name, "blob" if value.is_output else title, size, run.name, metrics, time
     )

@@ -41,7 +41,7 @@ class Absence(NamedTuple):
     note: str = ""
     """Why it was erased."""
     head: str = ""
-    """Of a large erased blob, the hash of its start."""
+    """Of a large erased blob, the hash of its start, or else what `size_as_head` gives."""
 
     @classmethod
     def now(cls, reason: str, kept_in: str = "", note: str = "") -> "Absence":
@@ -64,6 +64,11 @@ class Absence(NamedTuple):
     @property
     def erasure(self) -> str:
         return f"was erased by {self.by} at {self.time}, for the reason {self.note!r}"
+
+
+def size_as_head(size: int | None) -> str:
+    """What a large blob is known by that was not there to be read when it was erased."""
+    return f"size {'unknown' if size is None else size}"
 
 
 class Record(NamedTuple):
@@ -107,6 +112,10 @@ class Absences:
             _merge(found, self._sound(record))
         # An erasure that is being undone leaves one key only after it has entered the other.
         return found | dict(self.erased(seen))
+
+    def knows_none_of(self, ids: Set[str]) -> bool:
+        """Whether records have been read before, and named none of `ids`. It asks nothing."""
+        return bool(self._known) and all(it.ids.isdisjoint(ids) for it in self._known.values())
 
     def erased(self, glance: Glance | None = None) -> Mapping[str, Absence]:
         seen = self._backend.glance((ERASURES,)) if glance is None else glance

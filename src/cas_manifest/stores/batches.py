@@ -149,7 +149,7 @@ class Receiver:
             self.loose.append(stored)
 
         self._writer.admit(stored.id)
-        self.packer.add(chunks, write) if self.packer and stored.packed else write(chunks)
+        self.packer.add(chunks, write, stored) if self.packer and stored.packed else write(chunks)
 
     @property
     def stored_bytes(self) -> int:

@@ -6,16 +6,28 @@ from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 
 from cas_manifest.errors import CasError
-from cas_manifest.stores.base import Store
+from cas_manifest.stores.base import Copies, Store
 from cas_manifest.stores.guards.pins import Pin, collected_in_silence
 from cas_manifest.stores.guards.writer import Loan, Writer
+from cas_manifest.stores.objects import Stored
 
-_reading: ContextVar[Store | None] = ContextVar("reading_what_is_held", default=None)
+_reading: ContextVar["Hold | None"] = ContextVar("reading_what_is_held", default=None)
 
 
-def is_reading_held(store: Store) -> bool:
-    """Whether all that is read now is known to be in the store, so that a copy will do."""
-    return _reading.get() is store
+def held_copy(store: Store, stored: Stored) -> bytes | None:
+    """The cached bytes of a small file, if a hold shows that the store has them: no request."""
+    hold, cache = _reading.get(), copies_for_hold(store)
+    if not (cache and hold and hold.loan and hold.loan.glance is not None):
+        return None
+    return (
+        None if stored.id in store.objects.absences.erased(hold.loan.glance) else cache.held(stored)
+    )
+
+
+def copies_for_hold(store: Store) -> Copies | None:
+    """The cache, while a hold's objects are being read from a remote store."""
+    hold = _reading.get()
+    return store.own_cache() if hold and hold.store is store and store.objects.remote else None
 
 
 class Hold:
@@ -43,8 +55,8 @@ class Hold:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Around reads of manifests that held objects reach."""
-        token = _reading.set(self.store)
+        """Around reads of what held objects reach."""
+        token = _reading.set(self)
         try:
             yield
         finally:

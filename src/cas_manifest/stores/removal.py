@@ -43,12 +43,17 @@ def remove(
     progress: ProgressCallback | None = None,
     *,
     traceless: bool = False,
+    large: Collection[str] = (),
 ) -> Removed:
-    """With `traceless`, a recipe outlasts its chunks, so that a later call can find them."""
+    """With `traceless`, a recipe outlasts its chunks, so that a later call can find them.
+
+    Of one of `large` that has no recipe, any chunk that nothing needs may be a part.
+    """
     pins = PinReader(objects)
     pins.expire(objects.now(), math.inf)
     stock = take_stock(ids)
     stock.plan(ids, math.inf, frozenset())
+    stock.suspect(large)
     packs = stock.prepare(flush, progress)
     sweep.exclude_writers([*ids, *packs], stock.listing)
     pins.read()

@@ -47,6 +47,9 @@ class Stock:
     def plan(self, dead: Collection[str], cutoff: float, pinned: Set[str]) -> None:
         """Decide how to free `dead`. What was written after `cutoff` stays."""
 
+    def suspect(self, dead: Collection[str]) -> None:
+        """After `plan`: free all that may be left of those large blobs which have gone already."""
+
     def require_complete(self) -> None:
         """Raise if part of a listed blob that is to stay has been lost."""
 

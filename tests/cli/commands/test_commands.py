@@ -22,7 +22,7 @@ def test_show_and_cat(store):
 
     Tags(store)["x"] = root = Scores(name="\x9b31m", loss=math.inf).self_dump(store).id
     shown = casm("show", root[:8], store=store).stdout
-    assert f"id    {root}\ntype  Scores" in shown
+    assert f"id       {root}\ntype     Scores" in shown
     assert "\x9b" not in shown
     assert casm_json("show", "x", store=store)["value"] == {"name": "\x9b31m", "loss": "Infinity"}
     assert json.loads(casm("cat", "x", store=store).stdout)["value"]["loss"] == math.inf
@@ -36,7 +36,7 @@ def test_tag_sets_shows_compares_deletes_and_logs(store):
     assert casm("tag", "x", store=store).stdout == f"{one}\n"
     assert one in casm("tag", "x", two, "--expect", two, store=store, code=1).stderr
     casm("tag", "x", two, "--expect", one, store=store)
-    assert two in casm("tag", store=store).stdout
+    assert two[:12] in casm("tag", store=store).stdout
     casm("tag", "x", one, "--delete", store=store, code=2)
     casm("tag", "x", "--delete", store=store)
     assert [each["id"] for each in casm_json("tag", "--log", "x", store=store)] == [one, two, None]

@@ -51,6 +51,21 @@ def test_a_small_step_takes_at_most_16_requests(watched, packed):
     assert cas.verify(watched.store).ok
 
 
+def test_records_of_absence_cost_a_step_one_request(watched, local):
+    Tags(local)["thin"] = item(local, "thin", blob(local, b"left out"))
+    copy_closure(local, watched.store, "thin", without=["parts"])
+    steps(watched.store, 2)
+    assert watched.bill(lambda: step(watched.store)).total() <= 17
+
+
+def test_a_run_ends_the_record_of_what_it_saves(s3, local):
+    Tags(local)["thin"] = cas.Json.dump([1], local)
+    with cas.record_run(s3, "save", source=False) as run:
+        copy_closure(local, cas.open_store(s3.location), "thin", without=["data"])
+        run.save("value", [1])
+    assert s3.objects.absences.read() == {}
+
+
 def test_show_does_not_read_deleted_tags_and_their_history_stays(watched, local):
     def show():
         return watched.bill(lambda: casm("show", "kept", store=store))

@@ -60,8 +60,8 @@ def erase(
     say_json(report) if as_json else _describe(report, fs.format, brief=not (yes or dry_run))
     if report.remaining:
         warn(
-            f"Error: a pack that is in use or damaged still holds {min(report.remaining)}. "
-            "Run this again, or gc, when the writes under way have ended."
+            f"Error: a pack that is in use or damaged may still hold {min(report.remaining)}. "
+            "Run this again when the writes under way have ended."
         )
         raise typer.Exit(1)
 

@@ -33,6 +33,8 @@ def init(
       casm init --packed ./store
       export CASM_STORE=./store
     """
+    from cas_manifest.format.layout import Layout
+
     if location is not None:
         note_value(ctx, "--store", location)
     fs = open_location(store if location is None else location, create=True, packed=packed)
@@ -40,4 +42,5 @@ def init(
         layout = {"depth": fs.depth, "width": fs.width, "algorithm": fs.algorithm}
         say_json({"location": fs.location, "format": fs.format, "packed": fs.packed, **layout})
     else:
-        say(f"The {'packed ' * fs.packed}store at {fs.location} is ready, with {fs.layout}.")
+        unusual = "" if fs.layout == Layout() else f", with {fs.layout}"
+        say(f"The {'packed ' * fs.packed}store at {fs.location} is ready{unusual}.")

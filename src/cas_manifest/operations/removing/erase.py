@@ -1,20 +1,23 @@
 """Erasing an artifact's own bytes for good, while every manifest stays."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
-from cas_manifest.format.shapes import Shape
-from cas_manifest.graph.index import Index, open_index
+from cas_manifest.graph.index import open_index
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.ownership import holders, own_bytes
+from cas_manifest.graph.ownership import also_manifests, holders, own_bytes
 from cas_manifest.graph.reader import Reader
-from cas_manifest.graph.walker import tags_by_id
 from cas_manifest.operations.removing.erasure import remove_erased
-from cas_manifest.stores.absences import ERASED, Absence
+from cas_manifest.operations.removing.evict import KEEPER
+from cas_manifest.operations.removing.relatives import Relatives
+from cas_manifest.questions.summaries import names_and_times
+from cas_manifest.stores.absences import ERASED, Absence, size_as_head
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.objects import HEAD_BYTES, Files, Stored
+from cas_manifest.stores.objects import HEAD_BYTES, Files
 from cas_manifest.stores.opening import as_store
+from cas_manifest.stores.tags.files import readable_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -31,13 +34,13 @@ class EraseReport(Report):
     erased: frozenset[str]
     bytes: int
     holders: tuple[str, ...] = ()
-    """The other artifacts that hold the same bytes, and lose them too."""
+    """The other artifacts and paths that hold the same bytes, and lose them too."""
     derived: tuple[str, ...] = ()
     """What was made from them. It keeps its own bytes."""
     shared: Mapping[str, int] = field(default_factory=dict)
     """The artifacts that need some of the same chunks, with the bytes that stay for each."""
     remaining: frozenset[str] = frozenset()
-    """Blobs that still lie in a pack which is in use or damaged."""
+    """Blobs that may still lie in a pack which is in use or damaged."""
     notes: tuple[str, ...] = ()
     """What else an erase cannot remove."""
     dry_run: bool = False
@@ -73,22 +76,33 @@ def erase(
     named = resolve_all(store, names)
     own = own_bytes(Reader(store, keep_manifests=True, meter=Meter(progress, "Reading")), named)
     blobs = set(store.objects.well_formed(own.blobs)) - {store.layout.new_hash(b"").hexdigest()}
-    tags, notes = tags_by_id(store), list[str]()
-    with open_index(store, tags, progress) as index:
-        if manifests := {each for each in blobs if _is_manifest(index, each, tags)}:
-            notes.append(f"These files are also manifests, and stay: {some_of(sorted(manifests))}.")
-        if not (blobs := blobs - manifests):
+    files, notes = store.objects.find(blobs), list[str]()
+    tag_files, lookalikes = readable_files(store), also_manifests(store, files)
+    values = {event.id for file in tag_files for event in file.events if event.id}
+    with open_index(store, values, progress) as index:
+        if manifests := sorted(
+            each
+            for each, node in lookalikes.items()
+            if not index.is_opaque(each, values) or any(it in index for it in node.children)
+        ):
+            notes.append(f"These files are also manifests, and stay: {some_of(manifests)}.")
+        if not (blobs := blobs.difference(manifests)):
             raise InvalidInputError(
-                "Nothing was erased: that has no bytes of its own. Name the files, folders or "
-                "outputs that hold them. `casm lineage` shows those."
+                "Nothing was erased: that has no bytes of its own, or only manifests. Name the "
+                "files, folders or outputs that hold them. `casm lineage` shows those."
             )
-        files = store.objects.find(blobs)
-        naming = _Naming(index, tags)
-        within = {each.within.id for each in named if each.within}
-        holding, derived = naming.relatives(blobs, own.manifests | within)
+        naming = Relatives(index, names_and_times(tag_files)[0])
+        holding, derived = naming.of_blobs(blobs, named, own.manifests)
+        if any(name.startswith(KEEPER) for name in holding):
+            notes.append("Another store has evicted this, so here may lie its only copy.")
+        if earlier := blobs & (erased := store.objects.absences.erased()).keys():
+            notes.append(f"{min(earlier)} {erased[min(earlier)].erasure}.")
+        sizes = {each: own.blobs[each] for each in blobs}
+        if store.packed and any(_is_large(sizes[each]) for each in blobs - files.keys()):
+            notes.append("Of a large blob that was absent already, shared chunks cannot be named.")
         if own.beyond:
             notes.append(
-                f"It refers to other artifacts, which stay: {some_of(naming.of(own.beyond))}."
+                f"It refers to other artifacts, which stay: {some_of(naming.names(own.beyond))}."
             )
         notes += _elsewhere(store, blobs)
         if dry_run:
@@ -96,62 +110,36 @@ def erase(
             stock.plan(blobs, float("inf"), frozenset())
         else:
             removed = remove_erased(
-                store, _records(store, blobs, files, reason), progress, record=True
+                store, _records(store, sizes, files, reason), progress, record=True
             )
             stock, remaining = removed.stock, frozenset(removed.staying)
             notes += _clear_cache(store, {*blobs, *holders(index, blobs)})
         shared: dict[str, int] = {}
         for blob, size in stock.sharing(blobs).items():
-            for name in naming.relatives([blob], ())[0] or [blob]:
+            for name in naming.of_blobs([blob], (), ())[0] or [blob]:
                 shared[name] = shared.get(name, 0) + size
-    size = sum(files[each][0].size for each in files)
+    size = sum(files[each][0].size for each in blobs & files.keys())
     report = EraseReport(frozenset(blobs), size, holding, derived, shared, remaining)
     return replace(report, notes=(*stock.notes, *notes), dry_run=dry_run)
 
 
-def _is_manifest(index: Index, object_id: str, tags: Collection[str]) -> bool:
-    return index.node(object_id).kind == "manifest" and not index.is_opaque(object_id, tags)
+def _is_large(size: int | None) -> bool:
+    return size is None or size > HEAD_BYTES
 
 
-def _records(store: Store, blobs: Collection[str], files: Files, reason: str) -> dict[str, Absence]:
-    def record(stored: Stored) -> Absence:
-        try:
-            return erasure._replace(head=store.objects.head(stored))
-        except (IntegrityError, MissingObjectError):
-            return erasure
+def _records(
+    store: Store, sizes: Mapping[str, int | None], files: Files, reason: str
+) -> dict[str, Absence]:
+    def record(object_id: str) -> Absence:
+        with suppress(IntegrityError, MissingObjectError):
+            if object_id in files:
+                return erasure._replace(head=store.objects.head(files[object_id][0]))
+        return erasure._replace(head=size_as_head(sizes[object_id]))
 
     erasure = Absence.now(ERASED, note=reason.strip())
-    large = [found[0] for found in files.values() if found[0].size > HEAD_BYTES]
+    large = [each for each in sizes if _is_large(sizes[each])]
     records = map_parallel(record, large, store.objects.workers)
-    return dict.fromkeys(blobs, erasure) | {
-        it.id: at for it, at in zip(large, records, strict=True)
-    }
-
-
-class _Naming:
-    def __init__(self, index: Index, tags: Mapping[str, list[str]]) -> None:
-        self._index = index
-        self._tags = tags
-
-    def of(self, ids: Collection[str]) -> list[str]:
-        """Tags first."""
-        tagged = sorted(name for each in ids for name in self._tags.get(each, ()))
-        return tagged + sorted(each for each in ids if each not in self._tags)
-
-    def relatives(
-        self, blobs: Collection[str], named: Collection[str]
-    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The artifacts besides `named` that hold `blobs`, and those that were made from them."""
-        index, tags = self._index, self._tags
-        holding = holders(index, blobs)
-        wholes = [it for it in holding if it not in named and (it in tags or not holding[it])]
-        derived = [
-            each
-            for each in index.ancestors(blobs).keys() - holding.keys() - set(blobs)
-            if not (shape := Shape(index.node(each).type or "")).is_run
-            and (each in tags or shape.is_output or not shape.is_built_in)
-        ]
-        return tuple(self.of(wholes)), tuple(self.of(derived))
+    return dict.fromkeys(sizes, erasure) | dict(zip(large, records, strict=True))
 
 
 def _elsewhere(store: Store, blobs: Collection[str]) -> Iterator[str]:

@@ -35,7 +35,15 @@ def remove_erased(
             absences.foretell(erasures)
         ids = erasures.keys()
         removed = remove(
-            objects, store.stock, sweep, ids, store.flush, still_erased, progress, traceless=True
+            objects,
+            store.stock,
+            sweep,
+            ids,
+            store.flush,
+            still_erased,
+            progress,
+            traceless=True,
+            large=[each for each in ids if erasures[each].head],
         )
         # Whoever undid an erasure meanwhile may have relied on the bytes that have now gone.
         absences.add({each: erasures[each] for each in removed.ids - absences.read().keys()})

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.ownership import own_bytes
+from cas_manifest.graph.ownership import also_manifests, own_bytes
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.operations.tag import Tags
@@ -24,7 +24,7 @@ from cas_manifest.support.text import counted, format_bytes
 
 KEEPER = "last-copy/"
 _DIGITS = 16
-IN_USE = "(work in progress)"
+IN_USE, MANIFESTS = "(work in progress)", "(being manifests too)"
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,17 @@ def evict(
     there.refresh()
     wholes = {(each.within or each).id for each in named}
     claims = _Claims(store, wholes, progress)
-    files = store.objects.find(own_bytes(claims.reader, named).blobs)
+    blobs = own_bytes(claims.reader, named).blobs
+    files = store.objects.find(blobs)
     spared = claims.on(files.keys())
+    if manifests := also_manifests(store, files):
+        spared[MANIFESTS] = frozenset(manifests)
     ids = set(files).difference(*spared.values())
-    keepers = {KEEPER + each[:_DIGITS]: each for each in sorted(wholes) if ids}
+    earlier = store.objects.absences.read()
+    kept = ids or any(earlier[it][:2] == (EVICTED, there.location) for it in earlier.keys() & blobs)
+    keepers = {KEEPER + each[:_DIGITS]: each for each in sorted(wholes) if kept}
     _copies(there, {*ids, *keepers.values()})
-    if dry_run or not ids:
+    if dry_run or not kept:
         stock = store.stock(ids)
         stock.plan(ids, float("inf"), frozenset())
         freed = stock.freed(stock.listing.keys() & ids)
@@ -126,7 +131,7 @@ class _Claims:
         others[IN_USE] = list(self._store.objects.find(in_use))
         self.reader.read([each for ids in others.values() for each in ids])  # all at once
         found = {
-            name: frozenset(own_bytes(self.reader, map(Resolved, ids)).blobs & blobs)
+            name: frozenset(own_bytes(self.reader, map(Resolved, ids)).blobs.keys() & blobs)
             for name, ids in others.items()
         }
         found[IN_USE] |= blobs & set(in_use)

@@ -29,6 +29,7 @@ class Writer:
         self._filled: set[str] = loan.filled if loan else set()
         self._glance: Glance | None = None
         self._erased: Mapping[str, Absence] | None = None
+        self._recorded: Set[str] | None = None
         self._put_off: list[Callable[[], object]] = []
         self._promised: set[str] = set()
         self._settled = True
@@ -64,6 +65,8 @@ class Writer:
     def _saw(self, glance: Glance | None) -> None:
         if glance is not None:
             self._glance, self._erased = glance, None
+            if self._loan:
+                self._loan.glance = glance
 
     def later(self, ids: Collection[str], write: Callable[[], object]) -> None:
         """Announce `ids` and `write` them. While it gathers, many share one announcement."""
@@ -90,7 +93,11 @@ class Writer:
 
     def absences(self) -> dict[str, Absence]:
         """All that is on record as absent. In a store with no records, it costs no request."""
-        return self._objects.absences.read(self._glance)
+        filled, found = tuple(self._filled), self._objects.absences.read(self._glance)
+        if not self._saw_no_records:  # so they were listed just now
+            self._filled.difference_update(each for each in filled if each not in found)
+            self._recorded = found.keys()
+        return found
 
     def admit(self, object_id: str, source: object = None) -> None:
         """Call before a blob is looked for or written. Raises if it was erased."""
@@ -140,7 +147,9 @@ class Writer:
         """Note that the bytes of announced objects were offered, and are now present."""
         ids = tuple(ids)
         self._present.update(ids)
-        self._filled.update(() if manifests and self._saw_no_records else ids)
+        if manifests and (self._saw_no_records or self._recorded is not None):
+            ids = tuple(each for each in ids if each in (self._recorded or ()))
+        self._filled.update(ids)
         self._unsynced = True
 
     def forget(self, ids: Iterable[str]) -> None:
@@ -161,7 +170,9 @@ class Writer:
 
     def _finish(self) -> None:
         self._catch_up()
-        if not (self._loan and self._saw_no_records):  # or the loan's next glance makes sure
+        # If no record is known to need ending, the loan's next look at them makes sure.
+        likely = not (self._saw_no_records or self._objects.absences.knows_none_of(self._filled))
+        if likely or not self._loan:
             self._end_absences()
         self._objects.settle()
         if self._durable and self._unsynced:
@@ -218,6 +229,7 @@ class Loan:
     protection: Protection
     present: set[str] = field(default_factory=set)
     filled: set[str] = field(default_factory=set)
+    glance: Glance | None = None
     settled: bool = True
 
 

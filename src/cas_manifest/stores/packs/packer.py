@@ -4,6 +4,7 @@ The caller's thread reads and cuts. Others hash, compress and upload, a batch ea
 """
 
 import itertools
+import os
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ from functools import partial
 from cas_manifest.errors import IntegrityError
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.manifest import may_be_manifest
+from cas_manifest.stores.absences import size_as_head
 from cas_manifest.stores.guards.pins import collected_in_silence
 from cas_manifest.stores.guards.writer import Writer
 from cas_manifest.stores.objects import Stored
@@ -101,7 +103,7 @@ class Packer:
             stored = Stored(digest.hex(), "", size, packed=True)
         else:
             whole: Iterable[Chunk] = itertools.chain([head], rest)
-            if self._may_be_erased(head):
+            if self._may_be_erased(head, source):
                 whole = self._admitted(whole, source)
             hashed = Hashed(whole, self._objects.layout)
             pieces = [self._queue(b"", piece, len(piece)) for piece in cut(hashed)]
@@ -111,10 +113,15 @@ class Packer:
         self._ids.append(stored.id)
         return stored
 
-    def _may_be_erased(self, start: bytes) -> bool:
+    def _may_be_erased(self, start: bytes, source: object) -> bool:
         if (erased := self._writer.erased()) is not self._erased:
             self._heads, self._erased = {each.head for each in erased.values()}, erased
-        return bool(erased) and self._objects.head_digest(start) in self._heads
+        if not erased or isinstance(source, Stored):  # whose id is known, and has been admitted
+            return False
+        sizes = {each for each in self._heads if each.startswith(size_as_head(0)[:-1])}
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+            sizes &= {size_as_head(None), size_as_head(os.path.getsize(source))}
+        return bool(sizes) or self._objects.head_digest(start) in self._heads
 
     def _admitted(self, chunks: Iterable[Chunk], source: object) -> Iterator[Chunk]:
         """The same bytes, once all of them are known not to be those of an erased blob."""

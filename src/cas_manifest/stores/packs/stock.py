@@ -92,6 +92,12 @@ class PackedStock(Stock):
         if len(small) >= _SMALL_PACKS_TO_MERGE:
             self._doomed.update(small)
 
+    def suspect(self, dead: Collection[str]) -> None:
+        if unknown := [each for each in dead if each not in self._dead_chunks]:
+            pieces = [key for key in self._home.keys() - self._needed if not key.endswith(BLOB)]
+            self._dead_chunks |= dict.fromkeys(unknown, pieces)
+            self._doomed |= self._holding(set(pieces))
+
     def require_complete(self) -> None:
         unseen = self._needed - self._home.keys()  # lost, or newer than the listing of packs
         if lost := unseen and self._objects.lost_chunks(unseen):
