@@ -1,6 +1,8 @@
 """Copying to S3 and back."""
 
 import os
+import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import (
@@ -114,21 +116,24 @@ def copy_small(bench: Bench) -> None:
     bench.compare("Copy again with nothing to move", shipment.again(), targets[0])
 
 
+def _synced(contender: Contender, folder: Path) -> Sample:
+    sample, started = contender(), time.perf_counter()
+    run("sync", "--file-system", folder)
+    return sample._replace(seconds=sample.seconds + time.perf_counter() - started)
+
+
 def copy_large(bench: Bench) -> None:
     data = random_file(bench.folder / "data", 512)
     shipment = _Shipment(bench, data)
 
     def hash_alone() -> Sample:
         bench.clear_scratch()
-        (bench.folder / "synced").unlink(missing_ok=True)
         return call("sha256", data)
 
     for way, contenders in (("to", shipment.upload()), ("from", shipment.download())):
         contenders["sha256"] = hash_alone
         if way == "from":  # a copy syncs what it writes, and s5cmd does not
-            contenders["write and sync"] = lambda: command(
-                "dd", f"if={data}", f"of={bench.folder}/synced", "bs=8M", "conv=fsync"
-            )
+            contenders["s5cmd, then sync"] = partial(_synced, contenders["s5cmd"], bench.folder)
         bench.compare(
             f"Copy 512 MiB {way} S3",
             contenders,
