@@ -16,7 +16,8 @@ from cas_manifest.models.pydantic_1 import (
     with_optional_fields,
 )
 from cas_manifest.stores.batches import add_later
-from cas_manifest.stores.guards.writer import Writer, packing
+from cas_manifest.stores.guards.nesting import packing
+from cas_manifest.stores.guards.writer import Writer
 from cas_manifest.stores.opening import as_store, is_foreign
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 

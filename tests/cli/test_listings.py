@@ -2,11 +2,13 @@
 
 import json
 import re
+import threading
 
 import pytest
 
 import cas_manifest as cas
 from cas_manifest.errors import InvalidInputError, UnreachableError
+from cas_manifest.files import keeping
 from support.fault_proxy import FaultProxy
 from tests.support.artifacts import blob, item
 from tests.support.command import casm, casm_json
@@ -54,7 +56,7 @@ def test_json_keeps_its_keys_and_gains_the_real_size(team):
     assert list(casm_json("tag", "--sort", "auc", store=team))[:2] == ["b", "a"]
     assert "params   depth=2" in casm("show", "b", store=team).stdout
     cas.Tags(team)["own"] = item(team, "own", blob(team, bytes(5000)), cas.Tags(team)["data"])
-    assert casm_json("show", "own", store=team)["bytes"] == 5000
+    assert casm_json("show", "own", store=team)["bytes"] == 5000 + 3072
     with pytest.raises(InvalidInputError, match="no Output or Run"):
         cas.run_of(team, "own")
 
@@ -94,3 +96,27 @@ def test_a_service_falls_back_on_its_cache_only_when_the_server_is_gone(s3, s3_s
     assert path.read_text() == "2\n"
     with pytest.raises(UnreachableError):
         cas.local_path(s3.location, "other", offline="if needed")
+
+
+def test_what_is_absent_is_marked_and_a_search_names_values_and_runs(team, tmp_path):
+    (tmp_path / "data/other").write_text("other")
+    cas.Tags(team)["data"] = cas.Directory.dump(tmp_path / "data", team)
+    cas.erase(team, "data:other", reason="a request")
+    assert re.search(r"^data .* partly erased", casm("tag", store=team).stdout, re.MULTILINE)
+    assert "other (erased)" in casm("ls", "data", store=team).stdout
+    assert all("a request" in casm("show", it, store=team).stdout for it in ("data", "data:other"))
+    assert "run of b" in casm("ls", "--where", "metrics.auc=0.9", store=team).stdout
+    assert "value of " in casm("ls", "--type", "Json", store=team).stdout
+
+
+def test_a_service_does_not_wait_long_for_a_silent_server(s3, s3_server, monkeypatch):
+    cas.Tags(s3)["model"] = cas.Json.dump(1, s3)
+    monkeypatch.setattr(keeping, "_SECONDS_FOR_AN_ANSWER", 0.1)
+    released = threading.Event()
+    with FaultProxy(s3_server.endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        path = cas.local_path(s3.location, "model")
+        proxy.rule = lambda request: released.wait(60) and None
+        with pytest.warns(UserWarning, match="as it was"):
+            assert cas.local_path(s3.location, "model", offline="if needed") == path
+        released.set()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from cas_manifest import (
     BlobRef,
+    Directory,
     LocalStore,
     Tags,
     collect_garbage,
@@ -24,8 +25,8 @@ from cas_manifest import (
     to_frame,
     why,
 )
-from cas_manifest.graph import index
-from cas_manifest.graph.index import index_path
+from cas_manifest.graph import indexing
+from cas_manifest.graph.indexing import index_path
 from tests.support.artifacts import NO_GRACE, blob, closure_of, flip_a_byte, ids_in, item, overwrite
 from tests.support.command import CASM
 from tests.support.faults import days_pass
@@ -161,7 +162,7 @@ def test_an_index_that_is_up_to_date_is_not_written_again(local):
 
 
 def test_an_interrupted_update_keeps_what_it_read_and_claims_no_more(local, monkeypatch):
-    monkeypatch.setattr(index, "_IDS_PER_READ", 4)
+    monkeypatch.setattr(indexing, "_IDS_PER_READ", 4)
     data = blob(local, b"data")
     users = {item(local, str(number), data) for number in range(15)}
 
@@ -177,7 +178,7 @@ def test_an_interrupted_update_keeps_what_it_read_and_claims_no_more(local, monk
 
 
 def test_an_object_that_came_during_an_interrupted_update_and_went_is_forgotten(local, monkeypatch):
-    monkeypatch.setattr(index, "_IDS_PER_READ", 1)
+    monkeypatch.setattr(indexing, "_IDS_PER_READ", 1)
     data = blob(local, b"data")
     impact(local, data)
     users = [item(local, str(number), data) for number in range(3)]
@@ -279,3 +280,15 @@ def test_large_blobs_are_read_once_and_watched_only_if_no_blob_ref_vouches(local
     with counting_reads(local) as keys:
         assert [match.size for match in find(local, "blob")] == [100_000] * 3
     assert keys == [local.layout.key(cut)]
+
+
+def test_a_large_manifest_is_read_before_its_blobs_and_followed(local, tmp_path):
+    inner = item(local, "inner", data := blob(local, b"data"))
+    (tmp_path / "saved").write_bytes(local.open(inner).read())
+    for number in range(800):
+        (tmp_path / str(number)).write_text(str(number))
+    Tags(local)["folder"] = Directory.dump(tmp_path, local)
+    Tags(local)["large"] = large = item(local, "x" * 100_000, inner)
+    with counting_reads(local) as keys:
+        assert large in impact(local, data)
+    assert len(keys) < 10

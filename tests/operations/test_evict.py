@@ -101,3 +101,13 @@ def test_a_copy_onward_says_where_the_bytes_lie(store, there, make_store):
     assert copy_closure(store, third, "data").omitted == IDS
     with pytest.raises(OmittedError, match=there.location):
         third.open(min(IDS))
+
+
+def test_a_copy_that_lacks_a_subfolders_manifest_stops_it(local, make_store, tmp_path):
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner/file").write_text("only")
+    Tags(local)["data"] = Directory.dump(tmp_path, local)
+    copy_closure(local, there := make_store(), "data")
+    there.delete(Directory.dump(tmp_path / "inner", local))
+    with pytest.raises(MissingObjectError, match="Nothing was evicted"):
+        evict(local, "data", kept_in=there)

@@ -97,3 +97,15 @@ def test_keep_last_counts_different_values_of_live_tags(store, short_files):
     assert (usage["tags"]["model"]["objects"], usage["garbage"]) == (6, report["freed"])
     with pytest.raises(InvalidInputError, match="keep_last"):
         collect_garbage(store, keep_last=0)
+
+
+def test_tags_of_erased_blobs_and_of_last_copies_stay_behind(local, make_store, caplog):
+    versions(local, "model", 1)
+    Tags(local)["raw"] = blob(local, b"raw")
+    cas.erase(local, "raw", reason="r")
+    archive = make_store()
+    assert list(mirror(local, archive).tags) == ["model"] and "raw" in caplog.text
+    cas.evict(local, "model", kept_in=archive)
+    mirror(archive, local)
+    assert cas.evict(local, "model", kept_in=archive).evicted
+    assert len(mirror(archive, make_store(), "*", "last-copy/*").tags) == 2

@@ -10,7 +10,7 @@ from cas_manifest.files.ranges import RangeFile
 from cas_manifest.format.hashing import verified
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.stores.batches import add_blob, add_blobs
-from cas_manifest.stores.hold import held_copy
+from cas_manifest.stores.held_copies import held_blob
 from cas_manifest.stores.objects import Stored, Use
 from cas_manifest.stores.opening import as_store, cache_of, is_foreign
 from cas_manifest.support.hashfs_types import HashFS
@@ -91,7 +91,7 @@ class Blobs:
         """`extension` is the one that it most likely has."""
         is_small = ref.blob_size <= _SMALL_BYTES and self.store.layout.digest_of(ref.hash_str)
         stored = Stored(self.id_of(ref), extension, ref.blob_size)
-        if is_small and (data := held_copy(self.store, stored)):
+        if is_small and (data := held_blob(self.store, stored)):
             return data
         return b"".join(self.chunks(self.id_of(ref), ref.blob_size))
 

@@ -3,13 +3,14 @@
 import hashlib
 import json
 import os
+import threading
 import warnings
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from cas_manifest.errors import InvalidInputError, UnknownNameError, UnreachableError
+from cas_manifest.errors import CasError, InvalidInputError, UnknownNameError, UnreachableError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.getting import content_at
 from cas_manifest.files.restoring import write_file, write_tree
@@ -26,6 +27,7 @@ from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import FilePath
 from cas_manifest.support.text import age
 
+_SECONDS_FOR_AN_ANSWER = 10.0
 _CHOOSE_THE_SERVER = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")
 
 
@@ -51,20 +53,42 @@ def local_path(
 
     `offline` gives what the name was when it was last fetched, with no request, and warns of how
     long ago that was. Pass the store's location then, since opening a store asks its server.
-    With `"if needed"`, it does so only when the server does not answer.
+    With `"if needed"`, it does so only when the server does not answer in ten seconds.
     """
     if isinstance(offline, str) and offline != "if needed":
         raise InvalidInputError(f"offline is True, False or 'if needed', not {offline!r}.")
+    falls_back = offline == "if needed" and _note(_location(store), name).exists()
     try:
-        if not offline or offline == "if needed":
-            opened = store if isinstance(store, HashFS) else open_store(store)
-            return fetch(opened, name, progress).path
+        if not offline or (offline == "if needed" and (not falls_back or _answers(store, name))):
+            return fetch(_opened(store), name, progress).path
     except UnreachableError:
-        if not (offline and _note(_location(store), name).exists()):
+        if not falls_back:
             raise
     found = last_fetched(store, name)
     warnings.warn(f"{_text(name)} is as it was {found.age}.", stacklevel=2)
     return found.path
+
+
+def _opened(store: HashFS | FilePath) -> HashFS:
+    return store if isinstance(store, HashFS) else open_store(store)
+
+
+def _answers(store: HashFS | FilePath, name: Name) -> bool:
+    """Whether the server says anything soon. Its usual retries would stall a start for minutes."""
+
+    def ask() -> None:
+        try:
+            resolve(as_store(_opened(store)), name)
+        except UnreachableError:
+            return
+        except CasError:
+            pass  # an answer too, which the fetch then raises
+        answered.set()
+
+    answered, thread = threading.Event(), threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_SECONDS_FOR_AN_ANSWER)
+    return answered.is_set()
 
 
 def fetch(fs: HashFS, name: Name, progress: ProgressCallback | None = None) -> Fetched:

@@ -3,7 +3,7 @@
 They are the blobs that it refers to, and those of its subfolders and of an Output's value.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from cas_manifest.format.shapes import OUTPUT_RUN, Shape
@@ -50,6 +50,22 @@ def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> Own:
         level = onward
     own.beyond.difference_update(own.manifests)
     return own
+
+
+def own_blobs(object_id: str, node_of: Callable[[str], Node]) -> set[str]:
+    """`own_bytes` of one artifact, as far as it can be read."""
+    blobs, seen, pending = set[str](), {object_id}, [(object_id, True)]
+    while pending:
+        each, is_part = pending.pop()
+        if (node := node_of(each)).manifest is None:
+            blobs.add(each)
+        for target, size, part in _held(node) if is_part else ():
+            if size is not None:
+                blobs.add(target)
+            elif target not in seen:
+                seen.add(target)
+                pending.append((target, part))
+    return blobs
 
 
 def also_manifests(store: Store, files: Files) -> dict[str, Node]:

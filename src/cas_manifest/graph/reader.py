@@ -27,7 +27,7 @@ from cas_manifest.format.manifest import (
 )
 from cas_manifest.stores.absences import REASONS, Absence
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.hold import copies_for_hold, held_copy
+from cas_manifest.stores.held_copies import held_copies
 from cas_manifest.stores.objects import Files, Stored
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
@@ -92,7 +92,7 @@ class Reader:
         self._remember = remember
         self._visit = visit
         self._meter = meter
-        self._cache = copies_for_hold(store)
+        self._cache = held_copies(store)
 
     @cached_property
     def absences(self) -> dict[str, Absence]:
@@ -164,7 +164,7 @@ class Reader:
 
     def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
         try:
-            held = self._cache and held_copy(self.store, Stored(object_id, "", HEAD_BYTES - 1))
+            held = self._cache and self._cache.held(Stored(object_id, "", HEAD_BYTES))
             if held:
                 data, size = held, len(held)
             elif head := self._objects.range(object_id, extension, 0, HEAD_BYTES):

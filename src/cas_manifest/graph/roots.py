@@ -54,8 +54,7 @@ class Roots(NamedTuple):
 
 def retained(store: Store, tags: Collection[str], keep_last: int) -> dict[tuple[str, int], str]:
     """The earlier values of tags that gc is to keep, by tag and `~N`. Some may have gone."""
-    if type(keep_last) is not int or keep_last < 1:
-        raise InvalidInputError(f"keep_last must be a whole number from 1 up, not {keep_last!r}.")
+    check_keep_last(keep_last)
 
     def earlier(name: str) -> list[tuple[tuple[str, int], str]]:
         latest: dict[str | None, int] = {}
@@ -70,3 +69,8 @@ def retained(store: Store, tags: Collection[str], keep_last: int) -> dict[tuple[
 def check_grace(grace: object) -> None:
     if not isinstance(grace, timedelta) or grace < timedelta(0):
         raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
+
+
+def check_keep_last(keep_last: object) -> None:
+    if type(keep_last) is not int or keep_last < 1:
+        raise InvalidInputError(f"keep_last must be a whole number from 1 up, not {keep_last!r}.")

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError
-from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.names import Names, Resolved, flattened, resolve_all
 from cas_manifest.operations.cargo import Cargo, find_cargo
 from cas_manifest.operations.losses import find_losses
 from cas_manifest.operations.spool import Spool
@@ -87,14 +87,14 @@ def copy_closure(
     moves = [TagMove(origin, target, root, force) for root in resolved if root.tag]
     for move in moves:
         move.check()
-    options = Options(dry_run, force, without, restore_erased, executor, progress)
+    options = Options(dry_run, force, flattened([without]), restore_erased, executor, progress)
     return carry(origin, target, resolved, moves, TagMove.make, options)
 
 
 class Options(NamedTuple):
     dry_run: bool
     force: bool
-    without: Iterable[str]
+    without: Sequence[str]
     restore_erased: bool
     executor: Executor | None
     progress: ProgressCallback | None
@@ -112,8 +112,7 @@ def carry(
     dry_run, force, without, restore_erased, executor, progress = options
     with closing(Spool(origin.layout)) as spool:
         worth_keeping = origin.objects.remote and not dry_run and executor is None
-        fields = [without] if isinstance(without, str) else list(without)
-        look = partial(find_cargo, origin, resolved, fields, spool if worth_keeping else None)
+        look = partial(find_cargo, origin, resolved, without, spool if worth_keeping else None)
         try:
             cargo = look(progress)
         except MissingObjectError:
@@ -126,8 +125,8 @@ def carry(
         refused = cargo.among(erased.keys())
         if not restore_erased:
             cargo.left_out.update((each, erased[each]) for each in refused)
-            for each in refused.intersection(root.id for root in resolved):
-                raise erased[each].error(each, target.location)
+            if named := refused.intersection(root.id for root in resolved):
+                raise erased[min(named)].error(min(named), target.location)
         if dry_run:
             cargo.compare(lambda ids: complete(target.objects.find(ids, every=True)))
             return with_tags(_plan(cargo, target, force, progress, dry_run=True), moves)

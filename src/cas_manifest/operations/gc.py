@@ -21,7 +21,7 @@ from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.lookalikes import survey, with_mentions
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, retained
+from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, check_keep_last, retained
 from cas_manifest.operations.removing.erasure import remove_erased, unfinished_erasures
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.guards.guard import Sweep
@@ -30,7 +30,7 @@ from cas_manifest.stores.hints import drop_hints
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.removal import sweeping
 from cas_manifest.stores.tags.files import ids_of, survey_files
-from cas_manifest.stores.tags.history import Retirement
+from cas_manifest.stores.tags.retirement import Retirement
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_errors import NO_ROOM
 from cas_manifest.support.parallel import batched
@@ -91,7 +91,7 @@ def collect_garbage(
     """
     store = as_store(fs)
     check_grace(grace)
-    retained(store, (), keep_last)
+    check_keep_last(keep_last)
     if dry_run or keep:
         store.refresh()
     collection = _Collection(
@@ -179,7 +179,7 @@ class _Collection:
         """The candidates. The stock then knows how it would free them."""
         candidates = self.mark()
         with _refusing():
-            self.stock.plan(candidates, self._roots.cutoff, self.pins.packs)
+            self.stock.plan(candidates, self._roots.cutoff, self.pins.relied_on)
             if not self._allow_missing:
                 self.stock.require_complete()
         return candidates
@@ -228,7 +228,7 @@ class _Collection:
     def delete(self, garbage: dict[str, Node], sweep: Sweep) -> None:
         meter = Meter(self._progress, "Deleting", len(garbage))
         with _refusing():
-            self.stock.settle(garbage, self.pins.packs)
+            self.stock.settle(garbage, self.pins.relied_on)
         for layer in _deletion_order(garbage):
             for batch in batched(layer, _IDS_PER_DELETE):
                 sweep.confirm()

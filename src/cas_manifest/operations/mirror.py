@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cas_manifest.errors import (
     FormatError,
@@ -16,16 +16,22 @@ from cas_manifest.errors import (
     TagConflictError,
     UnknownTagError,
 )
+from cas_manifest.graph.closure import find_closure
 from cas_manifest.graph.names import Resolved, flattened
+from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import CopyReport, Options, carry, require_same_ids, with_tags
 from cas_manifest.operations.tag_move import TagMove
+from cas_manifest.operations.verify import hurt_by, verify
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import TagFile, survey_files
 from cas_manifest.stores.tags.history import make_own
+from cas_manifest.stores.tags.names import KEEPER
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.progress import ProgressCallback
+from cas_manifest.support.text import some_of
+from cas_manifest.support.waiting import log
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -46,17 +52,20 @@ def mirror(
     """`copy_closure` for every tag, or for those that match patterns such as `prod/*`.
 
     With `history`, their earlier values that the source still has are copied too. A tag that
-    conflicts or is damaged is listed in the report's `failed`. No tag is deleted.
+    conflicts or is damaged is listed in the report's `failed`, and one that moves in `tags`.
+    No tag is deleted.
     """
     origin, target = as_store(source), as_store(destination)
     require_same_ids(origin, target)
     files, errors = survey_files(origin, deleted=False)
     failed = {key: str(error) for key, error in errors.items()}
-    chosen = _matching(origin, files, flattened(patterns))
+    chosen = _with_values(
+        origin, target, _matching(origin, files, flattened(patterns)), restore_erased
+    )
     moves = [
         TagMove(origin, target, Resolved(it.id or "", it.name, it.events), force) for it in chosen
     ]
-    options = Options(dry_run, force, without, restore_erased, executor, progress)
+    options = Options(dry_run, force, flattened([without]), restore_erased, executor, progress)
 
     def is_due(move: TagMove) -> bool:
         try:
@@ -71,46 +80,66 @@ def mirror(
         except TagConflictError as error:
             failed[move.name] = str(error)
 
-    def copy(roots: Sequence[Resolved]) -> list[CopyReport]:
-        """All at once, or by halves until the damaged ones stand alone."""
-        try:
-            some = [due[root.tag] for root in roots if root.tag in due]
-            return [carry(origin, target, roots, some, make, options)] if roots else []
-        except (MissingObjectError, IntegrityError, LimitError) as error:
-            if len(roots) == 1:
-                failed[roots[0].tag or roots[0].id] = str(error)
-                return []
-        return copy(roots[: len(roots) // 2]) + copy(roots[len(roots) // 2 :])
+    def copy(roots: Sequence[Resolved]) -> CopyReport:
+        while roots:
+            try:
+                some = [due[root.tag] for root in roots if root.tag in due]
+                return carry(origin, target, roots, some, make, options)
+            except (MissingObjectError, IntegrityError, LimitError):
+                if not (damaged := _damaged(origin, roots, progress)):
+                    raise
+            failed.update(damaged)
+            roots = [root for root in roots if (root.tag or root.id) not in damaged]
+        return CopyReport(frozenset(), frozenset(), 0, dry_run=dry_run, stored_bytes=0)
 
     workers = max(origin.objects.workers, target.objects.workers)
     answers = map_parallel(is_due, moves, workers)
     due = {move.name: move for move, answer in zip(moves, answers, strict=True) if answer}
     moves = [move for move in moves if move.name not in failed]
     old = _earlier_values(origin, moves, workers) if history else set()
-    reports = copy([*(move.root for move in moves), *map(Resolved, sorted(old))])
+    report = copy([*(move.root for move in moves), *map(Resolved, sorted(old))])
     moves, old = [move for move in moves if move.name not in failed], old - failed.keys()
-    for move in moves if old and not dry_run else ():
+
+    def adopt(move: TagMove) -> None:
         marks = {it.marks[0] for it in move.history if it.id in old and not it.is_hearsay}
         make_own(target, move.name, marks)
-    total = with_tags(_together(reports, dry_run), moves)
-    return replace(total, failed=dict(sorted(failed.items())))
+
+    if old and not dry_run:
+        map_parallel(adopt, moves, workers)
+    report = with_tags(report, [move for move in moves if move.name in due])
+    return replace(report, failed=dict(sorted(failed.items())))
 
 
-def _together(reports: Sequence[CopyReport], dry_run: bool) -> CopyReport:
-    def ids(name: str) -> frozenset[str]:
-        return frozenset().union(*(getattr(report, name) for report in reports))
+def _damaged(
+    store: Store, roots: Sequence[Resolved], progress: ProgressCallback | None
+) -> dict[str, str]:
+    """Why some of `roots` cannot be copied. Blobs are hashed only if a walk finds no cause."""
+    closure = find_closure(Reader(store), roots)
+    if bad := set(closure.of_kind("missing", "unreadable")):
+        hurt = hurt_by(closure, bad)
+        reasons = {each: str(closure.reader.error(each)) for each in set(hurt.values())}
+    else:
+        report = verify(store, list[Any](roots), progress=progress)
+        hurt, reasons = dict(report.hurt), dict(report.reasons)
+    return {
+        name: f"{name} was not copied. {reasons.get(it, f'Object {it} is missing.')}"
+        for name, it in hurt.items()
+    }
 
-    stored = [report.stored_bytes for report in reports]
-    return CopyReport(
-        copied=ids("copied"),
-        present=ids("present") - ids("copied"),
-        bytes=sum(report.bytes for report in reports),
-        omitted=ids("omitted"),
-        missing=ids("missing"),
-        erased=ids("erased"),
-        stored_bytes=None if None in stored else sum(filter(None, stored)),
-        dry_run=dry_run,
-    )
+
+def _with_values(
+    origin: Store, target: Store, files: list[TagFile], restoring: bool
+) -> list[TagFile]:
+    """A tag directly on a blob that is absent on purpose has nothing to be set on."""
+    ids = {file.id for file in files if file.id}
+    absent = origin.objects.absences.read(among=ids).keys() & ids
+    absent = absent - origin.objects.find(absent).keys()
+    absent |= set() if restoring else ids & target.objects.absences.erased().keys()
+    if names := [file.name for file in files if file.id in absent]:
+        log.warning(
+            "These tags are on erased or evicted blobs, and are left out: %s.", some_of(names)
+        )
+    return [file for file in files if file.id not in absent]
 
 
 def _matching(store: Store, files: Sequence[TagFile], patterns: Sequence[str]) -> list[TagFile]:
@@ -126,6 +155,10 @@ def _matching(store: Store, files: Sequence[TagFile], patterns: Sequence[str]) -
                 f"No tag in {store.location} matches {pattern!r}. Nothing was copied."
             )
         names.update(found)
+    keepers = {name for name in names if name.startswith(KEEPER)}
+    if keepers and not any(pattern.startswith(KEEPER) for pattern in patterns):
+        log.warning("The tags %s* are this store's own, and are copied only by that name.", KEEPER)
+        names -= keepers
     return [live[name] for name in sorted(names)]
 
 

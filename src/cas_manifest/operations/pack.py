@@ -11,7 +11,7 @@ from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import Roots
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.batches import receiving
-from cas_manifest.stores.guards.writer import current_writer
+from cas_manifest.stores.guards.nesting import current_writer
 from cas_manifest.stores.objects import Files, Stored
 from cas_manifest.stores.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS

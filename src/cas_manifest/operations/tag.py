@@ -60,7 +60,8 @@ class Tags(MutableMapping[str, Ref]):
         return f"Tags({self._store!r})"
 
     def _repr_html_(self) -> str:
-        from cas_manifest.questions.summaries import in_order, of_tags, table_of
+        from cas_manifest.questions.listing import in_order, table_of
+        from cas_manifest.questions.summaries import of_tags
 
         rows = in_order(of_tags(self._store, readable_files(self._store)))
         return as_html(table_of(rows), f"{counted(len(rows), 'tag')} in {self._store.location}")

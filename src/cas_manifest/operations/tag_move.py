@@ -47,6 +47,6 @@ class TagMove:
                 f"{f'set to {last.id}' if last.id else 'deleted'} by {last.by} at "
                 f"{last.time.isoformat(timespec='seconds')}, and the tag in "
                 f"{self._origin.location} does not follow from that. It was left as it is. "
-                "Use force to replace it."
+                "Use force (--force) to replace it."
             )
         return events

@@ -137,7 +137,7 @@ class _Check:
         omitted = frozenset(closure.of_kind("omitted")) - gone
         checked = sum(each in listing for each in closure.nodes)
         found = VerifyReport(checked, frozenset(gone), frozenset(reasons), omitted)
-        hurt = _hurt(closure, gone | reasons.keys()) if gone or reasons else {}
+        hurt = hurt_by(closure, gone | reasons.keys()) if gone or reasons else {}
         return replace(
             found,
             reasons=reasons,
@@ -182,7 +182,7 @@ class _Check:
         return needed - self._store.objects.find(needed).keys()  # collected, then written again
 
 
-def _hurt(closure: Closure, damaged: set[str]) -> dict[str, str]:
+def hurt_by(closure: Closure, damaged: set[str]) -> dict[str, str]:
     """For each tag, and each root that nothing else reaches, a damaged object under it."""
     reaches, inner = {each: each for each in damaged}, set[str]()
     for layer in reversed(parents_first(closure.nodes)):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError, TagConflictError
 from cas_manifest.files.intake.fingerprints import fingerprint, full_location
 from cas_manifest.format.ids import short
 from cas_manifest.format.shapes import shape_of
@@ -34,6 +34,7 @@ from cas_manifest.ref import BlobRef, Ref, ref_of_tag
 from cas_manifest.registerable import Registerable, Serializable
 from cas_manifest.registry import Registry
 from cas_manifest.stores.base import Store
+from cas_manifest.stores.held_copies import reading
 from cas_manifest.stores.hold import Hold
 from cas_manifest.stores.tags.names import check_tag_name
 from cas_manifest.support.hashfs_types import HashFS
@@ -110,12 +111,12 @@ class Recorder:
         # Never a BlobRef, which would hide from gc and copy all that the loaded value refers to.
         ref = ref_of_tag(ref._tag, ref.hash_str, ref._path)
         known: list[type[Registerable]] = [*BUILTINS, Reference, *classes]
-        with self._hold.reading():
+        with reading(self._hold):
             value: Any = Registry(self._fs, known).load(part_of(ref))
         if isinstance(manifest := value, Serializable):
             options = {"columns": columns, "names": names, "verify": None if verify else False}
             # A user's class may read anything, and not only what is held.
-            with self._hold.reading() if type(manifest) in BUILTINS else nullcontext():
+            with reading(self._hold) if type(manifest) in BUILTINS else nullcontext():
                 value = unpack(self._fs, manifest, **options)
             self._opened.callback(manifest.close, value)
         self._note_input(name, ref)
@@ -277,7 +278,7 @@ class Recorder:
 
     def _own_checkpoint(self, ref: Ref) -> str | None:
         """The Run of an Output that is a checkpoint of this step."""
-        with suppress(CasError), self._hold.reading():  # `use` takes what cannot be read, too
+        with suppress(CasError), reading(self._hold):  # `use` takes what cannot be read, too
             output = shape_of(read_node(self._store, ref.hash_str).manifest)
             if run_id := output.run(self._store.layout.digest_length):
                 run = shape_of(read_node(self._store, run_id).manifest)
@@ -292,7 +293,7 @@ class Recorder:
     def _protect(self, ids: set[str]) -> None:
         if ids:
             # In the other order, a thread waiting for gc would block one that gc is waiting for.
-            with self._store.writing_on(self._hold.loan), self._lock:
+            with self._hold.writing(), self._lock:
                 self._hold.add(ids)
 
     def _note(self, role: str, refs: dict[str, Ref], name: str, ref: Ref) -> None:
@@ -341,8 +342,15 @@ class Recorder:
     def _record(self) -> None:
         with self._hold.writing(gathering=self._is_plain) as writer:
             run, outputs = self._write(self._values, self._tags)
-            writer.later((), lambda: setattr(self, "_recorded", (run, outputs)))
-            set_tags(self._store, self._tags, self._expected, run, outputs)
+            refusal = None
+            try:
+                set_tags(self._store, self._tags, self._expected, run, outputs)
+            except (InvalidInputError, TagConflictError, AccessDeniedError) as error:
+                refusal = error  # which is no reason to lose the Run
+            writer.catch_up()
+            self._recorded = run, outputs
+            if refusal:
+                raise refusal
 
 
 def set_tags(

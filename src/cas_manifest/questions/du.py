@@ -102,7 +102,7 @@ def du(
 
     chosen = {name: bits[name] for name in map(str, asked or bits)}
     everyone = sum(chosen.values())
-    weights = stock.weigh(keepers, kept.pins.packs)
+    weights = stock.weigh(keepers, kept.pins.relied_on)
     objects, size, room = ([0] * len(bits) for _ in range(3))
     for group in counts.keys() | weights.stored.keys():
         for number in _numbers(group & everyone):

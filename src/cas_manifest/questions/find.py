@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from cas_manifest.errors import InvalidInputError, UnknownNameError
 from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target, spelled, title_of
 from cas_manifest.format.shapes import Shape, built_in_title, shape_of
-from cas_manifest.graph.index import Index, open_index
+from cas_manifest.graph.index import Index
+from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import resolve
 from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import names_by_id
-from cas_manifest.questions.summaries import Summary, in_order, summarize, table_of
+from cas_manifest.questions.listing import in_order, table_of
+from cas_manifest.questions.summaries import Summary, summarize
 from cas_manifest.ref import Ref
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.opening import as_store
@@ -137,13 +139,30 @@ def find(
         for each in () if titles or conditions else index.unreadable:
             matches.append(Match(each, "unreadable", None, None, tags.get(each, []), None, {}))
         node_of, ids = lru_cache(_NODES_IN_MEMORY)(index.node), {match.id for match in matches}
-        summaries = summarize(store, ids, files, node_of)
+        outputs = {
+            match.id: each
+            for match in (matches if titles or conditions else ())
+            for each, _ in index.referrers(match.id)
+            if not match.tags and shape_of(node_of(each).manifest).is_output
+        }
+        known = summarize(store, {*ids, *outputs.values()}, files, node_of)
+        summaries = {
+            each: _named_after(known[each], known.get(outputs.get(each, ""))) for each in ids
+        }
         untagged = (match for match in matches if not match.tags)
         parts = frozenset(it.id for it in untagged if _is_part(it, index, node_of, ids))
     if types:
         _note_misspellings(titles, types, unseen)
     matches.sort(key=lambda match: (match.type or match.kind, match.name, match.id))
     return Matches(tuple(matches), store, summaries, parts)
+
+
+def _named_after(own: Summary, output: Summary | None) -> Summary:
+    """A search finds values and Runs, which people know by an Output of theirs."""
+    if output is None:
+        return own
+    name = f"{'run' if own.step else 'value'} of {output.name}"
+    return own._replace(name=name, step=output.step, metrics=output.metrics, time=output.time)
 
 
 def _is_part(match: Match, index: Index, node_of: Callable[[str], Node], listed: Set[str]) -> bool:

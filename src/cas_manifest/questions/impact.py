@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, SourceError, UnknownNameError
-from cas_manifest.graph.index import open_index
+from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import flattened
 from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import tags_by_id, to_digraph

@@ -1,24 +1,19 @@
 """Artifacts as people know them: by name, kind of value, real size, step, metrics and age."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from cas_manifest.errors import InvalidInputError
-from cas_manifest.format.ids import short
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.shapes import content_of, shape_of, value_of
+from cas_manifest.graph.ownership import own_blobs
 from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.stores.absences import REASONS, Absence
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.tags.files import TagFile
-from cas_manifest.support.reports import Table
-from cas_manifest.support.text import age, format_bytes, some_of, spell
 
-_METRICS_IN_A_ROW = 3
-_LONGEST_VALUE = 16
 _LARGEST_SIZE = 2**80
 
 
@@ -29,10 +24,12 @@ class Summary(NamedTuple):
     name: str
     type: str
     bytes: int | None
-    """Of its own data, without what it was made from."""
+    """Of its own data. For a user's class, of the blobs and built-in values that it refers to."""
     step: str
     metrics: dict[str, Any]
     time: datetime | None
+    absent: str = ""
+    """Why its own bytes, or some of them, are not in the store."""
 
     def facts(self) -> dict[str, Any]:
         """What the JSON of `ls` and `show` has besides the manifest."""
@@ -41,6 +38,7 @@ class Summary(NamedTuple):
             "step": self.step or None,
             "metrics": self.metrics,
             "time": self.time,
+            "absent": self.absent or None,
         }
 
 
@@ -54,6 +52,10 @@ def summarize(
     node_of = node_of or _read_ahead(store, ids)
     names, times = names_and_times(tags)
     found = {each: _summary(each, node_of, store.layout.digest_length) for each in ids}
+    if absences := store.objects.absences.read():
+        found = {
+            each: it._replace(absent=_absent(each, node_of, absences)) for each, it in found.items()
+        }
     undated = store.objects.find(each for each in ids if not (found[each].time or each in times))
     times |= {each: datetime.fromtimestamp(undated[each][0].modified, UTC) for each in undated}
     return {
@@ -125,66 +127,25 @@ def _size(node: Node, node_of: Callable[[str], Node]) -> int | None:
     shape, link = shape_of(node.manifest), content_of(node.manifest)
     size = link.blob_size if link and shape.is_output else shape.stated_size
     if size is None and node.manifest:
-        blobs = {link.id: link.blob_size or 0 for link in node.manifest.links}
-        blobs |= {ref: it.size or 0 for ref in node.refs if (it := node_of(ref)).kind == "blob"}
-        size = sum(blobs.values()) or None
+        parts = {link.id: link.blob_size or 0 for link in node.manifest.links}
+        for ref in node.refs:
+            part = node_of(ref)
+            if part.kind in REASONS:
+                return None
+            stated = shape_of(part.manifest).stated_size if part.manifest else part.size
+            parts[ref] = stated if type(stated) is int else 0
+        size = sum(parts.values()) or None
     return size if type(size) is int and 0 <= size < _LARGEST_SIZE else node.size
+
+
+def _absent(object_id: str, node_of: Callable[[str], Node], absences: Mapping[str, Absence]) -> str:
+    blobs = own_blobs(object_id, node_of)
+    reasons = [absences[each].reason for each in blobs if each in absences]
+    if not reasons:
+        return ""
+    worst = max(reasons, key=REASONS.index)
+    return worst if reasons.count(worst) == len(blobs) else f"partly {worst}"
 
 
 def _aware(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
-
-
-def in_order(
-    summaries: Iterable[Summary], by: str = "age", *, reverse: bool = False
-) -> list[Summary]:
-    """Newest, largest or highest first, or by name. Those that lack the value come last."""
-
-    def value(summary: Summary) -> float | None:
-        known = {"age": summary.time.timestamp() if summary.time else None, "size": summary.bytes}
-        found = known[by] if by in known else summary.metrics.get(by.removeprefix("metrics."))
-        return found if type(found) in (int, float) and found == found else None
-
-    found = sorted(
-        summaries, key=lambda each: (each.name, each.id), reverse=reverse and by == "name"
-    )
-    if by == "name" or not found:
-        return found
-    if by not in ("age", "size") and all(value(each) is None for each in found):
-        metrics = sorted({name for each in found for name in each.metrics})
-        raise InvalidInputError(
-            f"Nothing listed has a number as its metric {by!r}. "
-            "Sort by age, name or size"
-            + (f", or a metric: {some_of(metrics)}." if metrics else ".")
-        )
-    sign = 1 if reverse else -1
-    return sorted(found, key=lambda each: math.inf if (it := value(each)) is None else sign * it)
-
-
-def table_of(
-    summaries: Sequence[Summary],
-    first: str = "",
-    more: Mapping[str, Mapping[str, str]] | None = None,
-) -> Table:
-    """`first` is a metric that must show, and `more` has further columns by id."""
-    more, has_runs = more or {}, any(each.step for each in summaries)
-    extra = list(next(iter(more.values()), ()))
-    header = ["name", "type", "size", *["step", "metrics"] * has_runs, "age", "id", *extra]
-    return header, [
-        [
-            *(each.name, each.type, "" if each.bytes is None else format_bytes(each.bytes)),
-            *[each.step, brief(each.metrics, first)] * has_runs,
-            *(age(each.time) if each.time else "", short(each.id), *more.get(each.id, {}).values()),
-        ]
-        for each in summaries
-    ]
-
-
-def brief(values: Mapping[str, Any], first: str = "", most: int = _METRICS_IN_A_ROW) -> str:
-    names = sorted(values, key=lambda name: name != first.removeprefix("metrics."))
-    texts = ((name, spell(values[name])) for name in names[:most])
-    words = [
-        f"{name}={text[:_LONGEST_VALUE]}{'...' * (len(text) > _LONGEST_VALUE)}"
-        for name, text in texts
-    ]
-    return " ".join(words + [f"+{len(names) - most}"] * (len(names) > most))

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from cas_manifest.format.ids import short
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.closure import find_closure, followed
-from cas_manifest.graph.index import open_index
+from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, retained

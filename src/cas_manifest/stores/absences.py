@@ -6,9 +6,12 @@ Erasures have one key to themselves, since every write must know them and gc nev
 
 import errno
 import json
+import math
+import re
 import uuid
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -20,7 +23,7 @@ from cas_manifest.errors import (
     StoreError,
 )
 from cas_manifest.stores.backend import Backend, Entry, Glance
-from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.waiting import whoami
 
 RECORDS = ".cas/omitted/"
@@ -28,6 +31,9 @@ ERASURES = ".cas/erased.json"
 OMITTED, EVICTED, ERASED = REASONS = ("omitted", "evicted", "erased")
 """Of two records of one blob, the one with the later reason counts."""
 
+_IDS_PER_RECORD = 10_000
+_DIGITS = 8
+_SPAN = re.compile(r"([0-9a-f]{8})-([0-9a-f]{8})\.").match
 _FIELDS = ("reason", "from", "by", "time", "note", "head")
 
 
@@ -90,34 +96,35 @@ _NO_ERASURES = Record(ERASURES, {}, None)
 
 
 class Absences:
-    """A store's records. `present` gives those of some ids that are in the store now.
-
-    A method that is given a `glance` answers as of that moment, mostly with no request.
-    """
+    """A store's records. `present` gives those of some ids that are in the store now."""
 
     def __init__(self, backend: Backend, present: Present) -> None:
         self._backend = backend
         self._present = present
         self._known: dict[str, Record] = {}
+        self._unread: list[str] | None = None
         self._erasures = _NO_ERASURES
 
-    def glance(self) -> Glance:
-        return self._backend.glance((RECORDS, ERASURES))
-
-    def read(self, glance: Glance | None = None) -> dict[str, Absence]:
-        """Each blob that is now on record as absent."""
-        seen = self.glance() if glance is None else glance
+    def read(self, *, among: Set[str] | None = None) -> dict[str, Absence]:
+        """Each blob that is now on record as absent, or at least those `among` some."""
+        seen = self._backend.glance((RECORDS, ERASURES))
         found: dict[str, Absence] = {}
-        for record in self.records() if RECORDS in seen else ():
+        for record in self.records(among) if RECORDS in seen else ():
             _merge(found, self._sound(record))
         # An erasure that is being undone leaves one key only after it has entered the other.
         return found | dict(self.erased(seen))
 
     def knows_none_of(self, ids: Set[str]) -> bool:
-        """Whether records have been read before, and named none of `ids`. It asks nothing."""
-        return bool(self._known) and all(it.ids.isdisjoint(ids) for it in self._known.values())
+        """Whether the records named none of `ids` when they were last listed. It asks nothing."""
+        known, unread = self._known, self._unread
+        if unread is None or not (known or unread):
+            return False
+        starts = sorted(each[:_DIGITS] for each in ids)
+        in_doubt = any(_covers(key, starts) for key in unread)
+        return not in_doubt and all(record.ids.isdisjoint(ids) for record in known.values())
 
     def erased(self, glance: Glance | None = None) -> Mapping[str, Absence]:
+        """With a `glance`, as of that moment, and mostly with no request."""
         seen = self._backend.glance((ERASURES,)) if glance is None else glance
         if (entry := seen.get(ERASURES)) is None:
             return {}
@@ -129,7 +136,7 @@ class Absences:
     def error(self, object_id: str) -> MissingObjectError:
         """The error for an object that is not in the store."""
         where = self._backend.location
-        if absence := self.read().get(object_id):
+        if absence := self.read(among={object_id}).get(object_id):
             return absence.error(object_id, where)
         return MissingObjectError(f"Object {object_id} is not in {where}.")
 
@@ -149,8 +156,11 @@ class Absences:
             places[None if absence.reason == ERASED else absence.kept_in][each] = absence
         if erased := places.pop(None, None):
             self._change_erasures(erased, set())
-        for data in map(_encode, places.values()):
-            self._backend.write(f"{RECORDS}{uuid.uuid4().hex}.json", [data], len(data))
+        for ids in (
+            part for place in places.values() for part in batched(sorted(place), _IDS_PER_RECORD)
+        ):
+            data, key = _encode({each: absences[each] for each in ids}), _key_for(ids[0], ids[-1])
+            self._backend.write(key, [data], len(data))
 
     def undo_erasure(self, ids: Set[str], kept_in: str) -> None:
         """Let `ids` be stored again. Until they are, they count as left out."""
@@ -174,19 +184,21 @@ class Absences:
     def end(self, ids: Set[str], sync: Callable[[], None] = lambda: None) -> None:
         """Take `ids` off the record, so that from now on the absence of one is a loss."""
         refused: set[tuple[str, object]] = set()
-        while ids and (stale := [each for each in self.records() if not each.ids.isdisjoint(ids)]):
+        while ids and (
+            stale := [each for each in self.records(ids) if not each.ids.isdisjoint(ids)]
+        ):
             sync()  # or a power cut could leave neither the bytes nor the record
             for record in stale:
                 if (record.key, record.version) in refused:
                     raise self._refusal(record.key)
                 if not self._shrink(record, ids):
                     refused.add((record.key, record.version))
-                    self._known = {}
+                    self._known, self._unread = {}, None
             if not any((record.key, record.version) in refused for record in stale):
                 return
 
     def fold(self, before: Collection[Record], ended: Set[str]) -> None:
-        """For gc: end `ended` in the records `before`, and leave one for each other store."""
+        """For gc: end `ended` in the records `before`, and merge those of each other store."""
         keys = {record.key for record in before}
         places: defaultdict[str | None, list[Record]] = defaultdict(list)
         for record in self.records():
@@ -197,23 +209,35 @@ class Absences:
             found: dict[str, Absence] = {}
             for record in records:
                 _merge(found, self._sound(record))
-            if len(records) > 1 or not found or not ended.isdisjoint(found):
+            if len(records) > math.ceil(len(found) / _IDS_PER_RECORD) or not ended.isdisjoint(
+                found
+            ):
                 self.add({each: found[each] for each in found.keys() - ended})
                 self._backend.delete([record.key for record in records])
 
-    def records(self) -> list[Record]:
-        """Every record of what is kept elsewhere, damaged ones too."""
+    def records(self, among: Set[str] | None = None) -> list[Record]:
+        """All records but the erasures, or those that could name one of `among`. Damaged too."""
         vanished: set[str] = set()
         while True:
-            known, entries = self._known, self._backend.list(RECORDS)
-            listed = {each.key: each for each in entries if each.key.endswith(".json")}
-            changed = [it for key, it in listed.items() if key not in known or known[key][3] != it]
+            known = self._known
+            entries = [each for each in self._backend.list(RECORDS) if each.key.endswith(".json")]
+            starts = sorted(each[:_DIGITS] for each in among) if among and entries else None
+            listed = {it.key: it for it in entries if starts is None or _covers(it.key, starts)}
+            changed = [
+                it for key, it in listed.items() if key not in known or known[key].listed != it
+            ]
             read = map_parallel(lambda it: self._read(it.key, it), changed, self._backend.workers)
             found = known | {each.key: record for each, record in zip(changed, read, strict=True)}
             gone = {key for key in listed if found[key] is None}
             if gone <= vanished:
                 records = [record for key in sorted(listed) if (record := found[key])]
-                self._known = {each.key: each for each in records if each.absences is not None}
+                current = ((each, found.get(each.key)) for each in entries)
+                self._known = {
+                    it.key: it
+                    for entry, it in current
+                    if it and it.absences is not None and it.listed == entry
+                }
+                self._unread = [each.key for each in entries if each.key not in self._known]
                 return records
             vanished |= gone  # gc has just folded them into a record that was not yet listed
 
@@ -252,6 +276,18 @@ class Absences:
         return Record(key, absences, content.version, listed)
 
 
+def _key_for(first: str, last: str) -> str:
+    """It tells the range of the ids, so that a writer reads only the records that concern it."""
+    span = f"{first[:_DIGITS]}-{last[:_DIGITS]}"
+    return f"{RECORDS}{f'{span}.' if _SPAN(f'{span}.') else ''}{uuid.uuid4().hex}.json"
+
+
+def _covers(key: str, starts: Sequence[str]) -> bool:
+    """Whether a record could name an id with one of the sorted `starts`."""
+    span = _SPAN(key.removeprefix(RECORDS))
+    return not span or bisect_left(starts, span[1]) < bisect_right(starts, span[2])
+
+
 def _merge(found: dict[str, Absence], more: Mapping[str, Absence]) -> None:
     def rank(absence: Absence) -> tuple[int, str]:
         return REASONS.index(absence.reason), absence.time
@@ -266,12 +302,11 @@ def _encode(absences: Mapping[str, Absence]) -> bytes:
     groups: defaultdict[Absence, list[str]] = defaultdict(list)
     for each in sorted(absences):
         groups[absences[each]].append(each)
-    first, *others = [
-        {"from": ""}
-        | {name: text for name, text in zip(_FIELDS, absence, strict=True) if text}
-        | {"ids": ids}
-        for absence, ids in groups.items()
-    ] or [{"from": ""}]
+    written: list[dict[str, object]] = []
+    for absence, ids in groups.items():
+        fields = {name: text for name, text in zip(_FIELDS, absence, strict=True) if text}
+        written.append({"from": "", **fields, "ids": ids})
+    first, others = written[0] if written else {"from": ""}, written[1:]
     rest = {"others": others} if others else {}
     return json.dumps({**first, "ids": sorted(absences), **rest}).encode()
 

@@ -1,5 +1,6 @@
 """What every store has in common: the `HashFS` interface, over a backend."""
 
+import math
 import os
 import posixpath
 import sys
@@ -24,7 +25,8 @@ from cas_manifest.stores.config import (
     write_config,
 )
 from cas_manifest.stores.guards.guard import Guard
-from cas_manifest.stores.guards.writer import Loan, Writer, writing
+from cas_manifest.stores.guards.nesting import writing
+from cas_manifest.stores.guards.writer import Writer
 from cas_manifest.stores.objects import Objects, Stored
 from cas_manifest.stores.removal import remove, sweeping
 from cas_manifest.stores.stock import Stock
@@ -109,12 +111,15 @@ class Store(HashFS, ABC):
         return None
 
     def stock(self, only: Collection[str] | None = None) -> Stock:
-        """List the store, in order to measure or free space, or to remove `only` at any cost."""
+        """List the store to measure or free space, or else plan to remove `only` at any cost."""
         if not self.packed:
             return Stock(self.objects, only)
         from cas_manifest.stores.packs.stock import PackedStock
 
-        return PackedStock(cast("PackedObjects", self.objects), thorough=only is not None)
+        stock = PackedStock(cast("PackedObjects", self.objects), thorough=only is not None)
+        if only is not None:
+            stock.plan(only, math.inf, frozenset())
+        return stock
 
     @property
     def backend(self) -> Backend:
@@ -161,12 +166,6 @@ class Store(HashFS, ABC):
         With `sync`, all of it is on disk when the outermost such block ends.
         """
         return writing(self.guard, self.objects, sync, self.durable)
-
-    def writing_on(self, loan: Loan | None) -> AbstractContextManager[Writer]:
-        """`writing`, for one of a series of operations."""
-        return (
-            writing(self.guard, self.objects, False, self.durable, loan) if loan else self.writing()
-        )
 
     def flush(self) -> None:
         """Make all that is in the store survive a power cut."""

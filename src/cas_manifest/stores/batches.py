@@ -6,7 +6,8 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, cast
 
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.guards.writer import Writer, current_writer
+from cas_manifest.stores.guards.nesting import current_writer
+from cas_manifest.stores.guards.writer import Writer
 from cas_manifest.stores.objects import Stored, holds
 from cas_manifest.support.parallel import batched_by_size, map_parallel
 from cas_manifest.support.progress import SILENT, Meter

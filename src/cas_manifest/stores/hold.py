@@ -3,37 +3,19 @@
 import os
 from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
-from contextvars import ContextVar
 
 from cas_manifest.errors import CasError
-from cas_manifest.stores.base import Copies, Store
+from cas_manifest.stores.base import Store
+from cas_manifest.stores.guards.nesting import current_writer, writing
 from cas_manifest.stores.guards.pins import Pin, collected_in_silence
 from cas_manifest.stores.guards.writer import Loan, Writer
-from cas_manifest.stores.objects import Stored
-
-_reading: ContextVar["Hold | None"] = ContextVar("reading_what_is_held", default=None)
-
-
-def held_copy(store: Store, stored: Stored) -> bytes | None:
-    """The cached bytes of a small file, if a hold shows that the store has them: no request."""
-    hold, cache = _reading.get(), copies_for_hold(store)
-    if not (cache and hold and hold.loan and hold.loan.glance is not None):
-        return None
-    return (
-        None if stored.id in store.objects.absences.erased(hold.loan.glance) else cache.held(stored)
-    )
-
-
-def copies_for_hold(store: Store) -> Copies | None:
-    """The cache, while a hold's objects are being read from a remote store."""
-    hold = _reading.get()
-    return store.own_cache() if hold and hold.store is store and store.objects.remote else None
 
 
 class Hold:
     """A pin and no lock, so gc runs freely beside it.
 
-    Where operations have pins too, those that begin through `writing` share this one.
+    Where operations have pins too, those that begin through `writing` share one `loan`, which holds
+    their objects. The hold's own pin is for what is added inside any other operation.
     """
 
     def __init__(self, store: Store) -> None:
@@ -46,21 +28,14 @@ class Hold:
     @contextmanager
     def writing(self, *, gathering: bool = False) -> Iterator[Writer]:
         """An operation all of whose objects are to be held. See `Writer.gathers`."""
-        with self.store.writing_on(self.loan) as writer:
-            writer.gathers = gathering and self.store.objects.remote and self._is_lent_to(writer)
+        store, is_new = self.store, current_writer(self.store.guard) is None
+        with writing(store.guard, store.objects, False, store.durable, self.loan) as writer:
+            if is_new:  # or the code around it may read back what it writes
+                writer.gathers = gathering and store.objects.remote
             yield writer
 
     def _is_lent_to(self, writer: Writer) -> bool:
         return self.loan is not None and writer._loan is self.loan
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Around reads of what held objects reach."""
-        token = _reading.set(self)
-        try:
-            yield
-        finally:
-            _reading.reset(token)
 
     def add(self, ids: Collection[str]) -> None:
         """Keep `ids` and their closures. Raises if one is absent.
@@ -69,7 +44,9 @@ class Hold:
         """
         if self._pin.lapsed:
             self._start_again()
-        with self.store.writing_on(self.loan) as writer:
+        if self.loan:
+            self.loan.glance = None  # unless this brings a new one, the last may be days old
+        with self.writing() as writer:
             if self._is_lent_to(writer):
                 writer.announce(ids)
                 writer.confirm()
@@ -93,9 +70,11 @@ class Hold:
     def close(self) -> None:
         self._pin.close()
         if (loan := self.loan) and self._pid == os.getpid():
-            with suppress(CasError):  # gc ends what this could not
-                self.store.objects.absences.end(loan.filled if loan.settled else set())
-            loan.protection.close(settled=loan.settled)
+            try:
+                with suppress(CasError):  # gc ends what this could not
+                    self.store.objects.absences.end(loan.filled if loan.settled else set())
+            finally:
+                loan.protection.close(settled=loan.settled)
 
 
 def holding(store: Store) -> closing[Hold]:

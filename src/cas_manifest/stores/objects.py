@@ -14,7 +14,7 @@ from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
 from cas_manifest.support.streams import Chunk
 
 _IDS_PER_SEARCH = 50_000
-HEAD_BYTES = 256 * 1024
+LARGE_BYTES = 256 * 1024
 
 
 class Stored(NamedTuple):
@@ -181,10 +181,10 @@ class Objects:
 
     def head(self, stored: Stored) -> str:
         """What a blob that is too large to hash before it is packed is known by from its start."""
-        return self.head_digest(self.parts(stored)(0, HEAD_BYTES)[1])
+        return self.head_digest(self.parts(stored)(0, LARGE_BYTES)[1])
 
     def head_digest(self, start: bytes) -> str:
-        return self.layout.new_hash(start[:HEAD_BYTES]).hexdigest()
+        return self.layout.new_hash(start[:LARGE_BYTES]).hexdigest()
 
     def settle(self) -> None:
         """Call at the end of an operation that wrote."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.stores.guards.guard import Guard, Sweep
+from cas_manifest.stores.guards.nesting import current_writer
 from cas_manifest.stores.guards.pins import PinReader
-from cas_manifest.stores.guards.writer import current_writer
 from cas_manifest.stores.objects import Objects
 from cas_manifest.stores.stock import Stock
 from cas_manifest.support.progress import ProgressCallback
@@ -52,13 +52,12 @@ def remove(
     pins = PinReader(objects)
     pins.expire(objects.now(), math.inf)
     stock = take_stock(ids)
-    stock.plan(ids, math.inf, frozenset())
     stock.suspect(large)
     packs = stock.prepare(flush, progress)
     sweep.exclude_writers([*ids, *packs], stock.listing)
     pins.read()
     dead = approve(pins) if approve else ids
-    stock.settle(dead, pins.packs)
+    stock.settle(dead, pins.relied_on)
     files = objects.find(dead, every=True)
     if traceless:
         stock.finish(sweep.confirm)

@@ -8,8 +8,9 @@ import pytest
 
 import cas_manifest as cas
 from cas_manifest import Tags, collect_garbage, copy_closure
-from cas_manifest.errors import TagConflictError
+from cas_manifest.errors import FormatError, TagConflictError
 from cas_manifest.graph.names import resolve
+from cas_manifest.stores import absences
 from cas_manifest.stores.guards.pins import PINS
 from cas_manifest.stores.tags import changing
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item, rewrite
@@ -51,11 +52,11 @@ def test_a_small_step_takes_at_most_16_requests(watched, packed):
     assert cas.verify(watched.store).ok
 
 
-def test_records_of_absence_cost_a_step_one_request(watched, local):
+def test_records_of_absence_cost_a_step_two_requests(watched, local):
     Tags(local)["thin"] = item(local, "thin", blob(local, b"left out"))
     copy_closure(local, watched.store, "thin", without=["parts"])
     steps(watched.store, 2)
-    assert watched.bill(lambda: step(watched.store)).total() <= 17
+    assert watched.bill(lambda: step(watched.store)).total() <= 18
 
 
 def test_a_run_ends_the_record_of_what_it_saves(s3, local):
@@ -162,3 +163,30 @@ def test_a_file_that_ls_left_unread_is_read_once_it_is_tagged(local):
     assert manifest not in cas.find(local).ids
     Tags(local)["inner"] = manifest
     assert cas.find(local, "Item").ids == [manifest]
+
+
+def test_a_put_reads_only_the_record_that_could_name_its_blob(watched, local, monkeypatch):
+    monkeypatch.setattr(absences, "_IDS_PER_RECORD", 4)
+    Tags(local)["thin"] = item(local, "thin", *(blob(local, b"%d" % n) for n in range(40)))
+    copy_closure(local, watched.store, "thin", without=["parts"])
+    collect_garbage(watched.store)
+    fresh = cas.open_store(watched.store.location)
+    requests = watched.during(lambda: blob(fresh, b"7"))
+    assert (
+        len(
+            [
+                each
+                for each in requests
+                if each.target.endswith(".json") and "omitted" in each.target
+            ]
+        )
+        == 2
+    )
+    assert (len(keys(fresh, ".cas/omitted/")), len(fresh.objects.absences.read())) == (10, 39)
+
+
+def test_a_tag_that_cannot_be_set_does_not_cost_the_run(store):
+    rewrite(store, ".cas/tags/broken", b"{")
+    with pytest.raises(FormatError), cas.record_run(store, "train", source=False) as run:
+        run.save("model", [1], tag="broken")
+    assert cas.verify(store, run.outputs["model"]).ok

@@ -17,7 +17,7 @@ def cache(
     store: StoreOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show or trim the local cache of an S3 store or a packed one.
+    """Show or trim the local cache of a store.
 
     The cache lies in the user's cache folder, or under $CASM_CACHE_DIR.
 

@@ -54,7 +54,7 @@ def ls(
       casm ls --type Output --where run.inputs.data=data/train
     """
     from cas_manifest.questions.find import find
-    from cas_manifest.questions.summaries import in_order
+    from cas_manifest.questions.listing import in_order
 
     if name is not None and (title or where or everything or sort or reverse):
         raise typer.BadParameter("a folder is listed whole, with no search.", param_hint="NAME")
@@ -84,12 +84,20 @@ def _list_folder(store: "Store", name: str, as_json: bool) -> None:
     entries = folders.entries(top.target).values() if top.kind == "folder" else [top]
     if as_json:
         return say_json(list(entries))
+    absent = store.objects.absences.read(
+        among={each.target for each in entries if each.kind == "file"}
+    )
+    marks = {each: f" ({absence.reason})" for each, absence in absent.items()}
     rows = [
         (f"{name} -> {target}", "", "")
         if kind == "symlink"
         else (f"{name}/", "", short(target))
         if kind == "folder"
-        else (name, format_bytes(size or 0), short(target))
+        else (
+            f"{name or path or whole.tag or short(whole.id)}{marks.get(target, '')}",
+            format_bytes(size or 0),
+            short(target),
+        )
         for name, kind, target, size, _ in entries
     ]
     return say_table(("NAME", "SIZE", "ID"), rows, right=["SIZE"])

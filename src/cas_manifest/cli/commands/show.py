@@ -1,12 +1,15 @@
 """`casm show`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from cas_manifest.cli.options import JsonOption, NameArgument, StoreOption, open_location
 from cas_manifest.cli.output import say, say_json
 from cas_manifest.support.text import age, format_bytes
+
+if TYPE_CHECKING:
+    from cas_manifest.stores.base import Store
 
 _MOST_VALUES = 20
 
@@ -21,7 +24,7 @@ def show(
 ) -> None:
     """Show an artifact's type, size, tags, step, metrics and fields.
 
-    For a frame it shows the schema, for a folder the entries, and for a run's output its value.
+    It lists a frame's columns or a folder's entries. A run's output stands for its value.
 
     \b
     Example:
@@ -31,9 +34,11 @@ def show(
     from cas_manifest.format.ids import short
     from cas_manifest.format.shapes import shape_of, value_of
     from cas_manifest.graph.names import resolve
+    from cas_manifest.graph.ownership import own_blobs
     from cas_manifest.graph.reader import Node, Reader
     from cas_manifest.graph.walker import node_facts
-    from cas_manifest.questions.summaries import brief, summarize
+    from cas_manifest.questions.listing import brief
+    from cas_manifest.questions.summaries import summarize
     from cas_manifest.stores.tags.files import readable_files
 
     def node_of(each: str) -> Node:
@@ -56,14 +61,23 @@ def show(
         "id": object_id,
         "type": f"{summary.type}, as the output {own.name!r}" if own.is_output else summary.type,
         "size": "" if summary.bytes is None else format_bytes(summary.bytes),
+        "absent": summary.absent
+        and f"{summary.absent}. {_why_absent(fs, own_blobs(object_id, node_of))}",
         "tags": ", ".join(tags),
         "made": f"{time.isoformat(timespec='seconds')}, {age(time)} ago" if time else "",
         "step": summary.step and f"{summary.step}{f' (run {short(run_id)})' if run_id else ''}",
         "params": brief(run.field("params", dict) or {}, most=_MOST_VALUES) if run_id else "",
         "metrics": brief(summary.metrics, most=_MOST_VALUES),
     }
+    if run_id and not run.is_run:
+        facts["step"] = f"unknown, since its run {short(run_id)} is {node_of(run_id).kind}"
     for label, text in facts.items():
         if text:
             say(f"{label:<8} {text}")
     if value := value_of(object_id, lambda each: node_of(each).manifest)[1]:
         say_fields(value, len(object_id), everything=everything)
+
+
+def _why_absent(store: "Store", blobs: set[str]) -> str:
+    absences = store.objects.absences
+    return str(absences.error(min(absences.read(among=blobs).keys() & blobs, default=min(blobs))))

@@ -78,7 +78,8 @@ def tag(
 
 
 def _list(fs: "Store", sort: str | None, reverse: bool, as_json: bool) -> None:
-    from cas_manifest.questions.summaries import in_order, of_tags, table_of
+    from cas_manifest.questions.listing import in_order, table_of
+    from cas_manifest.questions.summaries import of_tags
     from cas_manifest.stores.tags.files import ids_of, survey_files
 
     files, errors = survey_files(fs, deleted=False)

@@ -54,7 +54,9 @@ def store_snapshot(blobs: Blobs, files: Mapping[str, Content]) -> str:
 
     def write() -> None:
         if not writer.absent([top_id]):
-            recorded = writer.absences()
+            recorded = (
+                store.objects.absences.read(among=ids) if writer.may_have_records(ids) else {}
+            )
             if all(recorded[each].reason == ERASED for each in ids & recorded.keys()):
                 return
         levels.append({Stored(top_id, "", len(top)): top})

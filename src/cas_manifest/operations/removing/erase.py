@@ -1,23 +1,24 @@
 """Erasing an artifact's own bytes for good, while every manifest stays."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
-from cas_manifest.graph.index import open_index
+from cas_manifest.graph.index import Index
+from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.ownership import also_manifests, holders, own_bytes
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.removing.erasure import remove_erased
-from cas_manifest.operations.removing.evict import KEEPER
 from cas_manifest.operations.removing.relatives import Relatives
 from cas_manifest.questions.summaries import names_and_times
 from cas_manifest.stores.absences import ERASED, Absence, size_as_head
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.objects import HEAD_BYTES, Files
+from cas_manifest.stores.objects import LARGE_BYTES, Files
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.tags.files import readable_files
+from cas_manifest.stores.tags.names import KEEPER
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -75,56 +76,53 @@ def erase(
     store.refresh()
     named = resolve_all(store, names)
     own = own_bytes(Reader(store, keep_manifests=True, meter=Meter(progress, "Reading")), named)
-    blobs = set(store.objects.well_formed(own.blobs)) - {store.layout.new_hash(b"").hexdigest()}
-    files, notes = store.objects.find(blobs), list[str]()
-    tag_files, lookalikes = readable_files(store), also_manifests(store, files)
+    sizes = {each: own.blobs[each] for each in store.objects.well_formed(own.blobs)}
+    sizes.pop(store.layout.new_hash(b"").hexdigest(), None)  # which tells nothing of anyone
+    files, tag_files = store.objects.find(sizes), readable_files(store)
     values = {event.id for file in tag_files for event in file.events if event.id}
     with open_index(store, values, progress) as index:
-        if manifests := sorted(
-            each
-            for each, node in lookalikes.items()
-            if not index.is_opaque(each, values) or any(it in index for it in node.children)
-        ):
-            notes.append(f"These files are also manifests, and stay: {some_of(manifests)}.")
-        if not (blobs := blobs.difference(manifests)):
+        manifests = _in_use_as_manifests(store, index, files, values)
+        if not (sizes := {each: size for each, size in sizes.items() if each not in manifests}):
             raise InvalidInputError(
                 "Nothing was erased: that has no bytes of its own, or only manifests. Name the "
                 "files, folders or outputs that hold them. `casm lineage` shows those."
             )
-        naming = Relatives(index, names_and_times(tag_files)[0])
-        holding, derived = naming.of_blobs(blobs, named, own.manifests)
-        if any(name.startswith(KEEPER) for name in holding):
-            notes.append("Another store has evicted this, so here may lie its only copy.")
-        if earlier := blobs & (erased := store.objects.absences.erased()).keys():
-            notes.append(f"{min(earlier)} {erased[min(earlier)].erasure}.")
-        sizes = {each: own.blobs[each] for each in blobs}
-        if store.packed and any(_is_large(sizes[each]) for each in blobs - files.keys()):
-            notes.append("Of a large blob that was absent already, shared chunks cannot be named.")
-        if own.beyond:
-            notes.append(
-                f"It refers to other artifacts, which stay: {some_of(naming.names(own.beyond))}."
-            )
-        notes += _elsewhere(store, blobs)
+        blobs, relatives = sizes.keys(), Relatives(index, names_and_times(tag_files)[0])
+        holding, derived = relatives.of_blobs(blobs, named, own.manifests)
+        notes = [*_staying(sorted(manifests), relatives.names(own.beyond), holding)]
+        notes += _limits(store, sizes, files)
         if dry_run:
             stock, remaining = store.stock(blobs), frozenset[str]()
-            stock.plan(blobs, float("inf"), frozenset())
         else:
-            removed = remove_erased(
-                store, _records(store, sizes, files, reason), progress, record=True
-            )
+            records = _records(store, sizes, files, reason)
+            removed = remove_erased(store, records, progress, record=True)
             stock, remaining = removed.stock, frozenset(removed.staying)
             notes += _clear_cache(store, {*blobs, *holders(index, blobs)})
-        shared: dict[str, int] = {}
-        for blob, size in stock.sharing(blobs).items():
-            for name in naming.of_blobs([blob], (), ())[0] or [blob]:
-                shared[name] = shared.get(name, 0) + size
+        shared = relatives.by_holder(stock.sharing(blobs))
     size = sum(files[each][0].size for each in blobs & files.keys())
     report = EraseReport(frozenset(blobs), size, holding, derived, shared, remaining)
     return replace(report, notes=(*stock.notes, *notes), dry_run=dry_run)
 
 
+def _in_use_as_manifests(store: Store, index: Index, files: Files, named: Set[str]) -> set[str]:
+    return {
+        each
+        for each, node in also_manifests(store, files).items()
+        if not index.is_opaque(each, named) or any(child in index for child in node.children)
+    }
+
+
+def _staying(manifests: list[str], others: list[str], holding: Collection[str]) -> Iterator[str]:
+    if any(name.startswith(KEEPER) for name in holding):
+        yield "Another store has evicted this, so here may lie its only copy."
+    if manifests:
+        yield f"These files are also manifests, and stay: {some_of(manifests)}."
+    if others:
+        yield f"It refers to other artifacts, which stay: {some_of(others)}."
+
+
 def _is_large(size: int | None) -> bool:
-    return size is None or size > HEAD_BYTES
+    return size is None or size > LARGE_BYTES
 
 
 def _records(
@@ -142,10 +140,15 @@ def _records(
     return dict.fromkeys(sizes, erasure) | dict(zip(large, records, strict=True))
 
 
-def _elsewhere(store: Store, blobs: Collection[str]) -> Iterator[str]:
+def _limits(store: Store, sizes: Mapping[str, int | None], files: Files) -> Iterator[str]:
+    recorded = store.objects.absences.read(among=sizes.keys())
+    absences = {each: recorded[each] for each in sorted(recorded.keys() & sizes.keys())}
+    if earlier := next((each for each in absences if absences[each].reason == ERASED), None):
+        yield f"{earlier} {absences[earlier].erasure}."
+    if store.packed and any(_is_large(sizes[each]) for each in sizes.keys() - files.keys()):
+        yield "Of a large blob that was absent already, shared chunks cannot be named."
     yield "Manifests stay, with the names, sizes and hashes of files and the names of columns."
-    absences = store.objects.absences.read()
-    places = {absences[each].kept_in for each in blobs if each in absences} - {""}
+    places = {absence.kept_in for absence in absences.values()} - {""}
     known = f", such as {some_of(sorted(places))}," if places else ""
     yield f"Other stores{known} and other users' caches and files keep their copies."
     if (versioned := store.objects.keeps_old_versions()) is not False:

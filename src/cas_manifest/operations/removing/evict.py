@@ -16,13 +16,13 @@ from cas_manifest.stores.objects import Stored
 from cas_manifest.stores.opening import as_store
 from cas_manifest.stores.removal import remove, sweeping
 from cas_manifest.stores.tags.files import read_tags
+from cas_manifest.stores.tags.names import KEEPER
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.reports import Report, Table
 from cas_manifest.support.streams import Chunk
 from cas_manifest.support.text import counted, format_bytes
 
-KEEPER = "last-copy/"
 _DIGITS = 16
 IN_USE, MANIFESTS = "(work in progress)", "(being manifests too)"
 
@@ -75,26 +75,33 @@ def evict(
     there.refresh()
     wholes = {(each.within or each).id for each in named}
     claims = _Claims(store, wholes, progress)
-    blobs = own_bytes(claims.reader, named).blobs
+    if not (blobs := own_bytes(claims.reader, named).blobs):
+        raise InvalidInputError(
+            "Nothing was evicted: that has no bytes of its own. Name the artifacts that it refers "
+            "to, which `casm lineage` shows."
+        )
     files = store.objects.find(blobs)
     spared = claims.on(files.keys())
     if manifests := also_manifests(store, files):
         spared[MANIFESTS] = frozenset(manifests)
     ids = set(files).difference(*spared.values())
-    earlier = store.objects.absences.read()
-    kept = ids or any(earlier[it][:2] == (EVICTED, there.location) for it in earlier.keys() & blobs)
+    earlier = [
+        it for each, it in store.objects.absences.read(among=blobs.keys()).items() if each in blobs
+    ]
+    kept = ids or any(it.reason == EVICTED and it.kept_in == there.location for it in earlier)
     keepers = {KEEPER + each[:_DIGITS]: each for each in sorted(wholes) if kept}
-    _copies(there, {*ids, *keepers.values()})
+    # There too, only its manifests keep the blobs from gc and lead a copy back to them.
+    between = own_bytes(claims.reader, map(Resolved, keepers.values())).manifests
+    _copies(there, {*ids, *between, *keepers.values()})
     if dry_run or not kept:
         stock = store.stock(ids)
-        stock.plan(ids, float("inf"), frozenset())
         freed = stock.freed(stock.listing.keys() & ids)
     else:
         # Before this store's tags are read again. Of two that evict to each other, one thus sees
         # the other's keeper.
         for name, whole in keepers.items():
             Tags(there)[name] = whole
-        _rehash(there, _copies(there, ids), progress)
+        _rehash(there, _copies(there, ids | between), progress)
         eviction, absences = Absence.now(EVICTED, there.location), store.objects.absences
 
         def approve(pins: PinReader) -> Set[str]:
@@ -140,7 +147,8 @@ class _Claims:
 
 def _copies(there: Store, ids: Set[str]) -> list[Stored]:
     found = there.objects.find(ids)
-    if lacking := ids - found.keys() | ids & there.objects.absences.erased().keys():
+    sound = found.keys() - there.objects.absences.erased().keys()
+    if lacking := ids - sound:
         raise MissingObjectError(
             f"Nothing was evicted: {there.location} lacks {counted(len(lacking), 'object')} of it, "
             f"such as {min(lacking)}. Copy it there first, with `casm copy NAME --to LOCATION`."

@@ -1,5 +1,6 @@
 """Who else holds some blobs, and what was made from them, by the names that people know."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import islice
 
@@ -45,6 +46,13 @@ class Relatives:
         ]
         paths = islice(self._other_paths(set(blobs), named, holding), _MOST_PATHS)
         return (*paths, *names), tuple(self.names(derived))
+
+    def by_holder(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """Sizes by blob, added up by the artifacts that hold them."""
+        totals: Counter[str] = Counter()
+        for blob, size in sizes.items():
+            totals.update(dict.fromkeys(self.of_blobs([blob], (), ())[0] or [blob], size))
+        return dict(totals)
 
     def _other_paths(
         self, blobs: Collection[str], named: Iterable[Resolved], holding: Collection[str]

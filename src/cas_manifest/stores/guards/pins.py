@@ -130,7 +130,7 @@ class PinReader:
         self.ids: set[str] = set()
         self.in_use: set[str] = set()
         """Those of `ids` whose pins were open."""
-        self.packs: set[str] = set()
+        self.relied_on: set[str] = set()
         """The packs and tags that pins name, unless their work had ended when `expire` looked."""
         self.any_tag = False
         """Whether a writer that does not name its tags has been at work since then."""
@@ -183,7 +183,7 @@ class PinReader:
             words = json.loads(content.data) if content else []
             if not isinstance(words, list) or not all(isinstance(each, str) for each in words):
                 raise ValueError("not a list of ids")
-            is_folded = key.endswith(_FOLDED) and key.count(".") > 2
+            is_folded = key.removeprefix(PINS).partition(".")[2].endswith(_FOLDED)
             for word in words:
                 if is_folded and word.startswith(_TIME):
                     since = float(word[1:])
@@ -198,7 +198,7 @@ class PinReader:
             ) from error
         with self._lock:
             if ended is None:
-                self.packs |= packs
+                self.relied_on |= packs
                 self.any_tag |= f"{_NAMES_ITS_TAGS}." not in key
             else:
                 self._times |= {

@@ -1,16 +1,15 @@
-"""Operations that write: what each has claimed from gc, and how they nest."""
+"""Operations that write: what each has claimed from gc."""
 
 import os
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Set
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from cas_manifest.errors import CasError, ErasedError, UnreachableError
+from cas_manifest.errors import ErasedError, UnreachableError
 from cas_manifest.stores.absences import RECORDS, Absence
 from cas_manifest.stores.backend import Glance
-from cas_manifest.stores.guards.guard import Guard, Protection
+from cas_manifest.stores.guards.guard import Protection
 from cas_manifest.stores.guards.pins import PACK_SUFFIX, collected_in_silence
 from cas_manifest.stores.objects import Files, Objects, Stored
 from cas_manifest.support.waiting import log
@@ -29,13 +28,14 @@ class Writer:
         self._filled: set[str] = loan.filled if loan else set()
         self._glance: Glance | None = None
         self._erased: Mapping[str, Absence] | None = None
-        self._recorded: Set[str] | None = None
         self._put_off: list[Callable[[], object]] = []
         self._promised: set[str] = set()
+        self._intended: set[str] = set()
         self._settled = True
         self._durable = False
         self._unsynced = False
         self._holds = 1
+        self._counting = threading.Lock()
         self._pid = os.getpid()
         self._ended = False
         self._followers: list[Writer] = []
@@ -47,20 +47,21 @@ class Writer:
 
     def announce(self, ids: Collection[str]) -> None:
         """Protect `ids` from now on, whether or not they are present."""
-        if self._promised:
-            ids = {*ids, *self._promised}
-        lent, filled = self._loan, tuple(self._filled) if self._loan else ()
-        if lent and (packs := {each for each in ids if each.endswith(PACK_SUFFIX)}):
+        if self._promised or self._intended:
+            ids = {*ids, *self._promised, *self._intended}
+        loan, filled = self._loan, tuple(self._filled) if self._loan else ()
+        if loan and (packs := {each for each in ids if each.endswith(PACK_SUFFIX)}):
             self._saw(self._protection.announce(packs))  # which gc may rewrite once this has ended
             ids = set(ids) - packs
-        glance = (lent.protection if lent else self._protection).announce(ids)
+        glance = (loan.protection if loan else self._protection).announce(ids)
+        self._intended = set()
         self._saw(glance)
         if glance is not None and RECORDS not in glance:
-            self._filled.difference_update(filled)
+            self._filled.difference_update(filled)  # which had been written, and have no record
 
     def intend(self, names: Iterable[str]) -> None:
         """Let the pins of tags that are to change go along with the next announcement."""
-        self._promised.update(names)
+        self._intended.update(names)
 
     def _saw(self, glance: Glance | None) -> None:
         if glance is not None:
@@ -73,17 +74,21 @@ class Writer:
         self._put_off.append(write)
         self._promised.update(ids)
         if not self.gathers:
-            self._catch_up()
+            self.catch_up()
 
-    def _catch_up(self) -> None:
-        if waiting := self._put_off:
-            gathered, self.gathers, self._put_off = self.gathers, False, []
-            ids, self._promised = self._promised, set()
-            self.announce(ids)
+    def catch_up(self) -> None:
+        """Write what was put off. What fails stays to be done, unless the operation ends."""
+        if self._put_off:
+            self.announce(())
+            self._promised = set()
             self.confirm()
-            for write in waiting:
+        waiting, self._put_off = self._put_off, []
+        for done, write in enumerate(waiting):
+            try:
                 write()
-            self.gathers = gathered
+            except BaseException:
+                self._put_off = waiting[done:] if self.gathers else []
+                raise
 
     def erased(self) -> Mapping[str, Absence]:
         """The erasures, as this operation last saw them."""
@@ -91,19 +96,18 @@ class Writer:
             erased = self._erased = self._objects.absences.erased(self._glance)
         return erased
 
-    def absences(self) -> dict[str, Absence]:
-        """All that is on record as absent. In a store with no records, it costs no request."""
-        filled, found = tuple(self._filled), self._objects.absences.read(self._glance)
-        if not self._saw_no_records:  # so they were listed just now
-            self._filled.difference_update(each for each in filled if each not in found)
-            self._recorded = found.keys()
-        return found
+    def may_have_records(self, ids: Set[str]) -> bool:
+        """Whether some of `ids` could be omitted or evicted, from what is known with no request."""
+        if self._glance is None:
+            return True
+        return RECORDS in self._glance and not self._objects.absences.knows_none_of(ids)
 
     def admit(self, object_id: str, source: object = None) -> None:
         """Call before a blob is looked for or written. Raises if it was erased."""
         if absence := self.erased().get(object_id):
-            named = isinstance(source, str | os.PathLike)
-            what = f"The content of {os.fspath(source)}" if named else f"Object {object_id}"  # type: ignore[call-overload]
+            what = f"Object {object_id}"
+            if isinstance(source, str | os.PathLike):
+                what = f"The content of {os.fspath(source)}"
             if not self.restores_erased:
                 raise ErasedError(
                     f"{what} {absence.erasure}, so {self._objects.backend.location} does not take "
@@ -135,7 +139,7 @@ class Writer:
         if absent:
             absent -= self.claim(absent).keys()
         if absent and allow_omitted:
-            absent -= self._objects.absences.read().keys()
+            absent -= self._objects.absences.read(among=absent).keys()
         return absent
 
     def require(self, ids: Iterable[str], *, allow_omitted: bool = True) -> None:
@@ -147,9 +151,9 @@ class Writer:
         """Note that the bytes of announced objects were offered, and are now present."""
         ids = tuple(ids)
         self._present.update(ids)
-        if manifests and (self._saw_no_records or self._recorded is not None):
-            ids = tuple(each for each in ids if each in (self._recorded or ()))
-        self._filled.update(ids)
+        # A manifest has a record only if it is someone's file too, and gc ends one that is missed.
+        if not manifests or self.may_have_records(set(ids)):
+            self._filled.update(ids)
         self._unsynced = True
 
     def forget(self, ids: Iterable[str]) -> None:
@@ -159,20 +163,15 @@ class Writer:
 
     def flush(self) -> None:
         """Make all that is in the store survive a power cut, as it must before a tag names it."""
-        self._catch_up()
+        self.catch_up()
         self._end_absences()
         self._objects.settle()
         self._sync()
 
-    @property
-    def _saw_no_records(self) -> bool:
-        return self._glance is not None and RECORDS not in self._glance
-
     def _finish(self) -> None:
-        self._catch_up()
-        # If no record is known to need ending, the loan's next look at them makes sure.
-        likely = not (self._saw_no_records or self._objects.absences.knows_none_of(self._filled))
-        if likely or not self._loan:
+        self.catch_up()
+        # A run saves a request by leaving this to its next glance, or at the latest to its end.
+        if not self._loan or self.may_have_records(self._filled):
             self._end_absences()
         self._objects.settle()
         if self._durable and self._unsynced:
@@ -195,12 +194,14 @@ class Writer:
 
     def confirm(self) -> None:
         """Call before writing a manifest or tag: raises if a long silence cost an object."""
-        if self._protection.renew() | bool(self._loan and self._loan.protection.renew()):
+        own_lapsed = self._protection.renew()
+        loan_lapsed = self._loan is not None and self._loan.protection.renew()
+        if own_lapsed or loan_lapsed:
             for recheck in self.rechecks:
                 recheck()
             known = self._present.copy()
             self._present.clear()
-            if lost := known - self.claim(known).keys():
+            if lost := self.absent(known):
                 raise collected_in_silence(min(lost), self._objects.backend.location)
 
     @contextmanager
@@ -214,8 +215,14 @@ class Writer:
                 self._loan.settled = False
             raise
 
+    def _follow(self, elder: "Writer") -> None:
+        """Stay open until `elder` has ended."""
+        with self._counting:
+            self._holds += 1
+        elder._followers.append(self)
+
     def _release(self) -> None:
-        with _state.lock:
+        with self._counting:
             self._holds -= 1
             if self._holds:
                 return
@@ -231,88 +238,3 @@ class Loan:
     filled: set[str] = field(default_factory=set)
     glance: Glance | None = None
     settled: bool = True
-
-
-class _ProcessState:
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.lock = threading.Lock()
-        self.packing: list[tuple[Guard, Writer]] = []
-
-
-_state = _ProcessState()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_state.reset)
-
-_current: ContextVar[tuple[tuple[Hashable, Writer], ...]] = ContextVar("writers", default=())
-
-
-def current_writer(guard: Guard) -> Writer | None:
-    """The operation on this store that the caller is inside."""
-    for identity, writer in _current.get():
-        if identity == guard.identity and not writer._ended and writer._pid == os.getpid():
-            return writer
-    return None
-
-
-def is_packing(guard: Guard) -> bool:
-    """Whether users' code is packing into this store, on any thread of this process."""
-    return any(other is guard for other, _ in tuple(_state.packing))
-
-
-@contextmanager
-def writing(
-    guard: Guard, objects: Objects, sync: bool, durable: bool, loan: Loan | None = None
-) -> Iterator[Writer]:
-    """Begin an operation, or join the one that the caller is inside.
-
-    The outermost one syncs as it ends if any asked for `sync`, or wrote to a `durable` store.
-    """
-    if writer := current_writer(guard):
-        writer._will_sync(sync, durable)
-        with writer._watching():
-            yield writer
-        return
-    writer = Writer(objects, guard.protect(), loan)
-    writer._will_sync(sync, durable)
-    with _state.lock:
-        for other, elder in _state.packing:
-            if other is guard:
-                elder._followers.append(writer)
-                writer._holds += 1
-    token = _current.set((*_current.get(), (guard.identity, writer)))
-    try:
-        with writer._watching():
-            yield writer
-            writer._finish()
-    except BaseException:
-        if writer._settled:  # what did arrive counts, though the operation failed
-            with suppress(CasError):
-                writer._end_absences()
-                objects.settle()
-        raise
-    finally:
-        _current.reset(token)
-        writer._ended = True
-        if writer._pid == os.getpid():
-            for each in (*writer._followers, writer):
-                each._release()
-
-
-@contextmanager
-def packing(guard: Guard, writer: Writer) -> Iterator[None]:
-    """Inside `writing`, around users' code.
-
-    That code may write from threads of its own, which look like separate operations. So each
-    operation that begins meanwhile keeps its pin open until this one has ended.
-    """
-    if not guard.covers_every_id:
-        with _state.lock:
-            _state.packing.append((guard, writer))
-    try:
-        yield
-    finally:
-        with _state.lock, suppress(ValueError):  # a forked child starts with an empty list
-            _state.packing.remove((guard, writer))

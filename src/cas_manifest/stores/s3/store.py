@@ -15,7 +15,7 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.stores.base import Store
 from cas_manifest.stores.config import check_config
-from cas_manifest.stores.guards.writer import current_writer, is_packing
+from cas_manifest.stores.guards.nesting import current_writer, is_packing
 from cas_manifest.stores.local.backend import LocalBackend
 from cas_manifest.stores.local.cache import Cache
 from cas_manifest.stores.local.ingest import ingest

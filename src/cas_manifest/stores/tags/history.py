@@ -5,12 +5,12 @@ another and the tag's file: an event stands where it comes first.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from cas_manifest.format.layout import TAGS
 from cas_manifest.stores.base import Store
-from cas_manifest.stores.guards.pins import TAG_SUFFIX, PinReader
-from cas_manifest.stores.tags.files import TagEvent, TagFile, read_file, read_tag, twin_key
+from cas_manifest.stores.guards.pins import TAG_SUFFIX
+from cas_manifest.stores.tags.files import TagEvent, TagFile, read_file, read_tag
 from cas_manifest.stores.tags.names import tag_key
 from cas_manifest.support.parallel import map_parallel
 
@@ -60,32 +60,12 @@ def set_aside(store: Store, name: str, events: Sequence[TagEvent]) -> None:
 
 def make_own(store: Store, name: str, marks: Collection[str]) -> None:
     """Count these events as this store's own, since it now has their values."""
+    if not marks:
+        return
     latest = read_tag(store, name).events
     heard = (event for event in whole_history(store, name, latest) if event.is_hearsay)
     if own := [it._replace(token=it.token[1:]) for it in heard if it.marks[0] in marks]:
         set_aside(store, name, [*latest, *own])
-
-
-class Retirement:
-    """For gc: takes the files of deleted tags out of the way of every listing."""
-
-    def __init__(self, store: Store, files: Iterable[TagFile]) -> None:
-        self._store = store
-        self._files = {file for file in files if file.id is None}
-
-    def prepare(self) -> list[str]:
-        """Set their histories aside. Gives what writers must not rely on."""
-        store, files = self._store, list(self._files)
-        map_parallel(lambda it: set_aside(store, it.name, it.events), files, store.backend.workers)
-        if files:
-            store.flush()
-        return [pin_name(file.name) for file in files]
-
-    def finish(self, now: Iterable[TagFile], pins: PinReader) -> None:
-        """`now` are the files as read after `pins`, with writers excluded."""
-        unchanged = () if pins.any_tag else self._files.intersection(now)
-        keys = [tag_key(it.name) for it in unchanged if pin_name(it.name) not in pins.packs]
-        self._store.backend.delete([*keys, *map(twin_key, keys)])
 
 
 def _folder(name: str) -> str:

@@ -7,6 +7,8 @@ from cas_manifest.errors import InvalidInputError, LimitError
 from cas_manifest.format.layout import TAGS, Layout
 
 MAX_TAG_CHARACTERS = 512
+KEEPER = "last-copy/"
+"""Starts the tags that keep what another store has evicted."""
 _PLAIN = frozenset((string.ascii_lowercase + string.digits + "-_").encode())
 _LONGEST_FILE_NAME = 200
 KEPT_OF_A_LONG_NAME = 128

@@ -1,0 +1,294 @@
+"""Bringing the edge index up to date.
+
+Objects never change, so the listing alone shows what the index lacks and what it must forget. It
+keeps a fingerprint of each shard's names, and looks closer only where that has changed.
+
+A large object is judged by its head alone, so it may be a damaged manifest that is repaired later.
+Unless a BlobRef vouches for it, it is `watched`, and is read again when its files have changed.
+A large file that only opens like a manifest stays `unparsed` until a tag or a plain Ref names it.
+Manifests are read before their blobs, so most blobs stay `unread` on the same terms.
+"""
+
+import hashlib
+import math
+import os
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from cas_manifest.errors import CasError
+from cas_manifest.format.manifest import HEAD_BYTES, Manifest
+from cas_manifest.format.shapes import Shape
+from cas_manifest.graph import index_file
+from cas_manifest.graph.index import Index, key_of
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.stores.base import Store
+from cas_manifest.support.local_paths import user_cache_folder
+from cas_manifest.support.parallel import batched
+from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.text import counted
+from cas_manifest.support.waiting import log
+
+_SCHEMA_VERSION = 4
+_SCHEMA = """
+CREATE TABLE shards (shard TEXT PRIMARY KEY, fingerprint BLOB) WITHOUT ROWID;
+CREATE TABLE objects (
+    number INTEGER PRIMARY KEY, id BLOB NOT NULL UNIQUE, size INTEGER, title BLOB, manifest BLOB
+);
+CREATE TABLE edges (
+    child BLOB, parent INTEGER, opaque INTEGER, PRIMARY KEY (child, parent, opaque)
+) WITHOUT ROWID;
+CREATE TABLE watched (id BLOB PRIMARY KEY, stamp TEXT) WITHOUT ROWID;
+CREATE TABLE unparsed (id BLOB PRIMARY KEY) WITHOUT ROWID;
+CREATE TABLE unread (id BLOB PRIMARY KEY) WITHOUT ROWID;
+"""
+_IDS_PER_READ = 2000
+_GUESSES_PER_READ = 32
+_SECONDS_PER_TICK = 2.0  # S3 keeps times in whole seconds, and FAT in twos
+
+
+def index_path(store: Store) -> Path:
+    """Named by schema and layout: another version may share it, and a store may be made anew."""
+    shape = f"{store.layout.depth}x{store.layout.width}-{store.layout.digest_length}"
+    return Path(user_cache_folder("index", store.identity), f"v{_SCHEMA_VERSION}-{shape}.sqlite")
+
+
+@contextmanager
+def open_index(
+    store: Store, named: Collection[str], progress: ProgressCallback | None = None
+) -> Iterator[Index]:
+    """The index of `store`, brought up to date. Only objects that are new to it are read.
+
+    `named` are the tags' targets, and any others that count as manifests if they read as such.
+    """
+    path = index_path(store)
+    with closing(index_file.open_sound(path) or _empty()) as saved:
+        changes = list(_changes(store, saved))
+        if not (changes or _among(saved, "unread", named) or any(_to_parse(store, saved, named))):
+            yield Index(store, saved, {})
+            return
+        with closing(sqlite3.connect(":memory:")) as database:
+            saved.backup(database)
+            try:
+                unreadable = _Update(store, database, changes, progress).run(named)
+            finally:  # what was read before an interruption need not be read again
+                if database.total_changes:
+                    index_file.save(database, path)
+            if unreadable:
+                log.warning(
+                    "The answer may be incomplete, because %s cannot be read. %s",
+                    counted(len(unreadable), "object"),
+                    unreadable[min(unreadable)],
+                )
+            yield Index(store, database, unreadable)
+
+
+def _empty() -> sqlite3.Connection:
+    database = sqlite3.connect(":memory:")
+    database.executescript(_SCHEMA)
+    return database
+
+
+class _Change(NamedTuple):
+    shard: str
+    fingerprint: bytes | None
+    """None for a shard that is now empty."""
+    new: set[str]
+    gone: set[str]
+
+
+def _changes(store: Store, database: sqlite3.Connection) -> Iterator[_Change]:
+    def known(shard: str) -> set[str]:
+        bounds = [key_of(shard.ljust(store.layout.digest_length, digit)) for digit in "0f"]
+        rows = database.execute("SELECT id FROM objects WHERE id BETWEEN ? AND ?", bounds)
+        return {key.hex() for (key,) in rows}
+
+    fingerprints = dict(database.execute("SELECT shard, fingerprint FROM shards"))
+    rewritten = _rewritten(store, database)
+    for shard, names in store.objects.ids_by_shard():
+        stale = rewritten.get(shard, set())
+        fingerprint = hashlib.sha256(os.fsencode("/".join(names))).digest()
+        if fingerprints.pop(shard, None) != fingerprint or stale:
+            listed, before = {shard + name.partition(".")[0] for name in names}, known(shard)
+            yield _Change(shard, fingerprint, listed - (before - stale), before - (listed - stale))
+    for shard in fingerprints:
+        yield _Change(shard, None, set(), known(shard))
+
+
+def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]]:
+    """By shard, the watched objects whose files are not those that were read."""
+    before = {key.hex(): stamp for key, stamp in database.execute("SELECT * FROM watched")}
+    now, shards = _stamps(store, before), dict[str, set[str]]()
+    for each, stamp in before.items():
+        if stamp is None or now.get(each) != stamp:
+            shards.setdefault(store.layout.shard_of(each), set()).add(each)
+    return shards
+
+
+def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[str, str]:
+    """What changes when a file is rewritten, for the objects that were last written `before`."""
+    return {
+        each: repr([(it.extension, it.size, it.modified) for it in files])
+        for each, files in store.objects.find(ids, every=True).items()
+        if all(stored.modified < before for stored in files)
+    }
+
+
+def _among(database: sqlite3.Connection, table: str, ids: Iterable[str]) -> list[str]:
+    query = f"SELECT 1 FROM {table} WHERE id = ?"
+    return [each for each in ids if database.execute(query, [key_of(each)]).fetchone()]
+
+
+def _to_parse(store: Store, database: sqlite3.Connection, named: Collection[str]) -> Iterator[str]:
+    """The unparsed objects that are more than someone's file, judged in turn, smallest first."""
+    rows = database.execute("SELECT id FROM unparsed JOIN objects USING (id) ORDER BY size")
+    ids = [key.hex() for (key,) in rows]
+    index, tagged = Index(store, database, {}), set(named)
+    return (each for each in ids if not index.is_opaque(each, tagged))
+
+
+class _Update:
+    def __init__(
+        self,
+        store: Store,
+        database: sqlite3.Connection,
+        changes: Collection[_Change],
+        progress: ProgressCallback | None,
+    ) -> None:
+        self._store = store
+        self._database = database
+        self._changes = changes
+        self._new = {each for change in changes for each in change.new}
+        self._meter = Meter(progress, "Indexing", len(self._new))
+        self._reader = Reader(store, visit=self._keep)
+        self._manifests: dict[str, bytes] = {}
+        self._vouched: set[tuple[str, int | None]] = set()
+        self._failed: set[str] = set()
+
+    def run(self, named: Collection[str]) -> dict[str, CasError]:
+        """Make the changes, and give the objects that could not be read."""
+        database, started = self._database, time.monotonic()
+        gone = [each for change in self._changes for each in change.gone]
+        with database:
+            # Until a shard is complete it has no fingerprint, so an interruption loses nothing.
+            self._unsettle(change.shard for change in self._changes)
+            _forget(database, gone)
+        files = self._reader.listing = self._store.objects.find(self._new)
+        self._failed = self._new - files.keys()
+        self._new -= self._failed
+
+        self._follow(named, sure=True)
+        query = "SELECT id FROM unread EXCEPT SELECT child FROM edges WHERE opaque"
+        self._follow(
+            [key.hex() for (key,) in (database.execute(query) if gone else ())], sure=False
+        )
+        # Newest first, because a manifest is written after its blobs. One has no extension.
+        order = sorted(self._new, key=lambda it: (files[it][0].extension, -files[it][0].modified))
+        guesses = (each for each in order if each in self._new)
+        while some := list(islice(guesses, _GUESSES_PER_READ)):
+            self._follow(some, sure=False)
+        # A manifest that is parsed now may hold a plain Ref to one that was passed over.
+        while each := next(_to_parse(self._store, database, named), None):
+            self._follow([each], sure=True)
+        with database:
+            self._settle(time.monotonic() - started)
+        return self._reader.errors
+
+    def _follow(self, ids: Collection[str], *, sure: bool) -> None:
+        """Read these, and all that their plain Refs reach. Unless `sure`, one may be a file."""
+        levels = deque([(ids, sure)])
+        while levels:
+            ids, sure = levels.popleft()
+            onward: dict[bool, set[str]] = {True: set(), False: set()}
+            for batch in batched(self._due(ids, sure), _IDS_PER_READ):
+                nodes = self._reader.read(batch, cautious=not sure)
+                for node in nodes.values():
+                    onward[sure or Shape(node.type or "").is_built_in].update(node.refs)
+                self._store_nodes(nodes)
+            levels += [(refs, is_sure) for is_sure, refs in onward.items() if refs]
+
+    def _due(self, ids: Collection[str], sure: bool) -> list[str]:
+        """Those of `ids` that have yet to be read."""
+        tables = ("unread", "unparsed") if sure else ("unread",)
+        again = [each for table in tables for each in _among(self._database, table, ids)]
+        if again:
+            _forget(self._database, again, leaves=True)
+            self._unsettle(map(self._store.layout.shard_of, again))
+        new = self._new.intersection(ids)
+        self._new -= new
+        return [*again, *new]
+
+    def _store_nodes(self, nodes: dict[str, Node]) -> None:
+        database, files = self._database, self._reader.listing
+        blobs = self._new.intersection(blob for node in nodes.values() for blob in node.blobs)
+        self._new -= blobs
+        with database:
+            for each, node in nodes.items():
+                if node.size is None:
+                    self._failed.add(each)
+                else:
+                    _add(database, each, node, self._manifests.pop(each, None))
+            sizes = [(key_of(each), files[each][0].size) for each in blobs]
+            database.executemany("INSERT INTO objects VALUES (NULL, ?, ?, NULL, NULL)", sizes)
+            database.executemany("INSERT INTO unread VALUES (?)", ([key] for key, _ in sizes))
+        self._meter.add(len(nodes) + len(blobs))
+
+    def _keep(self, object_id: str, data: bytes, manifest: Manifest | None) -> None:
+        if manifest:
+            self._manifests[object_id] = data
+            large = (link for link in manifest.links if (link.blob_size or 0) > HEAD_BYTES)
+            self._vouched.update((link.id, link.blob_size) for link in large)
+
+    def _unsettle(self, shards: Iterable[str]) -> None:
+        rows = [[shard] for shard in set(shards)]
+        self._database.executemany("INSERT OR IGNORE INTO shards VALUES (?, NULL)", rows)
+        self._database.executemany(
+            "UPDATE shards SET fingerprint = NULL WHERE shard = ? AND fingerprint NOT NULL", rows
+        )
+
+    def _settle(self, seconds_taken: float) -> None:
+        store, database = self._store, self._database
+        database.executemany(
+            "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
+            ((key_of(each), size) for each, size in self._vouched),
+        )
+        rows = database.execute("SELECT id FROM watched WHERE stamp IS NULL").fetchall()
+        # A file from the tick in which it was read could change again and keep its time.
+        began = store.objects.now() - seconds_taken if rows else 0.0
+        stamps = _stamps(store, (key.hex() for (key,) in rows), began - _SECONDS_PER_TICK)
+        database.executemany(
+            "REPLACE INTO watched VALUES (?, ?)", ((key_of(each), stamps[each]) for each in stamps)
+        )
+        incomplete = set(map(store.layout.shard_of, self._failed))
+        for shard, fingerprint, _, _ in self._changes:
+            if fingerprint is None:
+                database.execute("DELETE FROM shards WHERE shard = ?", [shard])
+            elif shard not in incomplete:
+                database.execute("REPLACE INTO shards VALUES (?, ?)", [shard, fingerprint])
+
+
+def _add(database: sqlite3.Connection, object_id: str, node: Node, data: bytes | None) -> None:
+    title = None if node.type is None else node.type.encode(errors="surrogatepass")
+    number = database.execute(
+        "INSERT INTO objects VALUES (NULL, ?, ?, ?, ?)", [key_of(object_id), node.size, title, data]
+    ).lastrowid
+    edges = [(key_of(child), number, False) for child in node.refs]
+    edges += [(key_of(child), number, True) for child in node.blobs]
+    database.executemany("INSERT OR IGNORE INTO edges VALUES (?, ?, ?)", edges)
+    if node.kind == "unparsed":
+        database.execute("REPLACE INTO unparsed VALUES (?)", [key_of(object_id)])
+    elif data is None and (node.size or 0) > HEAD_BYTES:
+        database.execute("REPLACE INTO watched VALUES (?, NULL)", [key_of(object_id)])
+
+
+def _forget(database: sqlite3.Connection, ids: Collection[str], *, leaves: bool = False) -> None:
+    keys = [[key_of(each)] for each in ids]
+    for table in ("objects", "watched", "unparsed", "unread"):
+        database.executemany(f"DELETE FROM {table} WHERE id = ?", keys)
+    if ids and not leaves:
+        database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")
