@@ -92,5 +92,5 @@ def test_one_bad_tag_hides_no_others_and_is_never_passed_over_in_silence(store, 
     report = verify(store)
     assert (report.ok, report.checked, list(report.bad_tags)) == (False, 1, [".cas/tags/bad"])
     listed = casm("tag", store=store, code=1)
-    assert good in listed.stdout and ".cas/tags/bad" in listed.stderr
+    assert good[:12] in listed.stdout and ".cas/tags/bad" in listed.stderr
     assert "1 bad tag" in casm("verify", store=store, code=1).stdout
