@@ -52,6 +52,12 @@ def test_a_small_step_takes_at_most_16_requests(watched, packed):
     assert cas.verify(watched.store).ok
 
 
+def test_the_first_step_of_a_process_with_an_empty_cache(watched, tmp_path):
+    steps(watched.store, 2)
+    cold = cas.open_store(watched.store.location, cache=tmp_path)
+    assert watched.bill(lambda: step(cold)).total() == 25
+
+
 def test_records_of_absence_cost_a_step_two_requests(watched, local):
     Tags(local)["thin"] = item(local, "thin", blob(local, b"left out"))
     copy_closure(local, watched.store, "thin", without=["parts"])

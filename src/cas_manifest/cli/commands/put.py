@@ -55,6 +55,7 @@ def put(
     """
     from cas_manifest.operations.tag import Tags
     from cas_manifest.serializers import File, put_path
+    from cas_manifest.stores.tags.history import pin_name
     from cas_manifest.stores.tags.names import check_tag_name
     from cas_manifest.support.local_paths import local_path
     from cas_manifest.support.streams import ChunkStream
@@ -73,6 +74,7 @@ def put(
 
     with fs.writing(sync=True) as writer, progress_bar() as progress:
         writer.restores_erased = restore_erased
+        writer.intend(map(pin_name, tags))
         if path == _STDIN:
             # A store would rewind a redirected file, of which the shell may have read a part.
             rest = ChunkStream(iter(partial(sys.stdin.buffer.read, _STDIN_BYTES), b""))
