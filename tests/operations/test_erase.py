@@ -72,6 +72,7 @@ def test_no_byte_of_the_file_is_left_and_all_else_is(store, folder, path):
 
 
 @pytest.mark.parametrize("path", ["small.txt", "users/large.csv"])
+@pytest.mark.slow
 def test_no_way_of_writing_brings_it_back(store, make_store, folder, path):
     colleague, data = make_store("packed"), FILES[path]
     furnish(colleague, folder)
@@ -97,6 +98,7 @@ def test_no_way_of_writing_brings_it_back(store, make_store, folder, path):
 
 
 @pytest.mark.parametrize("command", ["put", "copy"])
+@pytest.mark.slow
 def test_an_erasure_is_undone_only_when_asked(store, local, folder, command):
     furnish(local, folder)
     copy_closure(local, store, "data")
@@ -130,6 +132,7 @@ def test_it_names_the_other_holders_and_the_chunks_that_stay(packed, folder):
     assert traces(packed, LARGE[-45_000:]) == 0 and verify(packed, "longer").ok
 
 
+@pytest.mark.slow
 def test_the_record_travels_and_deletes_nothing_elsewhere(local, store, make_store, folder, caplog):
     furnish(local, folder)
     copy_closure(local, has_it := make_store(), "data")
@@ -227,6 +230,7 @@ def test_a_file_that_is_also_a_manifest_stays(local, make_store, folder):
 
 
 @pytest.mark.parametrize("as_stream", [False, True])
+@pytest.mark.slow
 def test_what_was_absent_when_it_was_erased_is_refused_before_a_chunk_is_written(
     make_store, local, tmp_path, as_stream
 ):

@@ -48,6 +48,7 @@ def test_it_frees_the_bytes_keeps_the_copy_and_a_copy_back_restores(store, there
 
 
 @pytest.mark.parametrize("fault", ["absent", "corrupt", "evicted"])
+@pytest.mark.slow
 def test_a_copy_that_is_not_whole_stops_it(store, there, make_store, fault):
     if fault == "evicted":
         copy_closure(there, third := make_store(), "data")
@@ -76,6 +77,7 @@ def test_it_spares_what_an_open_run_uses(store, there):
     assert ids_in(store) > IDS
 
 
+@pytest.mark.slow
 def test_the_keeper_of_a_last_copy_does_not_evict_it(store, there, make_store):
     evict(store, "data", kept_in=there)
     copy_closure(there, third := make_store(), "data")
@@ -87,6 +89,7 @@ def test_the_keeper_of_a_last_copy_does_not_evict_it(store, there, make_store):
         evict(there, "data", kept_in=cas.open_store(there.location))
 
 
+@pytest.mark.slow
 def test_one_file_or_a_tagged_blob_can_be_evicted(store, there):
     assert evict(store, "data:small", kept_in=there).evicted == {id_of(FILES["small"])}
     Tags(store)["raw"] = raw = blob(store, b"raw")

@@ -39,6 +39,7 @@ def test_patterns_choose_tags(local, store):
     assert dict(Tags(store)) == dict(Tags(local))
 
 
+@pytest.mark.slow
 def test_a_conflict_or_damage_stops_no_other_tag(local, store):
     for name in "abc":
         versions(local, name, 1)
@@ -52,6 +53,7 @@ def test_a_conflict_or_damage_stops_no_other_tag(local, store):
 
 
 @pytest.mark.parametrize("first_without", [False, True])
+@pytest.mark.slow
 def test_history_brings_the_old_values_that_are_left(local, store, short_files, first_without):
     ids = versions(local, "model", 6)
     collect_garbage(local, grace=NO_GRACE, keep_last=3)
@@ -82,6 +84,7 @@ def test_a_full_mirror_fills_in_a_thin_one(local, store):
     assert ids_in(store) == ids_in(local)
 
 
+@pytest.mark.slow
 def test_keep_last_counts_different_values_of_live_tags(store, short_files):
     ids, dropped = versions(store, "model", 5), versions(store, "dropped", 2)
     del Tags(store)["dropped"]

@@ -51,6 +51,7 @@ def assert_no_trace(store):
 
 
 @pytest.mark.parametrize("work", [erase_old, evict_old], ids=name_of)
+@pytest.mark.slow
 def test_a_kill_at_every_call_loses_nothing_and_can_be_finished(world, work):
     for at in itertools.count():
         with world.start(work=work) as play:
@@ -147,6 +148,7 @@ def test_two_stores_that_evict_to_each_other_keep_a_copy(make_store, monkeypatch
 @pytest.mark.parametrize(
     ("kind", "guarded"), [("local", True), ("memory", True), ("memory", False)]
 )
+@pytest.mark.slow
 def test_a_tag_that_is_set_again_while_gc_retires_it_stays(kind, guarded, make_store, monkeypatch):
     world, histories = World(kind, make_store, monkeypatch), set()
     Tags(world.store)["again"] = world.kept

@@ -1,6 +1,7 @@
 """Damage to packs, recipes and the index is worked around or named, and never gives wrong bytes."""
 
 import os
+import time
 
 import pytest
 
@@ -85,6 +86,8 @@ def test_damage_is_named_and_mended(filled, make_store, victim, how):
 def test_a_damaged_table_is_mended_from_the_store_itself(filled):
     store, packs = filled
     store = harm(store, packs["large"], "tail")
+    # gc keeps the newer of two copies, and a server may tell times only in whole seconds.
+    time.sleep(1 if store.backend.remote else 0)
     assert cas.verify(store, repair_from=reopened(store)).repaired
     cas.collect_garbage(store, grace=NO_GRACE)
     assert packs["large"] not in keys(store)

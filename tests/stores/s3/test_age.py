@@ -102,6 +102,7 @@ def test_gc_leaves_a_deleted_tag_that_a_writer_of_the_first_release_might_be_set
     assert len(keys(s3, ".cas/tags/old")) == 1
 
 
+@pytest.mark.slow
 def test_a_tags_file_stays_short_and_its_history_whole(store, monkeypatch):
     monkeypatch.setattr(changing, "MOST_EVENTS", 5)
     monkeypatch.setattr(changing, "_EVENTS_TO_KEEP", 2)
@@ -123,6 +124,7 @@ def test_a_shallow_lineage_reads_only_that_deep(watched):
     assert bill() == short
 
 
+@pytest.mark.slow
 def test_gc_folds_pins_and_each_id_keeps_its_own_grace_period(s3):
     Tags(s3)["kept"] = blob(s3, b"kept")
     early, late = blob(s3, b"early"), blob(s3, b"late")
@@ -148,6 +150,7 @@ def test_gc_leaves_one_record_of_absence_for_each_other_store(s3, local):
 
 
 @pytest.mark.parametrize("tagged", [True, False])
+@pytest.mark.slow
 def test_ls_reads_manifests_and_not_their_blobs(watched, tmp_path, tagged):
     store = watched.store
     for number in range(200):
