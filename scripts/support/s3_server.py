@@ -15,6 +15,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import boto3
@@ -105,15 +106,16 @@ def running_s3_server(
 
 
 def _command(kind: str, port: int, scratch: str, certificates: str | None) -> list[str]:
+    files = [f"{certificates}/public.crt", f"{certificates}/private.key"] if certificates else []
+
     def tls(certificate_flag: str, key_flag: str) -> list[str]:
-        files = [f"{certificates}/public.crt", f"{certificates}/private.key"]
-        return [certificate_flag, files[0], key_flag, files[1]] if certificates else []
+        return [certificate_flag, files[0], key_flag, files[1]] if files else []
 
     address, data = f"127.0.0.1:{port}", f"{scratch}/data"
     os.mkdir(data)
     if kind == "moto":
-        moto = [sys.executable, "-m", "moto.server"]
-        return [*moto, "-H", "127.0.0.1", "-p", str(port), *tls("-c", "-k")]
+        script = Path(__file__).with_name("moto_s3.py")
+        return [sys.executable, "-P", str(script), str(port), *files]
     if kind == "minio":
         folder = certificates or f"{scratch}/certs"
         return ["minio", "server", data, "--address", address, "--quiet", "--certs-dir", folder]
