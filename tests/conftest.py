@@ -65,13 +65,13 @@ def s3_client(s3_server):
     return s3_server.client()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def bucket(s3_server):
-    """One bucket for the whole run. Each store gets a prefix of its own."""
+    """Each store gets a prefix in it. It is not shared further, as moto scans it all to list."""
     return s3_server.new_bucket()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def make_store(request, tmp_path_factory):
     """Makes an empty store: `local`, `s3` (by URL), `boto3` (from a client) or `plain` (hashfs).
 
@@ -103,7 +103,11 @@ def s3(make_store):
     return make_store("s3")
 
 
-@pytest.fixture(params=["local", "s3", "packed", "packed-s3"])
+# The quick run has packs in a bucket only in the tests that are about packs.
+PACKED_S3 = pytest.param("packed-s3", marks=pytest.mark.slow)
+
+
+@pytest.fixture(params=["local", "s3", "packed", PACKED_S3])
 def store(request, make_store):
     """A store of each backend and kind."""
     return make_store(request.param)
@@ -114,7 +118,7 @@ def packed(request, make_store):
     return make_store(request.param)
 
 
-@pytest.fixture(params=["local", "s3", "boto3", "plain", "packed", "packed-s3"])
+@pytest.fixture(params=["local", "s3", "boto3", "plain", "packed", PACKED_S3])
 def fs(request, make_store):
     """Every kind of `HashFS` that the API takes."""
     return make_store(request.param)
