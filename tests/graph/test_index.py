@@ -94,6 +94,7 @@ def check_path(graph, path, start, end):
     assert len(path) == nx.shortest_path_length(graph, start, end) + 1
 
 
+@pytest.mark.slow
 @settings(max_examples=settings.default.max_examples // 2)
 @given(plan=plans, data=st.data())
 def test_on_random_histories_every_answer_agrees_with_networkx(make_store, plan, data):

@@ -12,6 +12,7 @@ from tests.support.artifacts import blob, closure_of, dags, flip_a_byte, ids_in,
 KINDS = ["local", "s3", "boto3", "plain"]
 
 
+@pytest.mark.slow
 @given(dags(), st.data())
 def test_a_copy_holds_exactly_the_closure_and_a_second_moves_nothing(make_store, dag, data):
     source, destination = (make_store(data.draw(st.sampled_from(KINDS))) for _ in range(2))

@@ -174,6 +174,7 @@ sides = st.integers(0, 2)
 actions = st.sampled_from(["new", "back", "delete", "copy", "copy", "copy", "force"])
 
 
+@pytest.mark.slow
 @settings(max_examples=4 * settings.default.max_examples)
 @given(st.lists(st.tuples(actions, sides, st.integers(1, 2)), min_size=10, max_size=30))
 def test_three_stores_with_random_moves_and_copies(steps):

@@ -10,6 +10,7 @@ from cas_manifest.errors import InvalidInputError
 from tests.support.artifacts import NO_GRACE, blob, closure_of, dags, ids_in, item, store_dag
 
 
+@pytest.mark.slow
 @given(dags(), st.sampled_from(["local", "boto3", "plain"]), st.data())
 def test_gc_keeps_exactly_the_closure_of_the_roots(make_store, dag, kind, data):
     fs = make_store(kind)

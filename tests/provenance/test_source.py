@@ -56,6 +56,7 @@ def shop(project):
     return project.write({"shop/features.py": FEATURES})
 
 
+@pytest.mark.slow
 def test_a_model_from_uncommitted_code_is_made_again_from_the_store_alone(shop, make_store):
     shop.script(TRAINS).python()
     assert set(shop.source("model")) == {"train.py", "shop/features.py", "uv.lock"}

@@ -156,6 +156,7 @@ class ThinStores(RuleBasedStateMachine):
             assert report.erased == absent & model.erased
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05), ("packed", 0.4)])
 def test_verify_is_content_exactly_when_nothing_is_lost(make_store, monkeypatch, kind, share):
     def machine():

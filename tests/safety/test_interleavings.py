@@ -82,6 +82,7 @@ def play_at_random(world, play, chance, victim=None, at=None):
     return killed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "orders"), [("local", 60), ("memory", 150), ("s3", 4)])
 def test_random_orders_of_three_writers_and_gc(make_world, kind, orders):
     world = make_world(kind, writers.copy)

@@ -50,6 +50,7 @@ def test_a_kill_at_every_call_loses_nothing_and_a_second_run_finishes(world, rec
     assert at > 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", [reuse_a_small_blob, tag_garbage, reader, collect], ids=name_of)
 def test_either_side_pauses_at_any_call(world, other, record_property):
     def unless_the_other_sweeps(work):

@@ -170,6 +170,7 @@ def test_a_tag_makes_a_manifest_of_what_the_index_took_for_a_file(local):
     assert impact(local, leaf).graph["tags"] == ["model"]
 
 
+@pytest.mark.slow
 def test_a_legal_manifest_that_does_not_fit_in_memory_is_a_clear_error(local):
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (300 * 2**20,) * 2)

@@ -78,6 +78,7 @@ def test_one_fault_at_any_request_changes_no_result_in_a_packed_store(
     assert (verify(direct).ok, verify(local).ok) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [CUT, DENIED], ids=lambda fault: fault.name)
 @pytest.mark.parametrize("part", ["/.cas/packs/", "/.cas/recipes/", "/.cas/index/"])
 def test_gc_loses_no_chunk_that_it_cannot_read(

@@ -107,6 +107,7 @@ def collect_twice(world, store):
     collect(world, store)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "orders"), [("local", 10), ("memory", 40)])
 def test_random_orders_of_four_writers_a_reader_and_two_collections(make_world, kind, orders):
     world = make_world(kind)

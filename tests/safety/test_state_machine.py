@@ -187,6 +187,7 @@ def test_a_packed_folder_and_bucket_agree_with_the_same_model(make_store, monkey
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "share"), [("memory", 1.5), ("s3", 0.05)])
 def test_a_folder_and_a_bucket_agree_with_a_simple_model(make_store, kind, share):
     def machine():

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -77,6 +78,7 @@ def run(store, state, cache):
     return values, printed.getvalue().split()
 
 
+@pytest.mark.slow
 @settings(max_examples=settings().max_examples // 3)
 @given(st.lists(st.tuples(st.sampled_from(KNOBS), st.integers(0, 2)), min_size=4, max_size=9))
 def test_a_cached_pipeline_equals_an_uncached_one_and_runs_no_more_than_it_must(tmp_path, edits):

@@ -79,6 +79,7 @@ def test_a_folded_chain_of_unlike_steps_names_them_in_order(local):
     assert group.notes == ["b", "c", "d", "…", "l", "m", "with 11 artifacts between"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reach", "kinds"), [(5, 1), (100, 3), (3000, 40), (3000, 3000)])
 def test_thousands_of_tangled_objects_collapse_and_none_is_lost(tmp_path, reach, kinds):
     pick = random.Random(reach).randrange

@@ -162,6 +162,7 @@ def test_every_upload_has_a_checksum_so_a_flipped_bit_is_not_stored(
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "fault", "failures"),
     [("s3", ERROR_503, 7), ("s3", CUT, 4), ("boto3", ERROR_503, 7), ("boto3", ERROR_500, 2)],
