@@ -10,6 +10,7 @@ from demo import claim
 DEMO = Path(__file__).parent.parent / "scripts" / "demo.py"
 
 
+@pytest.mark.slow
 def test_the_demo_does_the_main_job_and_leaves_other_files_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     done = subprocess.run([sys.executable, DEMO, tmp_path], capture_output=True, text=True)

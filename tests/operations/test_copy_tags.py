@@ -50,6 +50,7 @@ def write_as_1_0_0(store, *versions):
     store.backend.write(".cas/tags/model", [data], len(data))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source_moves_on", [(), (3,), (1, 3)])
 @pytest.mark.parametrize("decision", [1, None, 9])
 def test_a_decision_at_the_destination_takes_force(local, store, decision, source_moves_on):

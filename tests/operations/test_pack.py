@@ -83,6 +83,7 @@ def fill(store, folder):
     return data
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["local", "packed-s3"])
 def test_a_thin_copy_and_then_a_full_one_arrive_in_any_kind(make_store, store, source, tmp_path):
     source = make_store(source)

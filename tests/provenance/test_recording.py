@@ -121,6 +121,7 @@ def test_a_failed_block_records_nothing_and_lets_its_exception_through(store, fa
     assert ids_in(store) == {kept}
 
 
+@pytest.mark.slow
 def test_an_open_run_is_safe_from_gc_and_does_not_block_it(store):
     Tags(store)["kept"] = blob(store, b"kept")
     used, loaded, param, metric = (Json.dump(number, store) for number in range(4))

@@ -56,6 +56,7 @@ def test_a_moved_tag_makes_all_that_follows_out_of_date(made):
     casm("status", "--check", store=made.store)
 
 
+@pytest.mark.slow
 def test_changed_data_and_code_are_found_in_any_checkout_and_a_rerun_clears_them(made, monkeypatch):
     made.folder = shutil.move(made.folder, made.folder.with_name("other"))
     monkeypatch.chdir(made.folder)

@@ -180,6 +180,7 @@ def gc_does_not_list_again(patch):
     patch(local_guard._ExclusiveLock, "exclude_writers", lambda *given: exclude(*given) & set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "removal"),
     [

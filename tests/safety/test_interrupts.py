@@ -104,6 +104,7 @@ def test_slow_work_shows_a_progress_bar_only_on_a_terminal(s3, proxy, on_termina
     assert shown.rstrip().endswith("Checked 1 object: all sound.")
 
 
+@pytest.mark.slow
 def test_a_stopped_get_leaves_nothing(s3, proxy, tmp_path):
     root = Directory.dump(make_tree(tmp_path / "tree", {"a": b"1"}), s3).id
     words = ["get", root, str(tmp_path / "out"), "--store", s3.location]

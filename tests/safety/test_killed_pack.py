@@ -28,6 +28,7 @@ def loose_ids(store):
     return {stored.id for stored in store.objects.loose()}
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_call_loses_nothing_and_a_second_run_finishes(world, record_property):
     everything = ids_in(world.store)
     for at in itertools.count():

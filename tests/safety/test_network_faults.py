@@ -123,6 +123,7 @@ def test_a_flipped_byte_in_a_download_is_named_and_not_cached(proxy, s3, tmp_pat
     assert Path(store.get(leaf).abspath).read_bytes() == b"leaf"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [CUT, DENIED], ids=lambda fault: fault.name)
 @pytest.mark.parametrize("part", ["/.cas/tags/", "/.cas/pins/", "manifest"])
 def test_gc_never_takes_a_failed_read_for_absence(proxy, s3, tmp_path, fault, part):

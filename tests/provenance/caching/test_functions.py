@@ -206,6 +206,7 @@ def test_the_class_of_a_pickled_input_counts_as_code(project):
     assert call(project) == (2, "Running score: the code of shapes:Net has changed.\n")
 
 
+@pytest.mark.slow
 def test_two_processes_share_hits_through_s3(tmp_path, store):
     script = CALLS + "show(cas.step(store, 'train', cache=True)(lambda: os.getpid())())"
     results = [

@@ -2,6 +2,8 @@ import json
 import shlex
 import sys
 
+import pytest
+
 from cas_manifest import Tags
 from tests.support.command import CASM, casm
 from tests.support.histories import stored_run
@@ -46,6 +48,7 @@ def test_a_hit_writes_the_outputs_and_sets_the_tags_in_any_checkout(project, tmp
     assert [path.read_text() for path in sorted(other.folder.glob("out/*"))] == ["1cr1\n", "mine"]
 
 
+@pytest.mark.slow
 def test_each_change_makes_the_command_run_and_is_named(project):
     put(project.write(FILES), "1")
     run(project, "--env", "MODE")
@@ -84,6 +87,7 @@ def test_an_output_with_files_from_before_is_never_written_back(project):
     assert (project.folder / "out/notes").read_text() == "new"
 
 
+@pytest.mark.slow
 def test_standard_input_patterns_short_variables_and_ignored_modules_count(project):
     def made(line, before="", **variables):
         words = [*CASM, "run", "--cache", "--out", "o=out", "--", "sh", "-c", f"{line} > {{o}}"]

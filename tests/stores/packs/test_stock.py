@@ -59,6 +59,7 @@ def test_small_packs_are_merged_and_the_index_follows(packed):
     assert get_file(packed, "t7") == b"7"
 
 
+@pytest.mark.slow
 def test_a_reader_follows_chunks_that_gc_moves_under_it(packed):
     kept = noise(24 * MIB)
     put_file(

@@ -73,6 +73,7 @@ def test_a_run_ends_the_record_of_what_it_saves(s3, local):
     assert s3.objects.absences.read() == {}
 
 
+@pytest.mark.slow
 def test_show_does_not_read_deleted_tags_and_their_history_stays(watched, local):
     def show():
         return watched.bill(lambda: casm("show", "kept", store=store))
