@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from functools import partial, wraps
 
 from cas_manifest import Tags, collect_garbage, open_store
-from cas_manifest.backends.folder import STAGING, FileLock, FolderBackend
+from cas_manifest.backends.file_lock import FileLock
+from cas_manifest.backends.folder import STAGING, FolderBackend
 from cas_manifest.store.guards import folder as local_guard
 from cas_manifest.support import waiting
 from support import invariants

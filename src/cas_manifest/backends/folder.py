@@ -1,13 +1,11 @@
-"""A folder as a backend, and locks on its files."""
+"""A folder as a backend."""
 
-import errno
 import os
 import stat
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 
 from cas_manifest.backends.base import (
     Abandoned,
@@ -17,6 +15,7 @@ from cas_manifest.backends.base import (
     MetadataListing,
     Tidied,
 )
+from cas_manifest.backends.file_lock import FileLock
 from cas_manifest.backends.sharing import Sharing
 from cas_manifest.errors import MissingObjectError
 from cas_manifest.format.layout import INDEX, PACKS, RECIPES, TAGS
@@ -33,9 +32,6 @@ from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.streams import CHUNK_BYTES, READ_FLAGS, Chunk, write_each
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, wait_until
 
-if sys.platform != "win32":
-    import fcntl
-
 _FIRST_READ_BYTES = 4096
 _KEYS_PER_TURN = 32
 _UNLINKING_THREADS = 32
@@ -43,48 +39,6 @@ STAGING = ".cas/tmp/"
 SWAP_LOCK = ".cas/swap.lock"
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EBADF, errno.EINVAL)
-
-
-class LocksUnsupportedError(OSError):
-    """The file system has no locks. Callers catch this, so users never see it."""
-
-
-class FileLock(AbstractContextManager["FileLock"]):
-    """An `flock` on a file, which is released when the process dies.
-
-    Two `FileLock`s on the same file block each other, even within one thread.
-    """
-
-    def __init__(self, path: str, flags: int = os.O_RDWR) -> None:
-        if sys.platform == "win32":
-            raise LocksUnsupportedError(errno.ENOLCK, "Windows has no flock")
-        self._descriptor = os.open(path, flags)
-
-    def try_acquire(self, *, shared: bool = False) -> bool:
-        mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        try:
-            fcntl.flock(self._descriptor, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            if error.errno in _NO_LOCKS:
-                raise LocksUnsupportedError(errno.ENOLCK, error.strerror) from error
-            raise
-        return True
-
-    def release(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-
-    def close(self) -> None:
-        try:
-            with suppress(OSError):
-                self.release()  # Closing is not enough if a forked child shares the descriptor.
-        finally:
-            os.close(self._descriptor)
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class FolderBackend(Backend):

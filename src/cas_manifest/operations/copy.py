@@ -103,12 +103,12 @@ class Copier(NamedTuple):
 
     origin: Store
     target: Store
-    dry_run: bool
-    force: bool
-    without: Sequence[str]
-    restore_erased: bool
-    executor: Executor | None
-    progress: ProgressCallback | None
+    dry_run: bool = False
+    force: bool = False
+    without: Sequence[str] = ()
+    restore_erased: bool = False
+    executor: Executor | None = None
+    progress: ProgressCallback | None = None
     checks_fields: bool = True
     """Whether `without` was typed by a user, and so may hold a typo."""
 

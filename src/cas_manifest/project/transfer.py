@@ -48,7 +48,7 @@ def transfer(
     ids = {pin.id for pin in pins}
     available = origin.objects.find(ids).keys()
     without = () if with_inputs else (RUN_INPUTS,)
-    copier = Copier(origin, target, False, False, without, False, None, progress, False)
+    copier = Copier(origin, target, without=without, progress=progress, checks_fields=False)
     with target.transaction(sync=True):  # This keeps the copies from gc until the tag is set.
         report = copier.copy([*map(Resolved, sorted(available))], (), TagMove.make)
         absent = keep(target, project, pins)
@@ -59,11 +59,11 @@ def transfer(
     gaps = closure.of_kind("missing", "unreadable", *([OMITTED] if with_inputs else []))
     hurt = hurt_by(closure, set(gaps))
     incomplete = {pin for pin in pins if pin.id in hurt}
-    suspects = set(pins) - absent - incomplete if target.erasures() else ()
-    erased = (pin for pin in suspects if _holds_erased(target, pin.id))
+    erasures = set(target.erasures())
+    suspects = set(pins) - absent - incomplete if erasures else ()
+    erased = (pin for pin in suspects if not erasures.isdisjoint(_files_of(target, pin)))
     return Transfer(report, sorted(absent), sorted(incomplete), sorted(erased))
 
 
-def _holds_erased(store: Store, target: str) -> bool:
-    entries = pinned_tree(store, "/pin", {"/pin": target}).values()
-    return not store.erasures().keys().isdisjoint(entry.target for entry in entries)
+def _files_of(store: Store, pin: Pin) -> list[str | None]:
+    return [entry.target for entry in pinned_tree(store, "/pin", {"/pin": pin.id}).values()]

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from cas_manifest.backends.folder import FileLock
+from cas_manifest.backends.file_lock import FileLock
 from cas_manifest.errors import CasError
 from cas_manifest.support.disk import explain_cache, remove_tree, sync_file_system
 from cas_manifest.support.waiting import wait_until

@@ -10,7 +10,8 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from cas_manifest.backends.folder import FileLock, FolderBackend, LocksUnsupportedError
+from cas_manifest.backends.file_lock import FileLock, LocksUnsupportedError
+from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.errors import BusyError, UnsafeCollectionError
 from cas_manifest.store.guards.guard import IN_A_FOLDER, SWEEP, Guard, Holder, Protection, Sweep
 from cas_manifest.store.guards.pins import Pin
