@@ -12,6 +12,7 @@ from cas_manifest.operations.evict import evict as evict
 from cas_manifest.operations.gc import GcReport as GcReport
 from cas_manifest.operations.gc import collect_garbage as collect_garbage
 from cas_manifest.operations.mirror import mirror as mirror
+from cas_manifest.operations.note import Notes as Notes
 from cas_manifest.operations.pack import PackReport as PackReport
 from cas_manifest.operations.pack import pack_store as pack_store
 from cas_manifest.operations.tag import Tags as Tags
@@ -100,6 +101,7 @@ from cas_manifest.serializers.paths import FolderEntry
 from cas_manifest.serializers.paths import SymlinkEntry
 from cas_manifest.serializers.arrays import Tensor
 from cas_manifest.serializers.state import StateTensor
+from cas_manifest.store.notes import Note
 from cas_manifest.store.tags.files import TagEvent
 from cas_manifest.store.opening import _Guest
 from cas_manifest.backends.s3.backend import S3Backend

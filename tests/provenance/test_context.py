@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from cas_manifest import diff, open_store, record_run
-from cas_manifest.provenance.secrets import Secrets
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.source.git import without_credentials
 from tests.support.histories import ran, stored_run
 from tests.support.projects import PRELUDE, Project, installed

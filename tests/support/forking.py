@@ -22,7 +22,7 @@ cas_manifest.provenance.source.modules.loaded()  # Find the package of each modu
 """
 FOR_CASM = """
 import cas_manifest.cli.app, cas_manifest.provenance.programs.recording, platformdirs
-list(cas_manifest.provenance.secret_patterns.find_tokens("a1" * 20))  # Load the token formats.
+list(cas_manifest.masking.secret_patterns.find_tokens("a1" * 20))  # Load the token formats.
 """
 # Servers take turns, so that the next process has other hashes and addresses, as it has in use.
 _TURNS = 2

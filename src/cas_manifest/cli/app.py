@@ -14,7 +14,16 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from cas_manifest.cli import options
-from cas_manifest.cli.commands import basics, pinning, reading, sharing, space, tracing, upkeep
+from cas_manifest.cli.commands import (
+    auditing,
+    basics,
+    pinning,
+    reading,
+    sharing,
+    space,
+    tracing,
+    upkeep,
+)
 from cas_manifest.cli.output import discard, fail, warn
 from cas_manifest.cli.session import Session
 from cas_manifest.errors import CasError
@@ -43,6 +52,7 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         tracing.status,
         tracing.redo,
     ],
+    "Audit": [auditing.note],
     "Free space": [space.gc, space.du, space.why, space.evict, space.erase],
     "Look after a store": [upkeep.verify, upkeep.pack, upkeep.cache, upkeep.unlock],
 }

@@ -106,12 +106,14 @@ def parse_size(text: str, option: str) -> int:
     return size
 
 
-def parse_pairs(texts: list[str] | None, option: str) -> dict[str, str]:
-    """Parse the `NAME=VALUE` texts of an option. Only a parameter's value may be empty."""
+def parse_pairs(
+    texts: list[str] | None, option: str, *, allow_empty: bool = False
+) -> dict[str, str]:
+    """Parse the `NAME=VALUE` texts of an option. A parameter's value may always be empty."""
     pairs: dict[str, str] = {}
     for text in texts or ():
         name, sign, value = text.partition("=")
-        if not (name and sign and (value or option == "--param")):
+        if not (name and sign and (value or allow_empty or option == "--param")):
             raise typer.BadParameter(f"{text!r} is not NAME=VALUE.", param_hint=option)
         if name in pairs:
             raise typer.BadParameter(f"{name!r} is given twice.", param_hint=option)

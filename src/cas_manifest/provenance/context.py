@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from cas_manifest.files.intake.storing import store_snapshot
 from cas_manifest.format.shapes import CELLS
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.draft import RunDraft
 from cas_manifest.provenance.manifests import Code, Invocation
-from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.capture import add_program, add_python, executed_cells, root_of
 from cas_manifest.provenance.source.git import find_code
 from cas_manifest.provenance.source.modules import loaded, origin_of, running_script

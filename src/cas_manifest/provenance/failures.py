@@ -4,8 +4,8 @@ import traceback
 from itertools import dropwhile
 
 from cas_manifest.errors import CasError
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.manifests import Failure
-from cas_manifest.provenance.secrets import Secrets
 
 _LONGEST_ERROR = 2_000
 _LONGEST_TRACEBACK = 20_000

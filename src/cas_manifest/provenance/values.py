@@ -20,8 +20,8 @@ from pydantic import BaseModel
 from cas_manifest.errors import InvalidInputError, UnstorableError
 from cas_manifest.format.manifest import encode_manifest, field_path, find_links, too_deep
 from cas_manifest.format.shapes import RUN
+from cas_manifest.masking.secret_patterns import is_a_secret_variable
 from cas_manifest.models.encoding import check_refs_kept, encode_fields
-from cas_manifest.provenance.secret_patterns import is_a_secret_variable
 from cas_manifest.ref import Ref
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 

@@ -14,10 +14,10 @@ import pytest
 
 import cas_manifest as cas
 from cas_manifest.errors import AccessDeniedError
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.operations.tag import change_tag
 from cas_manifest.provenance.console import relay
 from cas_manifest.provenance.console.capture import Console
-from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.store import segments
 from tests.support.command import CASM, casm, casm_json
 

@@ -16,10 +16,10 @@ from fcntl import ioctl
 
 from cas_manifest.errors import SourceError
 from cas_manifest.format.runs import CONSOLE_SEGMENT
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.console import relay
 from cas_manifest.provenance.failures import CommandFailedError
 from cas_manifest.provenance.observing.watching import start_helper
-from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.support.text import format_bytes
 from cas_manifest.support.waiting import log
 

@@ -12,9 +12,9 @@ from cas_manifest.errors import InvalidInputError, UnknownNameError
 from cas_manifest.files.intake.fingerprints import is_on_s3
 from cas_manifest.format.shapes import HIDDEN
 from cas_manifest.graph.names import Name, check_settable, split
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.manifests import Recipe, Run
 from cas_manifest.provenance.observing.watching import why_not_watchable
-from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.source.scripts import named_in
 from cas_manifest.ref import ref_of_tag
 from cas_manifest.store.store import Store

@@ -9,7 +9,7 @@ from datetime import date, time
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, LimitError
-from cas_manifest.provenance.secrets import Secrets
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.queries.path_states import content_state
 from cas_manifest.store.store import Store
 from cas_manifest.support.disk import explain

@@ -12,7 +12,7 @@ from cas_manifest.files.ignore_files import ignore_files_above
 from cas_manifest.files.intake.storing import FileContent
 from cas_manifest.format.lock import CONFIG_FILE, LOCK_FILE
 from cas_manifest.format.shapes import CELLS, HIDDEN
-from cas_manifest.provenance.secret_patterns import is_a_secret_variable
+from cas_manifest.masking.secret_patterns import is_a_secret_variable
 from cas_manifest.provenance.source.git import tracked_files, untracked_files
 from cas_manifest.provenance.source.modules import Loaded, text_of
 from cas_manifest.provenance.source.packages import spellings

@@ -14,7 +14,7 @@ from cas_manifest.files.file_names import stored_name
 from cas_manifest.files.intake.storing import FileContent, read_content
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import CELLS, HIDDEN, OUTSIDE
-from cas_manifest.provenance.secrets import Secrets, masked
+from cas_manifest.masking.secrets import Secrets, masked
 from cas_manifest.provenance.source.git import ignored_files
 from cas_manifest.support.ignoring import Rules, ignored_by, read_lines, rules_of
 from cas_manifest.support.local_paths import work_tree

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from cas_manifest.files.ignore_files import IGNORE_FILE, rules_above, rules_in
+from cas_manifest.masking.secrets import Secrets
 from cas_manifest.provenance.observing.observation import Observation, Stamp
 from cas_manifest.provenance.own_files import OwnFiles
-from cas_manifest.provenance.secrets import Secrets
 from cas_manifest.provenance.watched.origins import grouped
 from cas_manifest.provenance.watched.zones import (
     SMALL_TEXT_BYTES,

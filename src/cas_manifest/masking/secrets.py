@@ -12,7 +12,7 @@ from copy import copy
 from typing import Any
 
 from cas_manifest.format.shapes import HIDDEN
-from cas_manifest.provenance.secret_patterns import (
+from cas_manifest.masking.secret_patterns import (
     BETWEEN_WORDS,
     Naming,
     Span,
@@ -25,7 +25,7 @@ from cas_manifest.provenance.secret_patterns import (
     names_a_file,
     naming_of,
 )
-from cas_manifest.provenance.secret_scans import secrets_in_source
+from cas_manifest.masking.secret_scans import secrets_in_source
 
 _SHORTEST_PLAIN_SECRET = 12
 _SHORTEST_MIXED_SECRET = 6

@@ -10,8 +10,8 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from cas_manifest.provenance import secret_patterns
-from cas_manifest.provenance.secret_patterns import Span
+from cas_manifest.masking import secret_patterns
+from cas_manifest.masking.secret_patterns import Span
 from cas_manifest.settings import Settings
 
 _DIGEST_BYTES = 16

@@ -1,0 +1,1 @@
+"""Finding passwords and tokens in text, and hiding them before it is stored."""
