@@ -180,6 +180,28 @@ class StoredRun:
         return self._has_all_store_reads is False
 
     @property
+    def input_gaps(self) -> list[str]:
+        """The run's own reasons to think that it read more than its inputs, as sentences."""
+        named = (*self.local_inputs.items(), *self.found_inputs.items())
+        doubtful = (read for read in self.store_reads if read.get("certain") is False)
+        gaps = [
+            *_strings([*self.connections, *self.unseen]),
+            *(
+                f"It read {path}, which is no input."
+                for name, path in named
+                if name not in self.inputs
+            ),
+            *(f"It may have read {read.get('location')}." for read in doubtful),
+        ]
+        if self.not_observed:
+            gaps.append(f"It could not be watched: {self.not_observed.removesuffix('.')}.")
+        if self.lacks_store_reads:
+            gaps.append("What its processes read from a store is not known.")
+        if self.other_use_of_a_store:
+            gaps.append(f"It {self.other_use_of_a_store}.")
+        return list(dict.fromkeys(gaps))
+
+    @property
     def given_tags(self) -> list[str]:
         """The tags that the run set on its outputs."""
         return [tag for name in self._output_tags for tag in self.tags_of_output(name)]

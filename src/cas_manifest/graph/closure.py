@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from cas_manifest.format.layout import short
 from cas_manifest.format.runs import RUN_SOURCE
@@ -54,15 +55,9 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
 
     With `list_files`, `reader.listing` then holds every file of every object that is present.
     """
-    nodes: dict[str, Node] = {}
-    opaque: dict[str, None] = {}
-    level: Collection[str] = dict.fromkeys(root.id for root in roots)
-    while level:
-        # In id order, a large store is read one folder after another, which the OS caches best.
-        found = reader.read(sorted(level) if list_files else level)
-        nodes.update(found)
-        level = {ref: None for node in found.values() for ref in node.refs if ref not in nodes}
-        opaque.update((blob, None) for node in found.values() for blob in node.blobs)
+    # In id order, a large store is read one folder after another, which the OS caches best.
+    nodes = read_reachable(reader, (root.id for root in roots), in_id_order=list_files)
+    opaque = {blob: None for node in nodes.values() for blob in node.blobs}
     # Blobs come last, because a plain Ref may also lead to one, and then it must be read.
     blobs = [oid for oid in opaque if oid not in nodes]
     if list_files:
@@ -71,6 +66,22 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
         nodes.update((oid, reader.absent(oid)) for oid in gone)
     nodes.update(reader.locate(blobs))
     return Closure(reader, roots, nodes)
+
+
+def read_reachable(
+    reader: Reader,
+    starts: Iterable[str],
+    onward: Callable[[Node], Iterable[str]] = attrgetter("refs"),
+    *,
+    in_id_order: bool = False,
+) -> dict[str, Node]:
+    """Read `starts` and all that `onward(node)` leads to, a level at a time."""
+    nodes: dict[str, Node] = {}
+    level: Collection[str] = dict.fromkeys(starts)
+    while level:
+        nodes.update(found := reader.read(sorted(level) if in_id_order else level))
+        level = {ref: None for node in found.values() for ref in onward(node) if ref not in nodes}
+    return nodes
 
 
 def find_nearest(reader: Reader, roots: Sequence[Resolved], depth: int) -> Closure:

@@ -1,6 +1,7 @@
 """Looking up paths in stored folders."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import lru_cache
 
 from cas_manifest.errors import InvalidInputError, ManifestError, UnknownNameError
@@ -17,10 +18,11 @@ _FOLDERS_IN_MEMORY = 4096
 class Folders:
     """Reads stored folders and caches them, which is safe because they never change."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, read: Callable[[str], Manifest | None] | None = None) -> None:
+        """`read` gives an id's manifest, for a caller that has read them already."""
         self._store = store
         self.entries = lru_cache(_FOLDERS_IN_MEMORY)(self._entries)
-        self._manifest = lru_cache(2)(self._read)
+        self._manifest = read or lru_cache(2)(self._read)
 
     def top(self, object_id: str) -> Entry:
         """Return the `Entry` that describes the stored file or folder `object_id`.
@@ -43,6 +45,10 @@ class Folders:
 
     def at(self, top: Entry, path: str, *, follow: bool = True) -> Entry:
         """Return the entry at `path` in the folder `top`. Symlinks must stay inside `top`."""
+        return self.trail(top, path, follow=follow)[-1]
+
+    def trail(self, top: Entry, path: str, *, follow: bool = True) -> list[Entry]:
+        """Like `at`, but return `top` and each folder on the way as well, outermost first."""
         trail, parts, links = [top], deque(path.split("/")), 0
         while parts:
             part = parts.popleft()
@@ -62,7 +68,7 @@ class Folders:
                 parts.extendleft(reversed(str(entry.target).split("/")))
             if not trail:
                 raise InvalidInputError(f"{path!r} leads out of its folder, or round in a circle.")
-        return trail[-1]
+        return trail
 
     def _read(self, object_id: str) -> Manifest | None:
         return read_node(self._store, object_id).manifest

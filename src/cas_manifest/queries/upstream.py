@@ -1,0 +1,237 @@
+"""What an artifact was made from: its runs, intermediate artifacts and original inputs."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.format.layout import short
+from cas_manifest.format.manifest import Link
+from cas_manifest.format.runs import RUN_SOURCE
+from cas_manifest.format.shapes import OUTPUT_RUN, Shape, content_of, shape_of
+from cas_manifest.graph.closure import breadth_first, read_reachable
+from cas_manifest.graph.folders import Folders
+from cas_manifest.graph.names import Name, Names, flattened, resolve, split
+from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.walker import tags_by_id
+from cas_manifest.store.store import Store
+from cas_manifest.support.progress import Meter, ProgressCallback
+
+Role = Literal["run", "made", "original", "collection", "unknown"]
+_BLOB = Node("blob")
+_LOST = ("missing", "unreadable", "erased")
+
+
+@dataclass(eq=False)
+class Ancestor:
+    """A run or an artifact in a lineage, or the file or subfolder `part` of an artifact."""
+
+    id: str
+    part: str
+    name: str
+    """Its tag, or else the tag by which it was read, its own name or its class."""
+    parent: "Ancestor | None" = field(repr=False)
+    """The next on a shortest path to an artifact that was asked about. None for one of those."""
+    role: Role = "original"
+    """`made` is a run's Output. `original` is data that no recorded run made from other data,
+    which includes the Output of a run with no inputs, such as a download. A `collection` has no
+    bytes of its own and only refers to artifacts, as a lock does. `unknown` cannot be read."""
+    sources: list["Ancestor"] = field(default_factory=list, repr=False)
+    """A run's inputs, an Output's run, or the artifacts that a user's manifest refers to."""
+    ids: list[str] = field(default_factory=list)
+    """All that stands for it, outermost first: an Output, its value, each folder on the way to
+    `part`, and the bytes. A Reference is followed by the id that its data has when stored."""
+    gaps: list[str] = field(default_factory=list)
+    """Sentences that say why `sources` may be incomplete."""
+
+    @property
+    def label(self) -> str:
+        part = f":{self.part}" if self.part else ""
+        return f"{'step ' * (self.role == 'run')}{self.name}{part} {short(self.id)}"
+
+    @property
+    def path(self) -> list["Ancestor"]:
+        """The way from an artifact that was asked about to this one, with both ends."""
+        path = [self]
+        while parent := path[-1].parent:
+            path.append(parent)
+        return path[::-1]
+
+
+class Upstream:
+    """The answer of `find_upstream`. `ancestors` lists the `roots`, then the rest by distance."""
+
+    def __init__(self, store: Store, reader: Reader, nodes: dict[str, Node]) -> None:
+        self.nodes = nodes
+        self.roots: list[Ancestor] = []
+        self.ancestors: list[Ancestor] = []
+        self._store, self._reader = store, reader
+        self._folders = Folders(store, lambda object_id: self._node(object_id).manifest)
+        self._known: dict[tuple[str, str], Ancestor] = {}
+        self._pending: deque[Ancestor] = deque()
+        self._tags: dict[str, list[str]] = {}
+
+    def with_role(self, *roles: Role) -> list[Ancestor]:
+        return [ancestor for ancestor in self.ancestors if ancestor.role in roles]
+
+    def shape(self, object_id: str) -> Shape:
+        return shape_of(self._node(object_id).manifest)
+
+    def contents(self, ancestor: Ancestor) -> list[str]:
+        """Return the ids of the subfolders, files and other pieces that an artifact holds."""
+        if ancestor.role == "run":
+            return []
+        pieces = self._pieces(ancestor, ancestor.ids[-1])
+        entries = (self.shape(piece).entries(self._store.layout.digest_length) for piece in pieces)
+        if ancestor.part and any(entry.kind == "symlink" for held in entries for entry in held):
+            pieces = self._pieces(ancestor, ancestor.id)  # A link may lead out of the part.
+        return [piece for piece in pieces if piece not in ancestor.ids]
+
+    def _node(self, object_id: str) -> Node:
+        return self.nodes.get(object_id, _BLOB)
+
+    def _pieces(self, ancestor: Ancestor, top: str) -> list[str]:
+        apart = {source.id for source in ancestor.sources}
+
+        def held(object_id: str) -> Iterable[str]:
+            node = self._node(object_id)
+            return (child for child in node.children if child not in apart)
+
+        return list(breadth_first([top], held))
+
+    def trace(self, starts: Iterable[tuple[str, str]]) -> None:
+        """Find the ancestors of `starts`, each of which is an id and a path in that artifact."""
+        self._tags = tags_by_id(self._store)
+        self.roots = list(dict.fromkeys(self._meet(top, None, part) for top, part in starts))
+        while self._pending:
+            ancestor = self._pending.popleft()
+            if self.shape(ancestor.id).is_run:
+                self._follow_run(ancestor)
+            else:
+                self._follow_artifact(ancestor)
+            ancestor.sources = list(dict.fromkeys(ancestor.sources))
+
+    def _meet(
+        self, object_id: str, parent: Ancestor | None, part: str = "", read_as: str | None = None
+    ) -> Ancestor:
+        key = object_id, part.strip("/")
+        if key not in self._known:
+            shape = self.shape(object_id)
+            tags = () if shape.is_run else self._tags.get(object_id, ())
+            name = next(filter(None, [*tags, read_as, shape.name, shape.type, "object"]))
+            self._known[key] = ancestor = Ancestor(*key, name, parent, ids=[object_id])
+            self.ancestors.append(ancestor)
+            self._pending.append(ancestor)
+        return self._known[key]
+
+    def _follow_run(self, ancestor: Ancestor) -> None:
+        shape = self.shape(ancestor.id)
+        run, ancestor.role = shape.as_run, "run"
+        for link in _given_to(self._node(ancestor.id)):
+            name = shape.name_of_link(link.path) if link.path.startswith("inputs") else ""
+            part, tag = run.part_of_input(name), run.tag_of_input(name)
+            ancestor.sources.append(self._meet(link.id, ancestor, part, tag))
+        ancestor.gaps = run.input_gaps + ["It recorded no input."] * (not ancestor.sources)
+
+    def _follow_artifact(self, ancestor: Ancestor) -> None:
+        shape, node = self.shape(ancestor.id), self._node(ancestor.id)
+        ancestor.ids = self._same_data(ancestor.id)
+        if ancestor.part:
+            with suppress(CasError):  # If the part cannot be found, the whole stands for it.
+                if self.shape(ancestor.ids[-1]).is_folder:
+                    trail = self._folders.trail(self._folders.top(ancestor.ids[-1]), ancestor.part)
+                    ancestor.ids += [entry.target for entry in trail[1:]]
+
+        def pieces_of(object_id: str) -> Iterator[str]:
+            for child in self._node(object_id).refs:
+                inner = self.shape(child)
+                has_history = inner.is_run or inner.is_output or inner.is_reference
+                # What an Output's value refers to may have been written by the same run.
+                is_piece = shape.is_output or shape.is_folder or inner.type is None
+                if is_piece and not has_history:
+                    yield child
+                else:
+                    ancestor.sources.append(self._meet(child, ancestor))
+
+        pieces = breadth_first([ancestor.id], pieces_of)
+        lost = [piece for piece in pieces if self._node(piece).kind in _LOST]
+        run = shape.run(self._store.layout.digest_length)
+        ancestor.gaps = [str(self._reader.error(piece)) for piece in lost[:1]]
+        if shape.is_output and not (lost or (run and self.shape(run).is_run)):
+            ancestor.gaps = [f"Its `{OUTPUT_RUN}` is no Run."]
+        if ancestor.gaps:
+            ancestor.role = "unknown"
+        elif run:
+            is_first = not (_given_to(self._node(run)) or self.shape(run).as_run.is_checkpoint)
+            ancestor.role = "original" if is_first else "made"
+        elif ancestor.sources and len(pieces) == 1 and not node.blobs:
+            ancestor.role = "collection"
+
+    def _same_data(self, object_id: str) -> list[str]:
+        ids = [object_id]
+        while inner := same_data(self._node(ids[-1]), self._store):
+            ids.append(inner)
+        return ids
+
+
+def same_data(node: Node, store: Store) -> str | None:
+    """Return the id of what a manifest merely wraps, or None.
+
+    That is an Output's value, the bytes of a class such as File, or a Reference's fingerprint.
+    """
+    shape = shape_of(node.manifest)
+    if shape.is_reference:
+        return store.layout.digest_of((shape.field("fingerprint", str) or "").partition(" ")[0])
+    return link.id if (link := content_of(node.manifest)) else None
+
+
+def _given_to(run: Node) -> list[Link]:
+    """Return a Run's Refs to what it worked from, leaving out its code and its own results."""
+    shape = shape_of(run.manifest)
+    return [
+        link
+        for link in (run.manifest.links if run.manifest else ())
+        if shape.works_from(link.path)
+        or (link.blob_size is None and not link.path.startswith((RUN_SOURCE, "metrics")))
+    ]
+
+
+def _onward(node: Node) -> Iterable[str]:
+    if shape_of(node.manifest).is_run:
+        return [link.id for link in _given_to(node) if link.blob_size is None]
+    return node.refs
+
+
+def find_upstream(
+    store: Store, *names: Names, progress: ProgressCallback | None = None
+) -> Upstream:
+    """Find all that `names` were made from, but not the source code. No BlobRef is looked up.
+
+    Damage upstream raises no error: it gives an ancestor whose role is `unknown`.
+    """
+    starts = []
+    given: list[Name] = flattened(names)
+    for name in given:
+        found = resolve(store, name)
+        part = split(store, str(name))[1] if found.within else ""
+        starts.append(((found.within or found).id, part))
+    if not starts:
+        raise InvalidInputError("Name an artifact: a tag, an id or a Ref.")
+    reader = Reader(store, keep_manifests=True, meter=Meter(progress, "Reading"))
+    nodes = read_reachable(reader, (top for top, _ in starts), _onward)
+    for top, _ in starts:
+        if nodes[top].kind in ("missing", "unreadable"):
+            raise reader.error(top)
+    # A folder that a run only referred to may have been stored too, which tells what was in it.
+    folders = [
+        same_data(node, store)
+        for node in nodes.values()
+        if (shape := shape_of(node.manifest)).is_reference and shape.field("kind", str) != "file"
+    ]
+    stored = read_reachable(reader, filter(None, folders), _onward)
+    nodes = {key: node for key, node in stored.items() if node.manifest} | nodes
+    upstream = Upstream(store, reader, nodes)
+    upstream.trace(starts)
+    return upstream
