@@ -332,5 +332,8 @@ def filesystem(store: HashFS | FilePath | None = None, *, verify: bool = True) -
 
     A tag is read once, so a reader never sees two versions. Without `verify`, a plain store gives
     ranges of a file without fetching and hashing all of it.
+
+    The `get` of an fsspec cache names a copy after the text that follows the last slash, so give
+    it `data/raw:/labels.csv`, with a slash after the colon.
     """
     return StoreFileSystem(store, verify=verify)

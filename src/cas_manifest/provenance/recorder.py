@@ -199,6 +199,7 @@ class Recorder(RunLifecycle):
         """Add a point to each named curve, as in `track(loss=0.3)`. The last value is a metric.
 
         Without `step`, each curve goes on from its own last step, and starts at 0.
+        Values are kept as 64-bit floats. Reading a tensor on a GPU waits for the GPU.
         """
         self._require_open()
         if values is not None and not hasattr(values, "items"):

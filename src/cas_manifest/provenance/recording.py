@@ -43,6 +43,7 @@ def record_run(
 
     `params` is a dict or another kind of config. `external` says that another program does the
     work, so this process's script and packages are not recorded. `source=False` stores no code.
+    `sys.exit(0)` in the block counts as success.
 
     Under torchrun, the ranks share the run if all open it with equal parameters. `distributed=True`
     requires them to, and False gives each its own.

@@ -38,7 +38,8 @@ class Array(Serializable["NDArray[Any]"], title=shapes.ARRAY):
     def unpack(self, fs: HashFS, *, mmap: bool = False, verify: bool = True) -> "NDArray[Any]":
         """Load the array. With `mmap`, it is a read-only memory map of the store's file.
 
-        The file is read once in full to verify it, unless `verify` is off.
+        The file is read once in full to verify it, unless `verify` is off. Damage to the
+        file after that goes unnoticed.
         """
         from cas_manifest.serializers import npy
 
