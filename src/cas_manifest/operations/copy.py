@@ -18,6 +18,7 @@ from cas_manifest.operations.copy_plan import CopyPlan, plan_copy
 from cas_manifest.operations.spool import Spool
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.store.absences import ERASED
+from cas_manifest.store.notes import copy_notes
 from cas_manifest.store.objects import Stored, Use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
@@ -55,6 +56,8 @@ class CopyReport(Report):
     """Blobs that were left out because either store has erased them."""
     failed: Mapping[str, str] = field(default_factory=dict)
     """For each tag that `mirror` could not set, why."""
+    notes: int = 0
+    """How many notes the destination gained, or had erased."""
 
     def table(self) -> TextTable:
         return ("", "objects", "size"), [
@@ -127,10 +130,12 @@ class Copier(NamedTuple):
 
         with closing(Spool(origin.layout)) as spool:
             plan, to_restore = self._plan(roots, spool)
+            subjects = plan.closure.nodes.keys()
+            notes = partial(copy_notes, origin, target, subjects, dry_run=self.dry_run)
             if self.dry_run:
                 find = partial(target.objects.find, every=True, online=True)
                 plan.compare(lambda ids: target.objects.complete(find(ids)))
-                return self._settle(plan)
+                return replace(self._settle(plan), notes=notes())
             with target.transaction(sync=True, tags=[move.name for move in moves]) as tx:
                 if to_restore:
                     tx.undo_erasure(to_restore, origin.location)
@@ -144,6 +149,8 @@ class Copier(NamedTuple):
                     with tx.delegating(files):
                         sent += self._delegate(executor, plan, files, meter)
                 spool.close()  # Otherwise the sync would write its temporary file to disk.
+                # Notes go before tags, or a tagged model could be seen without its restrictions.
+                report = replace(report, notes=notes())
                 for move in moves:
                     make(move)
         return replace(report, stored_bytes=sent)

@@ -15,6 +15,7 @@ from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, check_ke
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.collector import Collector, Survey, clear_cache, stopping_gc
 from cas_manifest.store.hints import drop_hints
+from cas_manifest.store.notes import noted_ids
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import ids_of, survey_files
@@ -134,7 +135,9 @@ class _Collection:
         self._records = self.store.objects.absences.records()
         self._listing = listing = survey.inventory.listing
         self._recorded = {blob for record in self._records for blob in record.ids}
-        self._unneeded_absences = self._recorded - listing.keys()
+        # Notes on an absent object end as its record of absence does, once nothing refers to it.
+        self._noted = noted_ids(self.store)
+        self._unneeded_absences = (self._recorded | self._noted) - listing.keys()
         self._eligible = listing if self.only is None else frozenset(self.only)
         self._spared = survey.recent(listing)
         meter = Meter(self.progress, "Reading", len(listing))
@@ -158,12 +161,14 @@ class _Collection:
         collector.free(survey, garbage, _deletion_order(garbage))
         if any(Shape(node.type).is_run for node in garbage.values()):
             drop_hints(self.store, self._listing.keys() - garbage.keys(), survey.cutoff)
+        report = self.report(garbage)
+        collector.drop_notes(self._noted & (report.garbage | self._unneeded_absences))
         if self._records:
             # A record of absence ends when its blob is present, or when nothing refers to it.
             collector.confirm()
             ended = (self._recorded & self._listing.keys()) | self._unneeded_absences
             self.store.objects.absences.fold(self._records, ended)
-        tidied, report = collector.tidy(survey, self._tag_files), self.report(garbage)
+        tidied = collector.tidy(survey, self._tag_files)
         return replace(report, leftovers=tidied.leftovers, notes=(*report.notes, *tidied.notes))
 
     def _unreachable(self, ids: Iterable[str]) -> dict[str, Node]:

@@ -48,7 +48,7 @@ class Notes:
         if not isinstance(values, Mapping | None):
             raise InvalidInputError(f"Notes are a dict of keys and values, not {values!r:.80}.")
         texts = {
-            _checked_key(key): None if value in (None, "") else fit_to_store(value, key)
+            _checked_key(key): None if value is None or value == "" else fit_to_store(value, key)
             for key, value in (values or {}).items()
         }
         if message is not None:
@@ -94,13 +94,11 @@ class Notes:
                     f"{name} has no note with the key or token {which!r:.120}. "
                     "`casm note NAME --log` lists them."
                 )
-            # A value that an erased note superseded must not come into force again.
-            rest = [note for note in notes if note not in chosen]
-            revived = (note for note in in_force(rest) if note not in in_force(notes))
-            retractions = [Note.new(subject, note.key, None, notes) for note in revived]
-            return [*(note.erased() for note in chosen), *retractions]
+            # Beside other notes of its key it keeps that key, or an older value would return.
+            keys = {note.key for note in set(notes).difference(chosen)}
+            return [note.erased(keep_key=note.key in keys) for note in chosen]
 
-        erased = [note for note in self._change(name, decide) if note.is_erased]
+        erased = self._change(name, decide)
         if self._store.backend.keeps_old_versions() is not False:
             log.warning("If the bucket has versioning, old versions in .cas/notes/ hold the text.")
         return erased
@@ -124,17 +122,15 @@ class Notes:
         return found.id if found.file else subject_of(found.id, node_of)
 
 
-def fit_to_store(text: object, key: str = "") -> str:
+def fit_to_store(text: object, key: str = "", most: int = MAX_TEXT_CHARACTERS) -> str:
     """Check a message, or the value of `key`, and return it with any secret hidden."""
     from cas_manifest.masking.secrets import Secrets
 
     what = f"The value of {key!r}" if key else "The message"
     if not isinstance(text, str):
         raise InvalidInputError(f"{what} must be text, not {type(text).__name__}.")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise LimitError(
-            f"{what} has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}."
-        )
+    if len(text) > most:
+        raise LimitError(f"{what} has {len(text):,} characters, and the limit is {most:,}.")
     if not text.strip():
         raise InvalidInputError(f"{what} is blank.")
     hidden: str = Secrets().in_value(text, key)

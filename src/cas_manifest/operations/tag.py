@@ -8,6 +8,7 @@ from cas_manifest.errors import TagConflictError, UnknownNameError, UnknownTagEr
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE
 from cas_manifest.graph.names import Name, Resolved, check_settable, resolve
+from cas_manifest.operations.note import fit_to_store
 from cas_manifest.ref import Ref, ref_of_tag
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
@@ -23,6 +24,9 @@ from cas_manifest.store.tags.merging import events_to_add
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.text import as_html, counted
+from cas_manifest.support.waiting import log
+
+MAX_MESSAGE_CHARACTERS = 1000
 
 
 @public
@@ -45,12 +49,7 @@ class Tags(MutableMapping[str, Ref]):
         self._change(name, target, lambda current: None)
 
     def __delitem__(self, name: str) -> None:
-        def must_exist(current: str | None) -> None:
-            if current is None:
-                raise self._unknown(name)
-
-        must_exist(read_tag(self._store, name).id)
-        self._change(name, None, must_exist)
+        self.set(name, None)
 
     def __iter__(self) -> Iterator[str]:
         return iter(readable_tags(self._store))
@@ -80,7 +79,20 @@ class Tags(MutableMapping[str, Ref]):
             return [event for event in events if not event.is_history_only]
         raise self._unknown(name)
 
-    def compare_and_set(self, name: str, expected: Name | None, target: Name | None) -> None:
+    def set(self, name: str, target: Name | None, *, message: str | None = None) -> None:
+        """Point a tag at `target`, or delete it if that is None. `history` shows the `message`."""
+
+        def check(current: str | None) -> None:
+            if current is None and target is None:
+                raise self._unknown(name)
+
+        if target is None:
+            check(read_tag(self._store, name).id)
+        self._change(name, target, check, message)
+
+    def compare_and_set(
+        self, name: str, expected: Name | None, target: Name | None, *, message: str | None = None
+    ) -> None:
         """Set a tag only if it now points at `expected`, or raise `TagConflictError`.
 
         None means no tag: as `expected` it creates one, and as `target` it deletes one.
@@ -94,21 +106,27 @@ class Tags(MutableMapping[str, Ref]):
                     f"was expected to be {expected_id or 'not set'}. It was left as it is."
                 )
 
-        self._change(name, target, must_match)
+        self._change(name, target, must_match, message)
 
     def _change(
-        self, name: str, artifact: Name | None, check: Callable[[str | None], None]
+        self,
+        name: str,
+        artifact: Name | None,
+        check: Callable[[str | None], None],
+        message: str | None = None,
     ) -> None:
+        reason = "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
         if artifact is not None:
             check_settable(self._store, name)
         target = None if artifact is None else target_id(self._store, artifact)
 
         def decide(file: TagFile) -> list[TagEvent]:
             check(file.id)
-            return [] if file.id == target else [TagEvent.new(target)]
+            return [] if file.id == target else [TagEvent.new(target, message=reason)]
 
         with self._store.transaction() as tx:
-            tx.set_tag(name, target, decide)
+            if tx.set_tag(name, target, decide) == target and reason:
+                log.warning("The tag %r did not move, so the message is not recorded.", name)
 
     def _snapshot(self) -> dict[str, Ref]:
         return {name: ref_of_tag(name, oid) for name, oid in readable_tags(self._store).items()}
@@ -117,7 +135,9 @@ class Tags(MutableMapping[str, Ref]):
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")
 
 
-def change_tag(store: Store, name: str, target: Name | None, expect: str | None) -> str | None:
+def change_tag(
+    store: Store, name: str, target: Name | None, expect: str | None, message: str | None = None
+) -> str | None:
     """Point a tag at `target` and return the target's id. If `target` is None, delete the tag.
 
     Raise unless the tag now points at `expect`. "" expects no tag, and None skips the check.
@@ -132,11 +152,9 @@ def change_tag(store: Store, name: str, target: Name | None, expect: str | None)
 
             new = store_lost_run(store, target, unknown)
     if expect is not None:
-        tags.compare_and_set(name, expect or None, new)
-    elif new is None:
-        del tags[name]
+        tags.compare_and_set(name, expect or None, new, message=message)
     else:
-        tags[name] = new
+        tags.set(name, new, message=message)
     return new
 
 

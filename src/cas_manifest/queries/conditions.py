@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
@@ -13,7 +14,9 @@ from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import resolve
+from cas_manifest.graph.notes import subject_of, values_in
 from cas_manifest.ref import Ref
+from cas_manifest.store.notes import Note, in_force, read_notes
 from cas_manifest.store.store import Store
 from cas_manifest.support.hashfs_types import HashAddress
 from cas_manifest.support.waiting import log
@@ -37,14 +40,17 @@ class Filter:
 
     def __init__(self, store: Store, where: Where) -> None:
         self._length = store.layout.digest_length
+        self.notes = cache(partial(read_notes, store))
         self._conditions = list(_conditions(store, where))
         self.paths = [test.path for test in self._conditions]
         self._unseen = set(self.paths)
 
-    def values_if_met(self, index: Index, value: dict[str, Any]) -> dict[str, Any] | None:
+    def values_if_met(
+        self, index: Index, object_id: str, value: dict[str, Any]
+    ) -> dict[str, Any] | None:
         """Return the value at each condition's path, or None unless every condition holds."""
-        fields = _Fields(index, self._length)
-        found = {path: fields.at(value, path) for path in self.paths}
+        fields = _Fields(index, self._length, self.notes)
+        found = {path: fields.at(object_id, value, path) for path in self.paths}
         self._unseen = {path for path in self._unseen if found[path] is ABSENT}
         if not all(test.holds(found[test.path]) for test in self._conditions):
             return None
@@ -60,6 +66,10 @@ class Filter:
             log.warning(message, nothing, min(self._unseen))
 
 
+class _NoteText(str):
+    """A note's value. It is equal only to the same text, but is ordered as a number if it is one."""
+
+
 @dataclass
 class _Condition:
     """One condition such as `n=1`. `readings` are the ways to parse its value: here 1 and '1'."""
@@ -73,6 +83,9 @@ class _Condition:
     def holds(self, value: Any) -> bool:
         if value is ABSENT:
             return False
+        if isinstance(value, _NoteText):
+            is_ordered = self.sign in _ORDERS and _json_type(_readings(value)[-1]) is float
+            value = _readings(value)[-1] if is_ordered else str(value)
         if order := _ORDERS.get(self.sign):
             return any(
                 order(value, wanted)
@@ -143,26 +156,43 @@ def _as_stored(path: str, wanted: Any) -> Any:
 
 @dataclass
 class _Fields:
-    """Looks up a path such as `run.params.C` in a manifest's fields, following Refs on the way."""
+    """Looks up a path such as `run.params.C` in a manifest's fields, following Refs on the way.
+
+    Where an artifact has no such field, the rest of the path may be `KEY` or `notes.KEY` of a note.
+    """
 
     index: Index
     digest_length: int
+    notes: Callable[[], dict[str, list[Note]]]
 
     def of(self, object_id: str) -> dict[str, Any]:
         return shape_of(self.index.node(object_id).manifest).value or {}
 
     def plain(self, value: Any) -> Any:
         """Return the target id if `value` is a Ref. Otherwise return `value` unchanged."""
+        if isinstance(value, _NoteText):
+            return str(value)
         return ref_target(value, self.digest_length) or value
 
-    def at(self, value: Any, path: str) -> Any:
+    def at(self, object_id: str, value: Any, path: str) -> Any:
         rest = path if path.startswith("[") else f".{path}"
+        passed = [(object_id, rest)]
         while rest and value is not ABSENT:
             found = self._step(value, rest)
             if found[0] is ABSENT and (target := ref_target(value, self.digest_length)):
+                passed.append((target, rest))
                 found = (ABSENT, "") if "blob_size" in value else self._step(self.of(target), rest)
             value, rest = found
-        return value
+        return self._noted(passed) if value is ABSENT and self.notes() else value
+
+    def _noted(self, passed: list[tuple[str, str]]) -> Any:
+        """Look for a note at each artifact that a path led through, under the rest of the path."""
+        for object_id, rest in passed:
+            notes = self.notes().get(subject_of(object_id, self.index.node), [])
+            values = values_in(in_force(notes))
+            if text := values.get(rest[1:]) or values.get(rest.removeprefix(".notes.")):
+                return _NoteText(text)
+        return ABSENT
 
     def _step(self, value: Any, path: str) -> tuple[Any, str]:
         if isinstance(value, list) and (match := _POSITION.fullmatch(path)):

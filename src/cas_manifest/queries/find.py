@@ -109,7 +109,8 @@ def find(
 
     A condition is text such as `params.C=0.1` or `metrics.auc>=0.9`, or an item of a dict of values
     that must be equal. A path may follow Refs, as in `run.step`. A Ref equals any name of its
-    target. Untagged blobs, failed runs and locks are listed only with `blobs`, or by their type.
+    target. A note is found by its key, or by `notes.KEY`. Untagged blobs, failed runs and locks
+    are listed only with `blobs`, or by their type.
     """
     store = as_store(fs)
     titles = _titles(type)
@@ -133,11 +134,13 @@ def find(
             names = tags.get(object_id, [])
             if title is None or index.is_opaque(object_id, tags):
                 listed = "blob" in titles if titles else blobs or names
-                if listed and not conditions:
-                    matches.append(Match(object_id, "blob", None, size, names, None, {}))
+                if conditions:  # A blob has no fields, so only a note can meet them.
+                    listed = (listed or not titles) and object_id in wanted.notes()
+                if listed and (shown := wanted.values_if_met(index, object_id, {})) is not None:
+                    matches.append(Match(object_id, "blob", None, size, names, None, shown))
             elif not titles or title in titles:
                 value = shape_of(index.node(object_id).manifest).value or {}
-                if (shown := wanted.values_if_met(index, value)) is not None:
+                if (shown := wanted.values_if_met(index, object_id, value)) is not None:
                     matches.append(Match(object_id, "manifest", title, size, names, value, shown))
         for object_id in () if titles or conditions else index.unreadable:
             names = tags.get(object_id, [])
@@ -182,12 +185,14 @@ def _is_part(
     """Whether a match is only a piece of another artifact, and so is hidden by default.
 
     Pieces are subfolders, a run's source code, and the value or Run of an Output in `listed`.
+    So are the bytes of a File in `listed`, which a search by note finds as well.
     """
     referrers = {parent for parent, _ in index.referrers(match.id)}
     if not referrers.isdisjoint(locks):  # It is pinned, which counts as much as a tag.
         return False
     parents = {parent: shape_of(node_of(parent).manifest) for parent in referrers}
-    if any(shape.is_output and parent in listed for parent, shape in parents.items()):
+    wholes = (shape for parent, shape in parents.items() if parent in listed)
+    if any(shape.is_output or (shape.is_file and match.fields) for shape in wholes):
         return True
     holding = (
         shape.is_folder or shape.as_run.source(len(match.id)) == match.id

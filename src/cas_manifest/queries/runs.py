@@ -247,7 +247,8 @@ def list_runs(
             names = (row.step, *row.tags, *run.given_tags, *run.unset_tags)
             if pattern is None or any(matches(name, pattern) for name in names):
                 started = {"started": run.started, "error": row.error or ""}
-                if wanted.values_if_met(index, run.fields | row._asdict() | started) is not None:
+                fields = run.fields | row._asdict() | started
+                if wanted.values_if_met(index, row.id, fields) is not None:
                     rows.append(row)
                     found[row.id] = unfinished.get(row.id, run)
     if every:

@@ -11,12 +11,14 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Name, resolve, split
+from cas_manifest.graph.notes import current_notes, values_in
 from cas_manifest.graph.ownership import own_blobs
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.walker import node_facts
 from cas_manifest.queries.curve_summaries import curves_of, summary_of, summary_row
 from cas_manifest.queries.open_runs import FAILED, FINISHED, LOST, Unfinished, unfinished_run
 from cas_manifest.queries.summaries import NodeOf, Summary, brief, summarize
+from cas_manifest.store.notes import Note
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import readable_files
@@ -52,6 +54,9 @@ class ShowReport(Report):
     """A summary of each curve of its run. None if they cannot be read; `description` says why."""
     state: str | None = None
     """Its run's state: `running`, `finished`, `failed` or `lost`. None if it has no such run."""
+    notes: dict[str, str] | None = field(default_factory=dict)
+    """The value of each key that was noted. None if unreadable; `description` says why."""
+    messages: list[str] = field(default_factory=list)
 
     def facts(self) -> dict[str, Any]:
         """Return the data that `casm show --json` prints."""
@@ -152,8 +157,16 @@ def _show_stored(store: Store, name: Name) -> ShowReport:
         curves = {name: summary_of(curve) for name, curve in tracked.items()}
     except CasError as error:
         curves, description["curves"] = None, f"unknown. {error}"
+    try:
+        noted = current_notes(store, [object_id], node_of).get(object_id, [])
+        notes, messages = values_in(noted), [note.text for note in noted if not note.key]
+        description |= _describe_notes(noted)
+    except CasError as error:
+        notes, messages, description["notes"] = None, [], f"unknown. {error}"
     return ShowReport(
         object_id,
+        notes=notes,
+        messages=messages,
         **node_facts(node, tags),
         **summary.facts(),
         description=description,
@@ -192,6 +205,16 @@ def _describe(
         "params": params,
         "metrics": brief(summary.metrics, most=_MOST_VALUES),
     }
+    return {label: text for label, text in lines.items() if text}
+
+
+def _describe_notes(notes: list[Note]) -> dict[str, str]:
+    """Return a line with the noted values, and one with the latest message."""
+    lines = {"notes": ", ".join(note.text for note in notes if note.key)}
+    if messages := [note for note in notes if not note.key]:
+        *earlier, last = messages
+        more = f"; `casm note` lists {len(earlier):,} more" if earlier else ""
+        lines["message"] = f"{last.text} ({last.by}, {age(last.time)} ago{more})"
     return {label: text for label, text in lines.items() if text}
 
 

@@ -34,6 +34,7 @@ from cas_manifest.store.base import BaseStore
 from cas_manifest.store.guards.guard import Holder, Sweep
 from cas_manifest.store.guards.pins import PinReader
 from cas_manifest.store.inventory import Inventory, Weights
+from cas_manifest.store.notes import drop_notes
 from cas_manifest.store.objects import Files, Stored
 from cas_manifest.store.operation import current_operation
 from cas_manifest.store.segments import drop_segments
@@ -198,7 +199,7 @@ class Collector:
         store.flush()
         return removed
 
-    # gc calls the next four methods, in this order.
+    # gc calls the next five methods, in this order.
 
     def survey(self, grace: timedelta) -> Survey:
         """Return a new `Survey`, and delete expired pins (markers that protect objects from gc)."""
@@ -237,6 +238,13 @@ class Collector:
                 self.delete(file for object_id in batch for file in inventory.listing[object_id])
                 meter.add(len(batch))
         inventory.finish(self.confirm)
+
+    def drop_notes(self, subjects: Set[str]) -> None:
+        """Delete the notes of `subjects`, which are gone, and from which writers are excluded."""
+        if subjects:
+            self.confirm()
+            with _unless_full():
+                drop_notes(self._store, subjects)
 
     def tidy(self, survey: Survey, tag_files: Iterable[TagFile]) -> Tidied:
         """Clean up after gc: delete the files of deleted tags and the leftovers of killed writes.

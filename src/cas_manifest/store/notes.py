@@ -19,7 +19,7 @@ from cas_manifest.store.base import BaseStore
 from cas_manifest.store.journal import note_other_use
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.pickles import public
-from cas_manifest.support.waiting import whoami
+from cas_manifest.support.waiting import log, whoami
 
 NOTES = ".cas/notes/"
 _DIGITS = "0123456789abcdef"
@@ -32,7 +32,7 @@ class Note(NamedTuple):
 
     subject: str
     key: str
-    """Empty for a message, and for a note that was erased."""
+    """Empty for a message, and for a note that was erased with its key."""
     value: str | None
     """None if this note retracts its key, or was erased."""
     by: str
@@ -41,6 +41,7 @@ class Note(NamedTuple):
     """Identifies the note in every store."""
     order: int
     """Microseconds since 1970, raised to exceed all that its writer saw of this subject."""
+    is_erased: bool = False
 
     @classmethod
     def new(cls, subject: str, key: str, value: str | None, seen: Iterable["Note"]) -> "Note":
@@ -50,19 +51,16 @@ class Note(NamedTuple):
         return cls(subject, key, value, whoami(), datetime.now(UTC), uuid.uuid4().hex, order)
 
     @property
-    def is_erased(self) -> bool:
-        return not self.key and self.value is None
-
-    @property
     def text(self) -> str:
         """The note as it is shown to people: `license=MIT`, or a message."""
         if self.value is None:
-            return f"({self.key} retracted)" if self.key else "(erased)"
+            fate = "erased" if self.is_erased else "retracted"
+            return f"({self.key} {fate})" if self.key else f"({fate})"
         return f"{self.key}={self.value}" if self.key else self.value
 
-    def erased(self) -> "Note":
+    def erased(self, *, keep_key: bool) -> "Note":
         """Return what stays of this note once it is erased. That replaces it in every store."""
-        return self._replace(key="", value=None)
+        return self._replace(key=self.key if keep_key else "", value=None, is_erased=True)
 
 
 def in_force(notes: Sequence[Note]) -> list[Note]:
@@ -107,6 +105,10 @@ def copy_notes(origin: BaseStore, target: BaseStore, subjects: Set[str], *, dry_
     for subject, notes in read_notes(origin).items():
         offered[subject[0]] += [note for note in notes if subject in subjects or note.is_erased]
 
+    digits = [digit for digit in offered if offered[digit]]
+    if digits and not dry_run:
+        target.mark()
+
     def unite(digit: str) -> int:
         def change(ours: list[Note]) -> list[Note]:
             held = {note.token for note in ours}
@@ -118,7 +120,17 @@ def copy_notes(origin: BaseStore, target: BaseStore, subjects: Set[str], *, dry_
         ours, _ = _read(target, digit)
         return len(set(change(ours)).difference(ours))
 
-    return sum(map_parallel(unite, list(filter(offered.get, offered)), target.backend.workers))
+    return sum(map_parallel(unite, digits, target.backend.workers))
+
+
+def noted_ids(store: BaseStore) -> set[str]:
+    """Return the subjects whose notes gc drops once they are gone. Damage only gives a warning."""
+    try:
+        notes = read_notes(store)
+    except FormatError as error:
+        log.warning("gc drops no notes. %s", error)
+        return set()
+    return {subject for subject in notes if not all(note.is_erased for note in notes[subject])}
 
 
 def drop_notes(store: BaseStore, subjects: Set[str]) -> None:
@@ -137,9 +149,9 @@ def _position(note: Note) -> tuple[int, str]:
 
 
 def _united(ours: Iterable[Note], theirs: Iterable[Note]) -> list[Note]:
-    notes = {note.token: note for note in ours}
-    notes |= {note.token: note for note in theirs if note.is_erased or note.token not in notes}
-    return sorted(notes.values(), key=_position)
+    """Return each note once, oldest first, in the form that has the most erased."""
+    notes = sorted([*theirs, *ours], key=lambda note: (note.is_erased, not note.key))
+    return sorted({note.token: note for note in notes}.values(), key=_position)
 
 
 def _update(store: BaseStore, digit: str, change: Callable[[list[Note]], list[Note]]) -> int:
@@ -181,4 +193,5 @@ def _read(store: BaseStore, digit: str) -> tuple[list[Note], object]:
 def _is_sound(note: Note) -> bool:
     texts = (note.key, note.by, note.token, "" if note.value is None else note.value)
     is_typed = all(isinstance(text, str) for text in texts) and type(note.order) is int
+    is_typed &= type(note.is_erased) is bool
     return is_typed and bool(is_hex(note.subject))

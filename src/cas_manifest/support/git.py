@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -69,6 +70,18 @@ class Repository(NamedTuple):
             found.append(answer[end : end + size])
             start = end + size + 1
         return found
+
+
+@lru_cache(maxsize=1)
+def author(folder: str) -> str | None:
+    """Return the `Name <email>` that a commit in `folder` would get. None if git must guess."""
+    try:
+        line = Repository(Path(folder)).run(
+            "-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT"
+        )
+    except (InvalidInputError, OSError):
+        return None
+    return line[: line.rfind(b">") + 1].decode(errors="replace")
 
 
 def in_main_work_tree(folder: Path) -> Path:

@@ -41,7 +41,14 @@ def wait_until(
 
 
 def whoami() -> str:
-    """`user@host`, which is recorded so that others can see who did something."""
+    """Who is recorded as having done something: git's `Name <email>`, or else `user@host`."""
+    from cas_manifest.support.git import author
+    from cas_manifest.support.local_paths import working_folder
+
+    return author(working_folder()) or user_at_host()
+
+
+def user_at_host() -> str:
     import platform
 
     return f"{user_name()}@{platform.node()}"

@@ -126,7 +126,9 @@ def test_on_s3_a_killed_gc_is_shown_and_unlocked_only_on_request(s3):
     assert (shown["holder"]["pid"], shown["removed"]) == (process.pid, False)
     assert "--yes" in casm("unlock", store=s3, code=1).stderr
     code, text = casm_on_terminal("unlock", "--store", s3.location, typed="y\n")
-    assert f"{waiting.whoami()} (process {process.pid}) since {shown['holder']['since']}" in text
+    assert (
+        f"{waiting.user_at_host()} (process {process.pid}) since {shown['holder']['since']}" in text
+    )
     assert (code, "Removed the sweep" in text) == (0, True)
     assert collect_garbage(s3, grace=NO_GRACE).garbage == {garbage}
 

@@ -55,7 +55,7 @@ def note(
 
 def _facts(note: "Note") -> dict[str, object]:
     facts = note._asdict() | {"key": note.key or None, "erased": note.is_erased}
-    del facts["order"]
+    del facts["order"], facts["is_erased"]
     return facts
 
 

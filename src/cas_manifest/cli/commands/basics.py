@@ -190,7 +190,7 @@ def ls(
 ) -> None:
     """List the artifacts, newest first; or a folder's entries.
 
-    A FIELD is a path such as params.C or folds[0].rows, and goes on through Refs.
+    A FIELD is a path such as params.C or folds[0].rows, and goes on through Refs; or a note's key.
 
     \b
     Example:
@@ -293,6 +293,8 @@ def _say_copied(report: "cas.CopyReport", destination: "cas.Store") -> None:
         f"{copied} {counted(len(report.copied), 'object')} ({size}) to {destination.location}; "
         f"{len(report.present):,} already there."
     )
+    if report.notes:
+        say(f"{copied} {counted(report.notes, 'note')}.")
     if report.omitted:
         say(f"{left} out {counted(len(report.omitted), 'blob')}.")
     if report.erased:

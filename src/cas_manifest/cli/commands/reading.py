@@ -70,6 +70,7 @@ def tag(
     name: str | None = name_argument("TAG", "A tag; or a pattern to list, as 'sweep/*'.", None),
     target: str | None = name_argument("NAME", "The artifact to point it at.", None),
     delete: bool = flag("--delete -d", "Delete the tag."),
+    message: str | None = option("--message -m", "TEXT", "Why the tag moves. --log shows it."),
     log: bool = flag("--log", "Show the tag's history."),
     expect: str | None = option(
         "--expect", "NAME", "Change the tag only if it now points at this; '' for a new tag."
@@ -85,7 +86,7 @@ def tag(
     \b
     Example:
       casm tag 'sweep/*' --sort auc
-      casm tag prod/model 3b8b1f
+      casm tag prod/model 3b8b1f -m 'Better recall.'
       casm tag prod/model --log
     """
     from cas_manifest.graph.names import is_pattern
@@ -96,8 +97,9 @@ def tag(
         raise typer.BadParameter("give only one of NAME, --delete and --log.")
     if name is None and (delete or log):
         raise typer.BadParameter("say which tag.")
-    if expect is not None and not changing:
-        raise typer.BadParameter("it goes with NAME or --delete.", param_hint="--expect")
+    for hint, given in (("--expect", expect), ("--message", message)):
+        if given is not None and not changing:
+            raise typer.BadParameter("it goes with NAME or --delete.", param_hint=hint)
     is_a_list = name is None or (not (changing or log) and is_pattern(session.store, name))
     if (sort or reverse) and not is_a_list:
         raise typer.BadParameter("only a list of tags can be sorted.", param_hint="--sort")
@@ -106,7 +108,7 @@ def tag(
     elif log:
         _list_history(session, name)
     elif changing:
-        new = change_tag(session.store, name, target, expect)
+        new = change_tag(session.store, name, target, expect, message)
         done = f"{name} -> {new}" if new else f"Deleted the tag {name}."
         session.result({"tag": name, "id": new}, done)
     else:
@@ -134,13 +136,24 @@ def _list_tags(
 
 def _list_history(session: Session, name: str) -> None:
     events = cas.Tags(session.store).history(name)
-    if session.said_json({"id": event.id, "time": event.time, "by": event.by} for event in events):
-        return
-    rows = (
-        (event.time.isoformat(timespec="seconds"), event.id or "(deleted)", event.by)
+    facts = (
+        {"id": event.id, "time": event.time, "by": event.by, "message": event.message}
         for event in events
     )
-    say_table(("TIME", "ID", "BY"), rows)
+    if session.said_json(facts):
+        return
+    rows = (
+        (
+            event.time.isoformat(timespec="seconds"),
+            event.id or "(deleted)",
+            event.by,
+            event.message or "",
+        )
+        for event in events
+    )
+    say_table(
+        ("TIME", "ID", "BY", "MESSAGE" if any(event.message for event in events) else ""), rows
+    )
 
 
 def cat(session: Session, name: str = options.NAME) -> None:

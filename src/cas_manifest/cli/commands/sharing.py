@@ -172,6 +172,7 @@ def _open_remote(
 
 def _facts(report: "Transfer", remote: "cas.Store") -> dict[str, object]:
     counts = {"objects": len(report.copy.copied), "bytes": report.copy.bytes}
+    counts["notes"] = report.copy.notes
     gaps = {"absent": report.absent, "incomplete": report.incomplete, "erased": report.erased}
     return {"remote": remote.location, **counts, "left_out": len(report.copy.omitted), **gaps}
 
@@ -179,9 +180,10 @@ def _facts(report: "Transfer", remote: "cas.Store") -> dict[str, object]:
 def _summary(report: "Transfer", direction: str, remote: "cas.Store") -> str:
     copy = report.copy
     left_out = len(copy.omitted | copy.erased)
+    notes = f" and {counted(copy.notes, 'note')}" if copy.notes else ""
     return (
-        f"Copied {counted(len(copy.copied), 'object')} ({format_bytes(copy.bytes)}) {direction} "
-        f"{remote.location}; {len(copy.present):,} already there."
+        f"Copied {counted(len(copy.copied), 'object')} ({format_bytes(copy.bytes)}){notes} "
+        f"{direction} {remote.location}; {len(copy.present):,} already there."
     ) + (f" Left out {counted(left_out, 'blob')}." if left_out else "")
 
 

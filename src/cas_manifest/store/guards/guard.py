@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cas_manifest.backends.base import MetadataListing
 from cas_manifest.store.objects import Files
-from cas_manifest.support.waiting import whoami
+from cas_manifest.support.waiting import user_at_host
 
 SWEEP = ".cas/sweep"
 """The key of gc's lock file, the "sweep". In a bucket it also lists the ids that gc may delete."""
@@ -34,7 +34,7 @@ class Holder(NamedTuple):
     @classmethod
     def this_process(cls) -> "Holder":
         since = datetime.now(UTC).isoformat(timespec="seconds")
-        return cls(whoami(), os.getpid(), since, uuid.uuid4().hex)
+        return cls(user_at_host(), os.getpid(), since, uuid.uuid4().hex)
 
     @classmethod
     def decode(cls, data: bytes) -> "Holder":

@@ -98,12 +98,22 @@ class TagEvent(NamedTuple):
     """Identifies the event in every store. A forced copy appends `/` and the source's token.
 
     A leading `~` means that this store got the event by a copy, and never had its value.
+    A message follows a space. It lies here because earlier releases drop any other field.
     """
 
     @classmethod
-    def new(cls, target: str | None, adopting: "TagEvent | None" = None) -> "TagEvent":
-        token = str(uuid.uuid4()) + (f"/{adopting.token}" if adopting else "")
+    def new(
+        cls, target: str | None, adopting: "TagEvent | None" = None, message: str = ""
+    ) -> "TagEvent":
+        token = str(uuid.uuid4())
+        token += " " + message.replace("%", "%25").replace("/", "%2f") if message else ""
+        token += f"/{adopting.token}" if adopting else ""
         return cls(target, datetime.now(UTC), whoami(), token)
+
+    @property
+    def message(self) -> str | None:
+        """Why the tag moved, if its writer said so. A forced copy has the source's message."""
+        return unquote(self.marks[-1].partition(" ")[2]) or None
 
     @property
     def marks(self) -> list[str]:
