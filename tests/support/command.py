@@ -28,18 +28,26 @@ def casm_json(*arguments, **options):
 
 
 def release_1_1(tmp_path):
-    """Gives a function that runs a command of release 1.1.0, from git, and returns its output."""
-    archive = ["git", "-C", Path(__file__).parents[2], "archive", "8bc1502:src"]
+    return _release(tmp_path, "8bc1502", lacks="checkout")
+
+
+def release_1_2(tmp_path):
+    return _release(tmp_path, "33c36f2", lacks="Audit")
+
+
+def _release(tmp_path, commit, lacks):
+    """Gives a function that runs a command of a release, from git, and returns its output."""
+    archive = ["git", "-C", Path(__file__).parents[2], "archive", f"{commit}:src"]
     if (source := subprocess.run(archive, capture_output=True)).returncode:
-        pytest.skip("This checkout lacks the commit of release 1.1.0.")
-    (release := tmp_path / "release").mkdir()
+        pytest.skip(f"This checkout lacks the released commit {commit}.")
+    (release := tmp_path / f"release-{commit}").mkdir()
     subprocess.run(["tar", "-x"], input=source.stdout, cwd=release, check=True)
 
     def released(*words):
         variables = os.environ | {"PYTHONPATH": str(release)}
         return subprocess.check_output([*CASM, *map(str, words)], env=variables, text=True)
 
-    assert "checkout" not in released("--help")
+    assert lacks not in released("--help")
     return released
 
 

@@ -161,14 +161,13 @@ class _Collection:
         collector.free(survey, garbage, _deletion_order(garbage))
         if any(Shape(node.type).is_run for node in garbage.values()):
             drop_hints(self.store, self._listing.keys() - garbage.keys(), survey.cutoff)
-        report = self.report(garbage)
-        collector.drop_notes(self._noted & (report.garbage | self._unneeded_absences))
+        collector.drop_notes(self._noted & (garbage.keys() | self._unneeded_absences))
         if self._records:
             # A record of absence ends when its blob is present, or when nothing refers to it.
             collector.confirm()
             ended = (self._recorded & self._listing.keys()) | self._unneeded_absences
             self.store.objects.absences.fold(self._records, ended)
-        tidied = collector.tidy(survey, self._tag_files)
+        tidied, report = collector.tidy(survey, self._tag_files), self.report(garbage)
         return replace(report, leftovers=tidied.leftovers, notes=(*report.notes, *tidied.notes))
 
     def _unreachable(self, ids: Iterable[str]) -> dict[str, Node]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from cas_manifest.errors import (
     ArchivedError,
     CasError,
+    FormatError,
     IntegrityError,
     MissingObjectError,
     StoreError,
@@ -18,6 +19,7 @@ from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Reader, read_listed
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.store.absences import ERASED, EVICTED
+from cas_manifest.store.notes import read_notes
 from cas_manifest.store.objects import Stored, Use, grouped
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
@@ -50,16 +52,21 @@ class VerifyReport(Report):
     erased: frozenset[str] = frozenset()
     archived: frozenset[str] = frozenset()
     """The objects that could not be checked, because they are in archive storage (Glacier)."""
+    bad_notes: str | None = None
+    """Why the store's notes cannot be read, if they cannot. Only a check of it all looks."""
 
     @property
     def ok(self) -> bool:
-        return not (self.missing or self.corrupt or self.archived or self.bad_tags)
+        return not (
+            self.missing or self.corrupt or self.archived or self.bad_tags or self.bad_notes
+        )
 
     def table(self) -> TextTable:
         states = {"missing": self.missing, "corrupt": self.corrupt, "repaired": self.repaired}
         states["archived"] = self.archived
         rows = [(state, oid) for state, ids in states.items() for oid in sorted(ids)]
         rows += [("bad tag", key) for key in sorted(self.bad_tags)]
+        rows += [("bad notes", self.bad_notes)] if self.bad_notes else []
         return ("state", "objects"), [("checked", self.checked), *rows]
 
 
@@ -90,6 +97,10 @@ def verify(
             break
         repaired |= restored
         report = check.run()
+    try:
+        read_notes(store, () if roots else None)
+    except FormatError as error:
+        report = replace(report, bad_notes=str(error))
     return replace(report, repaired=frozenset(repaired - report.missing - report.reasons.keys()))
 
 

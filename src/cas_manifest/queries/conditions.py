@@ -67,7 +67,7 @@ class Filter:
 
 
 class _NoteText(str):
-    """A note's value. It is equal only to the same text, but is ordered as a number if it is one."""
+    """A note's value. It equals only the same text, but is ordered as a number if it is one."""
 
 
 @dataclass

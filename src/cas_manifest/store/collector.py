@@ -240,11 +240,12 @@ class Collector:
         inventory.finish(self.confirm)
 
     def drop_notes(self, subjects: Set[str]) -> None:
-        """Delete the notes of `subjects`, which are gone, and from which writers are excluded."""
-        if subjects:
+        """Delete the notes of those `subjects` that are gone. Exclude writers from them first."""
+        # A lone put to a bucket makes no pin, so only another look shows that its object is back.
+        if subjects and (gone := subjects - self._store.objects.find(subjects).keys()):
             self.confirm()
             with _unless_full():
-                drop_notes(self._store, subjects)
+                drop_notes(self._store, gone)
 
     def tidy(self, survey: Survey, tag_files: Iterable[TagFile]) -> Tidied:
         """Clean up after gc: delete the files of deleted tags and the leftovers of killed writes.

@@ -46,6 +46,7 @@ def _say_verified(report: "cas.VerifyReport") -> None:
         ("corrupt", [report.reasons[object_id] for object_id in sorted(report.corrupt)]),
         ("archived", sorted({report.reasons[blob] for blob in report.archived})),
         ("bad tag", [report.bad_tags[key] for key in sorted(report.bad_tags)]),
+        ("bad notes", [report.bad_notes] if report.bad_notes else []),
         ("hurts", sorted(report.hurt)),
     ):
         say(*(f"{label:<9} {text}" for text in texts))
@@ -54,6 +55,8 @@ def _say_verified(report: "cas.VerifyReport") -> None:
         damage += f", {len(report.archived):,} archived"
     if report.bad_tags:
         damage += f", {counted(len(report.bad_tags), 'bad tag')}"
+    if report.bad_notes:
+        damage += ", unreadable notes"
     absent = f" Thin copies left out {len(report.omitted):,}." if report.omitted else ""
     for word, ids in (("Evicted", report.evicted), ("Erased", report.erased)):
         absent += f" {word}: {len(ids):,}." if ids else ""
