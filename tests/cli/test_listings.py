@@ -53,6 +53,7 @@ def test_json_keeps_its_keys_and_gains_the_real_size(team):
     assert (shown["size"] < 400, shown["bytes"], shown["metrics"]) == (True, 2048, {"auc": 0.9})
     assert shown["time"] == cas.run_of(team, "b").times.finished.isoformat()
     assert (shown.pop("state"), shown.pop("curves")) == ("finished", {})
+    assert (shown.pop("notes"), shown.pop("messages")) == ({}, [])
     assert shown | {"fields": {}} in casm_json("ls", store=team)
     assert list(casm_json("tag", "--sort", "auc", store=team))[:2] == ["b", "a"]
     assert "params   depth=2" in casm("show", "b", store=team).stdout

@@ -67,7 +67,7 @@ def test_no_byte_of_the_file_is_left_and_all_else_is(store, folder, path):
     assert not collect_garbage(store, grace=NO_GRACE).garbage
     assert cas.walk(store, "model").nodes[gone]["kind"] == "erased"
     assert "ERASED" in str(cas.lineage(store, "model"))
-    with pytest.raises(ErasedError, match=r"erased by \S+@\S+ at 20.*'request 118'"):
+    with pytest.raises(ErasedError, match=r"erased by .+@\S+ at 20.*'request 118'"):
         cas.SerializableRegistry(store, cas.BUILTINS).open(f"data:{path}").__enter__()
 
 

@@ -98,10 +98,7 @@ class Notes:
             keys = {note.key for note in set(notes).difference(chosen)}
             return [note.erased(keep_key=note.key in keys) for note in chosen]
 
-        erased = self._change(name, decide)
-        if self._store.backend.keeps_old_versions() is not False:
-            log.warning("If the bucket has versioning, old versions in .cas/notes/ hold the text.")
-        return erased
+        return self._change(name, decide)
 
     def _change(self, name: Name, decide: Callable[[str, list[Note]], list[Note]]) -> list[Note]:
         store, subject = self._store, self._subject(name)

@@ -92,6 +92,8 @@ def change_notes(
     """
     made = decide(read_notes(store, [subject]).get(subject, []))
     _update(store, subject[0], lambda notes: _united(notes, made))
+    if any(note.is_erased for note in made):
+        _warn_of_old_versions(store)
     return made
 
 
@@ -101,7 +103,7 @@ def copy_notes(origin: BaseStore, target: BaseStore, subjects: Set[str], *, dry_
     What `origin` has erased is erased in `target` too, whatever its subject. Call this in a
     transaction that protects `subjects` from gc.
     """
-    offered = defaultdict(list)
+    offered = defaultdict[str, list[Note]](list)
     for subject, notes in read_notes(origin).items():
         offered[subject[0]] += [note for note in notes if subject in subjects or note.is_erased]
 
@@ -109,7 +111,7 @@ def copy_notes(origin: BaseStore, target: BaseStore, subjects: Set[str], *, dry_
     if digits and not dry_run:
         target.mark()
 
-    def unite(digit: str) -> int:
+    def unite(digit: str) -> set[Note]:
         def change(ours: list[Note]) -> list[Note]:
             held = {note.token for note in ours}
             due = (n for n in offered[digit] if n.subject in subjects or n.token in held)
@@ -118,9 +120,12 @@ def copy_notes(origin: BaseStore, target: BaseStore, subjects: Set[str], *, dry_
         if not dry_run:
             return _update(target, digit, change)
         ours, _ = _read(target, digit)
-        return len(set(change(ours)).difference(ours))
+        return set(change(ours)).difference(ours)
 
-    return sum(map_parallel(unite, digits, target.backend.workers))
+    new = set[Note]().union(*map_parallel(unite, digits, target.backend.workers))
+    if any(note.is_erased for note in new):
+        _warn_of_old_versions(target)
+    return len(new)
 
 
 def noted_ids(store: BaseStore) -> set[str]:
@@ -144,6 +149,14 @@ def drop_notes(store: BaseStore, subjects: Set[str]) -> None:
     map_parallel(lambda digit: _update(store, digit, without), digits, store.backend.workers)
 
 
+def _warn_of_old_versions(store: BaseStore) -> None:
+    if store.backend.keeps_old_versions() is not False:
+        log.warning(
+            "If %s has versioning, erased text stays in the old versions of %s until they expire.",
+            *(store.location, NOTES),
+        )
+
+
 def _position(note: Note) -> tuple[int, str]:
     return note.order, note.token
 
@@ -154,12 +167,12 @@ def _united(ours: Iterable[Note], theirs: Iterable[Note]) -> list[Note]:
     return sorted({note.token: note for note in notes}.values(), key=_position)
 
 
-def _update(store: BaseStore, digit: str, change: Callable[[list[Note]], list[Note]]) -> int:
-    """Apply `change` to a file until it changes nothing more. Return how many notes it added."""
+def _update(store: BaseStore, digit: str, change: Callable[[list[Note]], list[Note]]) -> set[Note]:
+    """Apply `change` to a file, again if a rival writes first. Return the notes that it added."""
     notes, version = _read(store, digit)
-    refusals = added = 0
+    refusals, added = 0, set[Note]()
     while (changed := change(notes)) != notes:
-        added = len(set(changed).difference(notes))
+        added = set(changed).difference(notes)
         rows = [note._asdict() | {"time": note.time.isoformat()} for note in changed]
         if store.backend.swap(NOTES + digit, json.dumps({"notes": rows}).encode(), version):
             break
