@@ -15,6 +15,8 @@ from cas_manifest.operations.mirror import mirror as mirror
 from cas_manifest.operations.note import Notes as Notes
 from cas_manifest.operations.pack import PackReport as PackReport
 from cas_manifest.operations.pack import pack_store as pack_store
+from cas_manifest.operations.retain import RetainReport as RetainReport
+from cas_manifest.operations.retain import Retention as Retention
 from cas_manifest.operations.tag import Tags as Tags
 from cas_manifest.operations.verify import VerifyReport as VerifyReport
 from cas_manifest.operations.verify import verify as verify
@@ -58,6 +60,7 @@ from cas_manifest.serializers import Table as Table
 from cas_manifest.serializers import Tensors as Tensors
 from cas_manifest.store.opening import LocalStore as LocalStore
 from cas_manifest.store.opening import open_store as open_store
+from cas_manifest.store.rules import RetentionRule as RetentionRule
 from cas_manifest.store.s3 import S3CasInfo as S3CasInfo
 from cas_manifest.store.s3 import S3HashFS as S3HashFS
 from cas_manifest.store.store import Store as Store

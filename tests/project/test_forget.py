@@ -183,3 +183,10 @@ def test_locks_are_listed_on_request_and_count_once_in_du_and_why(ann):
     [(name, usage)] = ann.json("du")["tags"].items()
     assert name.endswith("/*") and usage["objects"] == 9
     assert len(ann.json("why", first, "--grace", "0")["routes"]) == 1
+
+
+def test_a_retention_rule_outranks_forgetting_and_forget_says_so(ann):
+    draft, final = pin(ann, "a", "draft"), pin(ann, "a", "final")
+    ann.casm("retain", "locks/*", "--forever")
+    assert "The rule 'locks/*' --forever still keeps" in ann.casm("forget", "--yes").stderr
+    assert surviving(ann, [draft, final]) == {draft, final}

@@ -51,7 +51,7 @@ def test_a_hashfs_that_disagrees_with_the_marker_is_refused(local):
         Tags(HashFS(local.location))
 
 
-@pytest.mark.parametrize(("config", "words"), [(b'{"format": 3}', "format 3"), (b"{", "damaged")])
+@pytest.mark.parametrize(("config", "words"), [(b'{"format": 4}', "format 4"), (b"{", "damaged")])
 def test_a_newer_or_damaged_marker_is_refused(store, config, words):
     store.backend.write(".cas/config.json", [config], len(config))
     with pytest.raises(FormatError, match=words):

@@ -53,7 +53,7 @@ JOBS: dict[str, Sequence[Callable[..., None]]] = {
         tracing.redo,
     ],
     "Audit": [auditing.note],
-    "Free space": [space.gc, space.du, space.why, space.evict, space.erase],
+    "Free space": [space.gc, space.retain, space.du, space.why, space.evict, space.erase],
     "Look after a store": [upkeep.verify, upkeep.pack, upkeep.cache, upkeep.unlock],
 }
 COMMANDS = {command.__name__: command for commands in JOBS.values() for command in commands}

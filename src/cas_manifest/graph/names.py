@@ -171,7 +171,7 @@ def _earlier_value(store: Store, name: str) -> Resolved | None:
         raise MissingObjectError(
             f"{name} was {values[0]}, which is no longer in {store.location}. "
             "An old value stays only for gc's grace period, "
-            "unless another tag or --keep-last keeps it."
+            "unless another tag, `casm retain` or --keep-last keeps it."
         )
     return Resolved(values[0])
 

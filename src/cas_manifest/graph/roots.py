@@ -1,28 +1,52 @@
 """The roots: the objects that gc keeps, with their closures. `why` and `du` use them too."""
 
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import timedelta
 from typing import NamedTuple
 
 from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph.names import matches
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.collector import Survey
+from cas_manifest.store.rules import RetentionRule, read_rules
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import readable_tags
-from cas_manifest.store.tags.history import values_of
+from cas_manifest.store.tags.files import TagEvent, readable_tags
+from cas_manifest.store.tags.history import histories, values_of
 from cas_manifest.support.parallel import map_parallel
 
 DEFAULT_GRACE = timedelta(days=7)
 
 
+class Version(NamedTuple):
+    """A present or earlier value of a tag that a retention rule covers. It may be absent."""
+
+    rule: RetentionRule
+    tag: str
+    back: int
+    """The N of `tag~N`, which is 0 for the present value."""
+    id: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.tag}~{self.back}" if self.back else self.tag
+
+    @property
+    def must_be_present(self) -> bool:
+        """Whether its absence would be a loss, and not the work of a gc before the rule."""
+        return self.rule.gone is not None and self.id not in self.rule.gone
+
+
 class Roots(NamedTuple):
-    """A snapshot of the tags and of the ids that writers use. gc keeps all that these reach."""
+    """A snapshot of the tags, the rules and the ids in use. gc keeps all that these reach."""
 
     tags: dict[str, str]
     in_use: set[str]
     """The ids that writers are using now."""
     used: set[str]
     """The ids in `in_use`, plus those reused or untagged within gc's grace period."""
+    versions: list[Version]
+    """What the retention rules keep."""
 
     @classmethod
     def read(
@@ -31,7 +55,47 @@ class Roots(NamedTuple):
         # Read the tags last. A writer that moves a tag in between marks the old target as used, so
         # that target is not missed.
         in_use, used = survey.read_protected_ids()
-        return cls(read_tags(survey.store), in_use, used)
+        store = survey.store
+        return cls(read_tags(store), in_use, used, retained_by(store, now=survey.now))
+
+
+def retained_by(
+    store: BaseStore, rules: Sequence[RetentionRule] | None = None, now: float | None = None
+) -> list[Version]:
+    """Return the versions that `rules` cover at `now`. By default, both are the store's own."""
+    if not (rules := read_rules(store) if rules is None else rules):
+        return []
+    now = store.objects.now() if now is None else now
+    tags = histories(store, lambda name: any(matches(name, rule.pattern) for rule in rules))
+    return [
+        version
+        for rule in rules
+        for name in sorted(tags)
+        if matches(name, rule.pattern)
+        for version in _covered(rule, name, tags[name], now)
+    ]
+
+
+def _covered(
+    rule: RetentionRule, tag: str, history: Sequence[TagEvent], now: float
+) -> Iterator[Version]:
+    """Yield the different values in a tag's `history` that `rule` covers, newest first."""
+    own = [event for event in reversed(history) if not event.is_history_only]
+    backs: dict[str, int] = {}
+    ends: dict[str, float] = {}
+    back, next_time = int(bool(own) and own[0].id is None), math.inf
+    for event in own:
+        time = event.time.timestamp()
+        if event.id:
+            backs.setdefault(event.id, back)
+            # Writers' clocks may differ, and a value cannot have ended before it began.
+            ends[event.id] = max(time, next_time, ends.get(event.id, time))
+            back += 1
+        next_time = time
+    for rank, value in enumerate(backs):
+        is_recent = rule.seconds is not None and ends[value] + rule.seconds > now
+        if rule.forever or rank < (rule.last or 0) or is_recent:
+            yield Version(rule, tag, backs[value], value)
 
 
 def retained(store: Store, tags: Collection[str], keep_last: int) -> dict[tuple[str, int], str]:
@@ -53,6 +117,6 @@ def check_grace(grace: object) -> None:
         raise InvalidInputError(f"grace must be a timedelta of zero or more, not {grace!r}.")
 
 
-def check_keep_last(keep_last: object) -> None:
+def check_keep_last(keep_last: object, name: str = "keep_last") -> None:
     if type(keep_last) is not int or keep_last < 1:
-        raise InvalidInputError(f"keep_last must be a whole number from 1 up, not {keep_last!r}.")
+        raise InvalidInputError(f"{name} must be a whole number from 1 up, not {keep_last!r}.")

@@ -58,6 +58,8 @@ class CopyReport(Report):
     """For each tag that `mirror` could not set, why."""
     notes: int = 0
     """How many notes the destination gained, or had erased."""
+    rules: tuple[str, ...] = ()
+    """The source's retention rules, which `mirror` also stores at the destination."""
 
     def table(self) -> TextTable:
         return ("", "objects", "size"), [

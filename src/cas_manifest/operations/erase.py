@@ -1,12 +1,18 @@
 """Permanently deleting an artifact's data blobs. Its manifests and its inputs stay."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from cas_manifest.errors import ArchivedError, IntegrityError, InvalidInputError, MissingObjectError
+from cas_manifest.errors import (
+    ArchivedError,
+    FormatError,
+    IntegrityError,
+    InvalidInputError,
+    MissingObjectError,
+)
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import Link, Manifest
 from cas_manifest.format.runs import CONSOLE_SEGMENT, SOURCE_SEGMENT
@@ -16,6 +22,7 @@ from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.ownership import also_manifests, holders, own_bytes
 from cas_manifest.graph.reader import Reader
+from cas_manifest.graph.roots import retained_by
 from cas_manifest.queries.summaries import names_and_times
 from cas_manifest.store.absences import ERASED, Absence, size_as_head
 from cas_manifest.store.collector import Collector, clear_cache
@@ -58,11 +65,14 @@ class EraseReport(Report):
     """The packs in which the `remaining` blobs may lie."""
     copies: tuple[str, ...] = ()
     """The paths in this machine's cache that may hold the bytes, and could not be removed."""
+    overrides: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Maps each retention rule that would keep the bytes to its versions that reach them."""
 
     def table(self) -> TextTable:
         what = f"{counted(len(self.erased), 'blob')}, {format_bytes(self.bytes)}"
         return ("", ""), [
             ("to erase" if self.dry_run else "erased", what),
+            *(("overrides the rule", rule) for rule in self.overrides),
             *(("also held by", name) for name in self.holders),
             *(("made from it", name) for name in self.derived),
             *(("stays for", f"{name}: {format_bytes(size)}") for name, size in self.shared.items()),
@@ -79,8 +89,9 @@ def erase(
     dry_run: bool = False,
     progress: ProgressCallback | None = None,
 ) -> EraseReport:
-    """Permanently delete the blobs of the named artifacts or paths, even if others share them.
+    """Permanently delete the blobs of the named artifacts or paths, even if a rule keeps them.
 
+    Other artifacts that hold the same bytes lose them too.
     The inputs that an artifact was made from stay. Of a Run, only what its command printed goes.
     The store records who erased the blobs, when, and the `reason`, and refuses to store them again.
     If interrupted, call this again.
@@ -99,6 +110,13 @@ def erase(
     sizes.pop(store.layout.new_hash(b"").hexdigest(), None)  # An empty file reveals nothing.
     files, tag_files = store.objects.find(sizes), readable_files(store)
     values = {event.id for file in tag_files for event in file.events if event.id}
+    notes = []
+    try:
+        versions = retained_by(store)
+    except FormatError as error:  # An erasure may be a legal duty, so this must not stop it.
+        versions = []
+        notes.append(f"It is not known whether this overrides a retention rule. {error}")
+    values.update(version.id for version in versions)
     with open_index(store, values, progress) as index:
         # Erasing a blob that also serves as a manifest here would cut off all below it.
         manifests = {
@@ -113,7 +131,10 @@ def erase(
             )
         blobs, relatives = sizes.keys(), _Relatives(index, names_and_times(tag_files)[0])
         holding, derived = relatives.of_blobs(blobs, named, own.manifests)
-        notes = []
+        overrides = defaultdict(list)
+        reaching = index.ancestors(blobs) if versions else {}
+        for version in (version for version in versions if version.id in reaching):
+            overrides[str(version.rule)].append(version.name)
         if any(name.startswith(KEEPER) for name in holding):
             notes.append("Another store has evicted this, so here may lie its only copy.")
         if manifests:
@@ -148,6 +169,7 @@ def erase(
             archived=inventory.archived,
             packs=tuple(sorted(traces)),
             copies=tuple(copies),
+            overrides={rule: tuple(names) for rule, names in overrides.items()},
         )
 
 

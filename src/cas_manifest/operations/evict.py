@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError
-from cas_manifest.graph.closure import breadth_first
+from cas_manifest.graph.closure import breadth_first, find_closure
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.ownership import also_manifests, own_bytes
 from cas_manifest.graph.reader import Reader
-from cas_manifest.graph.roots import DEFAULT_GRACE
+from cas_manifest.graph.roots import DEFAULT_GRACE, retained_by
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.operations.tag import Tags
 from cas_manifest.operations.verify import rehash
@@ -42,7 +42,7 @@ class EvictReport(Report):
     keepers: tuple[str, ...]
     """The tags set in the other store to protect its copy from gc."""
     spared: Mapping[str, frozenset[str]] = field(default_factory=dict)
-    """The blobs that were not evicted, by the tag whose artifact still needs them."""
+    """The blobs that were not evicted, by the tag or retention rule that still needs them."""
     dry_run: bool = False
     notes: tuple[str, ...] = ()
     """Why deleting may free no space, as in a versioned bucket."""
@@ -67,7 +67,8 @@ def evict(
     """Delete the named artifacts' blobs from `fs`, after verifying their copy in `kept_in`.
 
     A new tag in `kept_in` protects that copy from gc. Manifests and tags stay in `fs`, and copying
-    back restores the blobs. A blob stays if another artifact that a tag reaches holds it too.
+    back restores the blobs. A blob stays if a retention rule keeps it, or if another artifact that
+    a tag reaches holds it too.
     """
     store, there = as_store(fs), as_store(kept_in)
     require_same_ids(store, there)
@@ -167,7 +168,7 @@ class Needs:
         self.reader = Reader(store, keep_manifests=True, remember=True, meter=meter)
 
     def on(self, blobs: Set[str], in_use: Collection[str] = ()) -> dict[str, frozenset[str]]:
-        """Return {tag: the `blobs` it needs}. Running writers appear under the key `IN_USE`."""
+        """Return {tag or rule: the `blobs` it needs}. Running writers have the key `IN_USE`."""
         tags, earlier = self._tag_values()
         present = self._store.objects.find({*in_use, *earlier.values()}).keys()
         roots = {name: {value} for name, value in tags.items()}
@@ -184,7 +185,19 @@ class Needs:
                 needed.update(held.get(reached, ()))
             found[name] = frozenset(needed)
         found[IN_USE] |= blobs & set(in_use)
-        return {name: ids for name, ids in found.items() if ids}
+        return {name: ids for name, ids in (found | self._by_rule(blobs)).items() if ids}
+
+    def _by_rule(self, blobs: Set[str]) -> dict[str, frozenset[str]]:
+        """Return the `blobs` that each rule keeps. Unlike a tag, it keeps all that it reaches."""
+        roots = defaultdict(list)
+        for version in retained_by(self._store):
+            roots[f"the rule {version.rule}"].append(Resolved(version.id))
+        found = {}
+        for rule, versions in roots.items():
+            closure = find_closure(self.reader, versions)
+            closure.require_readable(allow_missing=True)
+            found[rule] = frozenset(closure.nodes.keys() & blobs)
+        return found
 
     def _tag_values(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return ({tag: id}, {`tag~N`: id} for old values still in gc's default grace period)."""

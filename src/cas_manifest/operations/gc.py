@@ -11,7 +11,14 @@ from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Reader, read_listed, scan_for_refs
-from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, check_keep_last, retained
+from cas_manifest.graph.roots import (
+    DEFAULT_GRACE,
+    Roots,
+    check_grace,
+    check_keep_last,
+    retained,
+    retained_by,
+)
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.collector import Collector, Survey, clear_cache, stopping_gc
 from cas_manifest.store.hints import drop_hints
@@ -71,10 +78,11 @@ def collect_garbage(
 ) -> GcReport:
     """Delete every object that no root reaches, parents first.
 
-    The roots are the last `keep_last` values of each tag, `keep`, work in progress, and whatever
-    was written, reused or untagged within `grace`. If an object under a root is unreadable, or one
-    under a tag or `keep` is missing (unless `allow_missing`), nothing is deleted. `only` limits
-    the deletion to those ids, such as the `garbage` of a dry run that someone has approved.
+    The roots are the last `keep_last` values of each tag, what the store's retention rules keep,
+    `keep`, work in progress, and whatever was written, reused or untagged within `grace`. If an
+    object under a root is unreadable, or one under a tag, a rule or `keep` is missing (unless
+    `allow_missing`), nothing is deleted. `only` limits the deletion to those ids, such as the
+    `garbage` of a dry run that someone has approved.
     """
     store = as_store(fs)
     check_grace(grace)
@@ -117,7 +125,10 @@ class _Collection:
         if errors:  # An unreadable tag could point at anything.
             raise errors[min(errors)]
         tags = ids_of(self._tag_files)
-        if not tags and not self.keep:
+        if tags or self.keep:
+            return tags
+        store.refresh()
+        if not any(version.must_be_present for version in retained_by(store)):
             raise UnsafeCollectionError(
                 f"gc deleted nothing: {store.location} has no tags, so all of it would "
                 "count as garbage. Tag what you need (`casm tag NAME ID`), or name it with keep."
@@ -172,8 +183,16 @@ class _Collection:
 
     def _unreachable(self, ids: Iterable[str]) -> dict[str, Node]:
         """Reread the tags and other roots, and return the `ids` that no root reaches."""
-        tags, _, used = Roots.read(self._survey, self.read_tags)
+        tags, _, used, versions = Roots.read(self._survey, self.read_tags)
         named = [*(Resolved(target, name) for name, target in tags.items()), *self.keep]
+        # A version that gc took before its rule was added must not stop every later gc.
+        named += (
+            Resolved(version.id, version.name)
+            for version in versions
+            if version.must_be_present
+            or version.id in self._listing
+            or version.id in self._recorded
+        )
         self._reader.forget_absences()  # A copy lists what it omits before it sets its tag.
         unmarked = self._outside(named, ids, allow_missing=self.allow_missing)
         unapproved = (oid for oid in unmarked if oid not in self._eligible)

@@ -19,8 +19,10 @@ from cas_manifest.graph.closure import find_closure
 from cas_manifest.graph.names import Resolved, flattened
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.copy import Copier, CopyReport, require_same_ids, with_tags
+from cas_manifest.operations.mirror_rules import RuleMirror, warn_of_rules_left
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.operations.verify import hurt_by, verify
+from cas_manifest.store.config import RULES
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import KEEPER, TagFile, survey_files
@@ -50,17 +52,27 @@ def mirror(
 
     With `history`, their earlier values that the source still has are copied too. A tag that
     conflicts or is damaged is listed in the report's `failed`, and one that moves in `tags`.
-    No tag is deleted.
+    With no patterns, the retention rules are copied, and all the versions that they keep. No tag
+    or rule is deleted.
     """
     origin, target = as_store(source), as_store(destination)
     require_same_ids(origin, target)
     files, errors = survey_files(origin, deleted=False)
     failed = {key: str(error) for key, error in errors.items()}
-    files = _matching(origin, files, flattened(patterns))
+    chosen: list[str] = flattened(patterns)
+    files, retention = _matching(origin, files, chosen), RuleMirror(origin, target)
+    try:
+        if chosen:
+            warn_of_rules_left(origin, target, [file.name for file in files])
+        else:
+            retention = RuleMirror.read(origin, target)
+    except FormatError as error:
+        failed[RULES] = str(error)
     moves = [
         TagMove(origin, target, Resolved(file.id or "", file.name, file.events), force)
         for file in _with_values(origin, target, files, restore_erased)
     ]
+    moves += retention.deleted_tags([file.name for file in files], force)
     fields: list[str] = flattened([without])
     copier = Copier(origin, target, dry_run, force, fields, restore_erased, executor, progress)
 
@@ -94,7 +106,13 @@ def mirror(
     due = {move.name: move for move, answer in zip(moves, answers, strict=True) if answer}
     moves = [move for move in moves if move.name not in failed]
     old = _earlier_values(origin, moves, workers) if history else set()
-    report = copy([*(move.root for move in moves), *map(Resolved, sorted(old))])
+    names = {move.name for move in moves}
+    old.update(
+        version.id for version in retention.versions if version.back and version.tag in names
+    )
+    report = copy([*(move.root for move in moves if move.root.id), *map(Resolved, sorted(old))])
+    if not dry_run:
+        map_parallel(make, [move for move in due.values() if not move.root.id], workers)
     moves, old = [move for move in moves if move.name not in failed], old - failed.keys()
 
     def adopt(move: TagMove) -> None:
@@ -103,8 +121,11 @@ def mirror(
 
     if old and not dry_run:
         map_parallel(adopt, moves, workers)
-    report = with_tags(report, [move for move in moves if move.name in due])
-    return replace(report, failed=dict(sorted(failed.items())))
+    if not dry_run:
+        failed |= retention.finish(failed)
+    report = with_tags(report, [move for move in moves if move.name in due and move.root.id])
+    rules = tuple(map(str, retention.rules))
+    return replace(report, failed=dict(sorted(failed.items())), rules=rules)
 
 
 def _damaged(

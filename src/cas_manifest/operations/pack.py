@@ -79,9 +79,9 @@ def pack_store(
 
 
 def _named(store: Store) -> set[str]:
-    """Return the ids that a tag or a running writer names directly. These must stay unpacked."""
-    tags, in_use, _ = Roots.read(Survey.begin(store))
-    return {*tags.values(), *in_use}
+    """Return the ids that a tag, a rule or a running writer names. These must stay unpacked."""
+    roots = Roots.read(Survey.begin(store))
+    return {*roots.tags.values(), *roots.in_use, *(version.id for version in roots.versions)}
 
 
 def _movable(store: Store, progress: ProgressCallback | None) -> Files:

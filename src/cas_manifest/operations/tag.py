@@ -11,6 +11,7 @@ from cas_manifest.graph.names import Name, Resolved, check_settable, resolve
 from cas_manifest.operations.note import fit_to_store
 from cas_manifest.ref import Ref, ref_of_tag
 from cas_manifest.store.opening import as_store
+from cas_manifest.store.rules import dated_by_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import (
     TagEvent,
@@ -122,7 +123,9 @@ class Tags(MutableMapping[str, Ref]):
 
         def decide(file: TagFile) -> list[TagEvent]:
             check(file.id)
-            return [] if file.id == target else [TagEvent.new(target, message=reason)]
+            if file.id == target:
+                return []
+            return [dated_by_store(self._store, TagEvent.new(target, message=reason))]
 
         with self._store.transaction() as tx:
             if tx.set_tag(name, target, decide) == target and reason:
@@ -179,6 +182,7 @@ class TagMove:
     origin: Store
     target: Store
     root: Resolved
+    """The tag at the source. Its id is empty if only a deleted tag's history is to be copied."""
     force: bool
     before: str | None = None
     """The value that the tag had at the destination."""
@@ -200,13 +204,15 @@ class TagMove:
 
     def make(self) -> None:
         with self.target.transaction() as tx:
-            self.before = tx.set_tag(self.name, self.root.id, self._decide)
+            self.before = tx.set_tag(self.name, self.root.id or None, self._decide)
 
     def _decide(self, file: TagFile) -> list[TagEvent]:
         if file.events and self.root.history[-1].marks[0] in file.events[-1].marks:
             return []
         ours = whole_history(self.target, self.name, file.events)
-        events = events_to_add(ours, self.history, force=self.force)
+        # A copy deletes no tag, not even one that was set at the destination meanwhile.
+        may_change = self.root.id or file.id is None
+        events = events_to_add(ours, self.history, force=self.force) if may_change else None
         if events is None:
             last = ours[-1]
             raise TagConflictError(

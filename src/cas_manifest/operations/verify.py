@@ -17,8 +17,10 @@ from cas_manifest.errors import (
 from cas_manifest.graph.closure import Closure, find_closure, parents_first
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Reader, read_listed
+from cas_manifest.graph.roots import retained_by
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.store.absences import ERASED, EVICTED
+from cas_manifest.store.config import RULES
 from cas_manifest.store.notes import read_notes
 from cas_manifest.store.objects import Stored, Use, grouped
 from cas_manifest.store.opening import as_store
@@ -45,7 +47,7 @@ class VerifyReport(Report):
     repaired: frozenset[str] = frozenset()
     reasons: Mapping[str, str] = field(default_factory=dict)
     bad_tags: Mapping[str, str] = field(default_factory=dict)
-    """For each tag file that cannot be read, why."""
+    """For each file of a tag or of the retention rules that cannot be read, why."""
     hurt: Mapping[str, str] = field(default_factory=dict, compare=False)
     """Maps each damaged artifact's tag, or else its id, to one bad object that it reaches."""
     evicted: frozenset[str] = frozenset()
@@ -174,8 +176,7 @@ class _Check:
         meter = Meter(self.progress, "Reading")
         if self.roots is not None:
             return find_closure(Reader(self.store, meter=meter), self.roots, list_files=True)
-        targets, errors = survey_tags(self.store)
-        self._bad_tags = {key: str(error) for key, error in errors.items()}
+        targets, self._bad_tags = self._named()
         tags = [Resolved(target, name) for name, target in targets.items()]
         listing = self.store.objects.listing()
         reader = Reader(self.store, listing=listing, remember=True, meter=meter)
@@ -186,11 +187,21 @@ class _Check:
         opaque.update(oid for oid, files in listing.items() if all(file.packed for file in files))
         return find_closure(reader, [*tags, *map(Resolved, listing.keys() - opaque)])
 
+    def _named(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Return ({name: id} for the tags and retained versions, {unreadable file: why})."""
+        targets, errors = survey_tags(self.store)
+        try:
+            versions = retained_by(self.store)
+        except FormatError as error:
+            versions, errors[RULES] = [], error
+        targets |= {version.name: version.id for version in versions if version.must_be_present}
+        return targets, {key: str(error) for key, error in errors.items()}
+
     def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:
         """Return the missing ids in `gone` that a tag or manifest still refers to."""
         nodes, find = closure.nodes, self.store.objects.find
         referrers = [oid for oid, node in nodes.items() if not gone.isdisjoint(node.children)]
-        needed = set(survey_tags(self.store)[0].values())
+        needed = set(self._named()[0].values())
         for parent in find(referrers):
             needed.update(nodes[parent].children)
         needed &= gone

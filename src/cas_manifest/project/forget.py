@@ -9,12 +9,15 @@ from typing import NamedTuple
 
 from cas_manifest.errors import ManifestError, UnknownTagError
 from cas_manifest.format.lock import Pin, pins_of
+from cas_manifest.graph.names import matches
 from cas_manifest.graph.reader import Reader
+from cas_manifest.operations.retain import Retention
 from cas_manifest.operations.tag import Tags
 from cas_manifest.project.history import IN_USE, History
 from cas_manifest.project.project import Project, keep
 from cas_manifest.store.tags.files import TagFile, project_of_tag, readable_files
 from cas_manifest.support.git import in_main_work_tree
+from cas_manifest.support.waiting import log
 
 
 class Version(NamedTuple):
@@ -58,8 +61,11 @@ def forget(
             if not is_held and (only is None or pin.id in only):
                 commit = datetime.fromtimestamp(latest[pin.id], UTC) if pin.id in latest else None
                 going[pin] = Version(*pin, tag.events[-1].time, commit)
+    ending = {tag.name: pins for tag, pins in tags if not pins.isdisjoint(going)}
+    for rule in Retention(store).rules() if going else ():
+        if any(matches(name, rule.pattern) for name in ending):
+            log.warning("The rule %s still keeps these versions from gc. See `casm retain`.", rule)
     if going and not dry_run:
-        ending = {tag.name: pins for tag, pins in tags if not pins.isdisjoint(going)}
         elsewhere = {pin for tag, pins in tags if tag.name not in ending for pin in pins}
         with store.transaction(sync=True):
             # One tag keeps several versions. Before deleting it, tag those that must stay.

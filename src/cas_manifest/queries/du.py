@@ -37,7 +37,7 @@ class UsageReport(Report):
     together: Usage
     """The usage of all the listed tags, with shared objects counted once."""
     garbage: int
-    """The stored bytes that gc frees because no tag and no work in progress reaches them."""
+    """The stored bytes that gc frees because no tag, rule or work in progress reaches them."""
     bytes: int
     """The size of all objects in the store."""
     missing: frozenset[str] = frozenset()
@@ -47,11 +47,14 @@ class UsageReport(Report):
     """The bytes that the whole store takes on disk or S3."""
     waste: int = field(default=0, compare=False)
     """Unneeded bytes inside pack files that gc does not yet find worth rewriting."""
+    rules: Mapping[str, Usage] = field(default_factory=dict)
+    """The usage of each retention rule, or of those that keep some of the tags asked for."""
 
     def table(self) -> TextTable:
         usages = list(self.tags.items())
         if len(usages) > 1:
             usages.append(("(together)", self.together))
+        usages += ((f"(rule {rule})", usage) for rule, usage in self.rules.items())
         rows = [["tag", "objects", "size", "stored", "frees"]]
         for name, (objects, size, frees) in usages:
             stored = format_bytes(self.stored[name]) if name in self.stored else ""
@@ -70,13 +73,13 @@ def du(
 ) -> UsageReport:
     """Measure each of `tags`, or every tag: its closure's size, and what dropping it would free.
 
-    The freed bytes are those that gc deletes after the grace period, so they leave out what work
-    in progress uses. With `keep_last`, a tag's earlier values count too, as they do for gc.
+    The freed bytes are those that gc deletes after the grace period, so they leave out what rules
+    keep and what work in progress uses. With `keep_last`, a tag's earlier values count too.
     """
     store = as_store(fs)
     store.refresh()
     survey = Survey.begin(store)
-    targets, _, in_use = Roots.read(survey)
+    targets, _, in_use, versions = Roots.read(survey)
     asked: list[str] = flattened(tags)
     # A project's locks share their data, so they count as one tag unless one is asked for.
     rows = {name: name if name in asked else group_of_tag(name) for name in targets}
@@ -88,14 +91,20 @@ def du(
     listing = survey.inventory.listing
     reader = Reader(store, listing=dict(listing), meter=Meter(progress, "Reading"))
     roots = [Resolved(target, name) for name, target in targets.items()]
-    closure = find_closure(reader, [*roots, *map(Resolved, {*in_use, *earlier.values()})])
+    versions = [version for version in versions if version.must_be_present or version.id in listing]
+    others = {*in_use, *earlier.values(), *(version.id for version in versions)}
+    closure = find_closure(reader, [*roots, *map(Resolved, others)])
     closure.require_readable(allow_missing=True)
 
-    # Objects are grouped by the set of tags that reach them, stored as a bit mask. Each tag has a
-    # bit, and one more stands for all work in progress.
+    # Objects are grouped by the set of tags that reach them, stored as a bit mask. Each tag and
+    # each rule has a bit, and one more stands for all work in progress.
+    names = dict.fromkeys(str(version.rule) for version in versions)
+    rules = {rule: number for number, rule in enumerate(names, len(numbers))}
+    bits = len(numbers) + len(rules)
     starts = [(targets[name], numbers[row]) for name, row in rows.items()]
     starts += ((key, numbers[rows[name]]) for (name, _), key in earlier.items() if key in listing)
-    starts += ((object_id, len(numbers)) for object_id in in_use)
+    starts += ((version.id, rules[str(version.rule)]) for version in versions)
+    starts += ((object_id, bits) for object_id in in_use)
     keepers = _keepers(closure.nodes, starts)
     counts, sizes = Counter[int](), Counter[int]()
     for object_id, files in listing.items():
@@ -105,18 +114,25 @@ def du(
     chosen = {name: numbers[name] for name in map(str, asked or numbers)}
     everyone = sum(1 << number for number in chosen.values())
     weights = survey.weigh(keepers)
-    objects, size, room = ([0] * len(numbers) for _ in range(3))
+    groups = [group for group in counts if group & everyone]
+    if asked:
+        rules = {
+            rule: bit for rule, bit in rules.items() if any(mask >> bit & 1 for mask in groups)
+        }
+    shown = everyone + sum(1 << number for number in rules.values())
+    objects, size, room = ([0] * bits for _ in range(3))
     for group in counts.keys() | weights.stored.keys():
-        for number in _bit_positions(group & everyone):
+        for number in _bit_positions(group & shown):
             objects[number] += counts[group]
             size[number] += sizes[group]
             room[number] += weights.stored[group]
-    groups = [group for group in counts if group & everyone]
+
+    def usage(number: int) -> Usage:
+        return Usage(objects[number], size[number], weights.frees([1 << number]))
+
     return UsageReport(
-        tags={
-            name: Usage(objects[number], size[number], weights.frees([1 << number]))
-            for name, number in chosen.items()
-        },
+        tags={name: usage(number) for name, number in chosen.items()},
+        rules={rule: usage(number) for rule, number in rules.items()},
         together=Usage(
             sum(counts[group] for group in groups),
             sum(sizes[group] for group in groups),
@@ -124,7 +140,7 @@ def du(
         ),
         garbage=weights.stored[0] - weights.waste,
         bytes=sizes.total(),
-        missing=frozenset(key for key in closure.of_kind("missing") if keepers[key] & everyone),
+        missing=frozenset(key for key in closure.of_kind("missing") if keepers[key] & shown),
         stored={name: room[number] for name, number in chosen.items()},
         stored_bytes=weights.stored.total(),
         waste=weights.waste,

@@ -1,7 +1,7 @@
 """Why one artifact depends on another, and why gc keeps one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from itertools import islice
@@ -13,7 +13,7 @@ from cas_manifest.graph.closure import find_closure, followed
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, check_grace, retained
+from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, Version, check_grace, retained
 from cas_manifest.graph.walker import fields_by_target, names_by_id, tags_by_id
 from cas_manifest.queries.subjects import Subject, identify, unknown
 from cas_manifest.store.collector import Survey
@@ -25,7 +25,7 @@ from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import Report, TextTable
 
-Reason = Literal["depends", "tag", "retained", "in use", "recent"]
+Reason = Literal["depends", "tag", "rule", "retained", "in use", "recent"]
 
 
 @public
@@ -43,8 +43,9 @@ class Hop(NamedTuple):
 class Route(NamedTuple):
     """A shortest chain of Refs that leads to an artifact. `reason` says where the chain starts.
 
-    `depends`: the other artifact. `tag`: a tag. `retained`: a tag's earlier value. `in use`: work
-    in progress. `recent`: an object written, reused or untagged within gc's grace period.
+    `depends`: the other artifact. `tag`: a tag. `rule`: a version that a retention rule keeps.
+    `retained`: a tag's earlier value, kept by `keep_last`. `in use`: work in progress. `recent`:
+    an object written, reused or untagged within gc's grace period.
     """
 
     reason: Reason
@@ -62,6 +63,8 @@ class WhyReport(Report):
     """The result of `why`: the chains of Refs that it found. Falsy if there are none."""
 
     routes: tuple[Route, ...]
+    rules: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """Maps each retention rule that keeps the artifact to the version at which its route starts."""
 
     def __bool__(self) -> bool:
         return bool(self.routes)
@@ -69,7 +72,7 @@ class WhyReport(Report):
     @property
     def tags(self) -> list[str]:
         """The tags that the paths start from."""
-        return sorted(name for route in self.routes for name in route.tags)
+        return sorted({name for route in self.routes for name in route.tags})
 
     def table(self) -> TextTable:
         return ("from", "field", "type", "name", "id"), [
@@ -79,7 +82,7 @@ class WhyReport(Report):
             )
             for route in self.routes
             for number, hop in enumerate(route.hops)
-        ]
+        ] + [(name, "", "rule", rule, "") for rule, name in self.rules.items()]
 
 
 @public
@@ -95,14 +98,14 @@ def why(
     """Find a shortest path by which one of two artifacts depends on the other, in either order.
 
     Given one artifact, find why a gc with this `grace` and `keep_last` would keep it. The report
-    has a path from each present or kept earlier tag value that reaches it, from the nearest object
-    in use, and from the nearest recently used one.
+    has a path from each present or kept earlier tag value that reaches it, from each retention
+    rule's nearest version, from the nearest object in use, and from the nearest recently used one.
     """
     store = as_store(fs)
     if other is not None:
         return WhyReport(tuple(_between(store, artifact, other, progress)))
     check_grace(grace)
-    return WhyReport(tuple(_keepers(store, artifact, grace, keep_last, progress)))
+    return _keepers(store, artifact, grace, keep_last, progress)
 
 
 def _between(
@@ -137,8 +140,9 @@ def _keepers(
     grace: timedelta,
     keep_last: int,
     progress: ProgressCallback | None,
-) -> Iterator[Route]:
+) -> WhyReport:
     target = identify(store, subject, progress).id
+    store.refresh()
     survey = Survey.begin(store, grace)
     kept = Roots.read(survey)
     tags, in_use, recent = names_by_id(kept.tags), kept.in_use, kept.used - kept.in_use
@@ -146,7 +150,8 @@ def _keepers(
     earlier = retained(store, kept.tags, keep_last).items()
     old_names = names_by_id({f"{name}~{back}": key for (name, back), key in earlier})
 
-    with open_index(store, [*tags, *old_names, *kept.used], progress) as index:
+    ruled = {version.id for version in kept.versions}
+    with open_index(store, [*tags, *old_names, *ruled, *kept.used], progress) as index:
         towards = index.ancestors([target])
         if target not in index and target not in tags and len(towards) == 1:
             raise unknown(store, subject, target)
@@ -160,10 +165,18 @@ def _keepers(
         # One of a project's locks stands for all of them.
         nearest = {tuple(map(group_of_tag, tags[key])): key for key in reversed(tagged)}
         shown = set(nearest.values())
-        yield from (route("tag", key, tags[key]) for key in tagged if key in shown)
-        yield from (route("retained", key, old_names[key]) for key in towards if key in old_names)
-        yield from islice((route("in use", key) for key in towards if key in in_use), 1)
-        yield from islice((route("recent", key) for key in towards if key in recent), 1)
+        routes = [route("tag", key, tags[key]) for key in tagged if key in shown]
+        distance = {key: number for number, key in enumerate(towards)}
+        keeping = [version for version in kept.versions if version.id in towards]
+        rules: dict[str, Version] = {}
+        for version in sorted(keeping, key=lambda version: distance[version.id]):
+            rules.setdefault(str(version.rule), version)
+        starts = {version.name: version.id for version in rules.values()}
+        routes += (route("rule", key, [name]) for name, key in starts.items())
+        routes += (route("retained", key, old_names[key]) for key in towards if key in old_names)
+        routes += islice((route("in use", key) for key in towards if key in in_use), 1)
+        routes += islice((route("recent", key) for key in towards if key in recent), 1)
+    return WhyReport(tuple(routes), {rule: version.name for rule, version in rules.items()})
 
 
 def _hops(path: Sequence[str], node_of: Callable[[str], Node]) -> tuple[Hop, ...]:
@@ -172,7 +185,7 @@ def _hops(path: Sequence[str], node_of: Callable[[str], Node]) -> tuple[Hop, ...
         node = node_of(object_id)
         if before and node.manifest and object_id not in before.refs:
             node = Node("blob")
-        field = fields_by_target(before)[object_id][0] if before else ""
-        hops.append(Hop(object_id, node.kind, node.type, shape_of(node.manifest).name, field))
+        label = fields_by_target(before)[object_id][0] if before else ""
+        hops.append(Hop(object_id, node.kind, node.type, shape_of(node.manifest).name, label))
         before = node
     return tuple(hops)

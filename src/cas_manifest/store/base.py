@@ -16,9 +16,10 @@ from cas_manifest.store.absences import Absence
 from cas_manifest.store.cache import Cache
 from cas_manifest.store.config import (
     CONFIG,
-    PACKED,
-    PLAIN,
-    PLAIN_WITH_ERASURES,
+    FIRST,
+    WITH_PACKS_OR_ERASURES,
+    WITH_RULES,
+    Format,
     check_config,
     detect_layout,
     raise_format,
@@ -40,6 +41,8 @@ if TYPE_CHECKING:
 
 STORE_EVENT = "cas_manifest.store"
 """The `sys.audit` event that is raised when a run starts. The step cache listens for it."""
+
+_PACKED = Format(WITH_PACKS_OR_ERASURES, packed=True)
 
 ObjectId = str | os.PathLike[str] | Ref | HashAddress
 
@@ -74,8 +77,8 @@ class BaseStore(HashFS):
         self.durable = durable
         self._timeout = timeout
         self._objects = Objects(backend, layout)
-        self._marked: int | None = None
-        """The format in `.cas/config.json`: 0 if there is no such file, None until it is read."""
+        self._marked: Format | None = None
+        """The format in `.cas/config.json`, or None until it is read."""
 
     @property
     def location(self) -> str:
@@ -103,13 +106,18 @@ class BaseStore(HashFS):
         """Reread the store's config file. Return True only if it newly shows a packed store."""
         return self._adopt(check_config(self._objects.backend, self.layout))
 
-    def _adopt(self, version: int) -> bool:
-        if changed := version == PACKED and not self._objects.packed:
+    def _adopt(self, found: Format) -> bool:
+        if changed := found.packed and not self._objects.packed:
             from cas_manifest.store.packs.objects import PackedObjects
 
             self._objects = PackedObjects(self._objects.backend, self.layout, self._table_cache())
-        self._marked = version
+        self._marked = found
         return changed
+
+    @property
+    def _version(self) -> int:
+        """The version in the config file as it was last read, or 0 if there was none."""
+        return self._marked.version if self._marked else 0
 
     def _table_cache(self) -> Backend | None:
         if not self._objects.remote:
@@ -141,51 +149,67 @@ class BaseStore(HashFS):
         yet.
         """
         backend = self.backend
-        if not self._marked and not (packed and detect_layout(backend)):
+        if not self._version and not (packed and detect_layout(backend)):
             self._check_storage()
             with operating(self.guard, self.objects):
-                self._adopt(write_config(backend, self.layout, PACKED if packed else PLAIN))
+                self._adopt(
+                    write_config(backend, self.layout, _PACKED if packed else Format(FIRST))
+                )
 
     def mark_if_own(self) -> None:
         """Write `.cas/config.json` if it is missing, unless this store wraps a plain `HashFS`."""
-        if not (self._marked or self._is_guest):
+        if not (self._version or self._is_guest):
             self.mark()
 
     @property
     def format(self) -> int:
         """The version of the format that a release must know in order to open this store."""
-        return PACKED if self.packed or self._marked == PLAIN_WITH_ERASURES else PLAIN
+        return max(WITH_PACKS_OR_ERASURES if self.packed else FIRST, self._version)
 
     def make_packed(self) -> None:
         """Mark the store as packed. Objects already stored as their own files stay that way."""
-        self._raise_format(PACKED)
+        self._raise_format(_PACKED)
 
     def allow_erasures(self) -> None:
         """Upgrade to format 2 to lock out release 1.0, which would store erased blobs again."""
-        if self.format == PLAIN:
+        if self.format == FIRST:
             log.warning(
                 "%s is raised to format 2, which cas-manifest 1.0 does not open. It stays plain.",
                 self.location,
             )
-            self._raise_format(PLAIN_WITH_ERASURES)
+            self._raise_format(Format(WITH_PACKS_OR_ERASURES))
+
+    def allow_rules(self) -> None:
+        """Upgrade to format 3 to lock out the releases whose gc knows no retention rules."""
+        if self.format < WITH_RULES:
+            self._raise_format(Format(WITH_RULES))
+            log.warning(
+                "%s is raised to format 3, which cas-manifest 1.2 and earlier do not open.",
+                self.location,
+            )
+
+    @property
+    def may_have_rules(self) -> bool:
+        """Whether to look for retention rules. In a bucket, an earlier format saves the request."""
+        return not self.objects.remote or not FIRST <= self._version < WITH_RULES
 
     def erasures(self) -> Mapping[str, Absence]:
         """Return erasure records by blob id. Never serve these blobs, even if their bytes remain.
 
         An S3 store in format 1 cannot have erasures, so no request is made for it.
         """
-        has_none = self.objects.remote and self.format == PLAIN
+        has_none = self.objects.remote and self.format == FIRST
         return {} if has_none else self.objects.absences.erased()
 
-    def _raise_format(self, wanted: int) -> None:
+    def _raise_format(self, least: Format) -> None:
         self._check_storage()
         with operating(self.guard, self.objects):
-            version = raise_format(self.backend, self.layout, wanted)
-        self._adopt(version)
+            found = raise_format(self.backend, self.layout, least)
+        self._adopt(found)
 
     def _check_storage(self) -> None:
         # Check before writing the config file: later writers skip the check if that file exists.
-        if self._objects.remote and not check_config(self._objects.backend, self.layout):
+        if self._objects.remote and not check_config(self._objects.backend, self.layout).version:
             self._objects.backend.require_conditional_writes()
 
     def flush(self) -> None:

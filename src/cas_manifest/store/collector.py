@@ -43,8 +43,10 @@ from cas_manifest.store.tags.history import pin_name, set_aside
 from cas_manifest.support.disk import NO_ROOM
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.waiting import wait_until
 
 _IDS_PER_DELETE = 4000
+_LONGEST_PAUSE = 1.0
 
 
 @dataclass
@@ -123,8 +125,7 @@ class Collector:
     def __init__(
         self, store: BaseStore, refusal: str, progress: ProgressCallback | None = None
     ) -> None:
-        if current_operation(store.guard):
-            raise InvalidInputError(refusal)
+        refuse_inside_a_write(store, refusal)
         self._store = store
         self._progress = progress
         self._deleted_tags: set[TagFile] = set()
@@ -279,6 +280,21 @@ def clear_cache(store: BaseStore, blobs: Set[str]) -> list[str]:
 def running_collector(store: BaseStore) -> Holder | None:
     """Return the process that holds the store's gc lock, if any. On S3 it may have died."""
     return store.guard.holder()
+
+
+def refuse_inside_a_write(store: BaseStore, refusal: str) -> None:
+    """Raise if the caller is writing to `store`, where waiting for the gc lock would deadlock."""
+    if current_operation(store.guard):
+        raise InvalidInputError(refusal)
+
+
+def outwait_collector(store: BaseStore, advice: str) -> None:
+    """Wait until the process that now holds the gc lock, if any, has released it."""
+    guard = store.guard
+    if holder := guard.holder():
+        if_dead = "" if guard.frees_itself else " If that gc is dead, run `casm unlock`."
+        reason = f"gc to finish in {store.location}. It is run by {holder}.{if_dead} {advice}"
+        wait_until(lambda: guard.holder() != holder, lambda: reason, guard.timeout, _LONGEST_PAUSE)
 
 
 def release_sweep(store: BaseStore, holder: Holder, confirm_dead: Callable[[], None]) -> bool:

@@ -7,18 +7,28 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from typing import NamedTuple
 
 from cas_manifest.backends.base import Backend, KeyEntry
 from cas_manifest.errors import FormatError, MissingObjectError, StoreError
 from cas_manifest.format.layout import Layout, is_hex
 
-PLAIN, PACKED, PLAIN_WITH_ERASURES = 1, 2, 3
-"""The kinds of store. The last two are both written as format 2, which release 1.0 refuses."""
+FIRST, WITH_PACKS_OR_ERASURES, WITH_RULES = 1, 2, 3
+"""The formats. Release 1.0 opens only the first, and releases 1.1 and 1.2 the first two."""
 CONFIG = ".cas/config.json"
+RULES = ".cas/retention.json"
+_ATTEMPTS_TO_RAISE = 5
 _KEYS_TO_SEARCH = 20_000
 _OBJECTS_TO_CHOOSE_FROM = 100
 _OBJECTS_TO_HASH = 8
 _DEEPEST_LAYOUT = 32
+
+
+class Format(NamedTuple):
+    """What the config file says of a store, besides its layout. `version` is 0 with no file."""
+
+    version: int
+    packed: bool = False
 
 
 def read_config(backend: Backend) -> Layout | None:
@@ -26,18 +36,18 @@ def read_config(backend: Backend) -> Layout | None:
     return _read(backend)[0]
 
 
-def _read(backend: Backend) -> tuple[Layout | None, int, object]:
+def _read(backend: Backend) -> tuple[Layout | None, Format, object]:
     """Return the config file's layout, its format, and its version token for `Backend.swap`."""
     content = backend.read(CONFIG)
     if content is None:
-        return None, 0, None
+        return None, Format(0), None
     try:
         config = json.loads(content.data)
         version = config["format"]
-        if version <= PACKED:
+        if version <= WITH_RULES:
             layout = Layout(config["depth"], config["width"], config["algorithm"])
-            later = PLAIN_WITH_ERASURES if config.get("packed") is False else PACKED
-            return layout, later if version == PACKED else PLAIN, content.version
+            packed = version > FIRST and config.get("packed") is not False
+            return layout, Format(max(version, FIRST), packed), content.version
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise FormatError(
             f"{CONFIG} in {backend.location} is damaged ({error}). Remove it, and the layout is "
@@ -45,51 +55,59 @@ def _read(backend: Backend) -> tuple[Layout | None, int, object]:
         ) from error
     raise FormatError(
         f"The store at {backend.location} has format {version}, and this version of cas-manifest "
-        f"reads formats up to {PACKED}. Upgrade cas-manifest."
+        f"reads formats up to {WITH_RULES}. Upgrade cas-manifest."
     )
 
 
-def check_config(backend: Backend, layout: Layout) -> int:
-    """Return the store's format, or 0 with no config file. Raise if its layout is not `layout`."""
-    declared, version, _ = _read(backend)
+def check_config(backend: Backend, layout: Layout) -> Format:
+    """Return the store's format. Raise if its layout is not `layout`."""
+    declared, found, _ = _read(backend)
     if declared is not None and not declared.agrees_with(layout):
         raise FormatError(
             f"The store at {backend.location} has {declared}, but was opened with {layout}. "
             "Open it with open_store, which reads the layout."
         )
-    return version
+    return found
 
 
-def write_config(backend: Backend, layout: Layout, version: int) -> int:
+def write_config(backend: Backend, layout: Layout, wanted: Format) -> Format:
     """Write the config file unless another process just did, and return the store's format."""
-    data = _encode(layout, version)
+    wanted = _covering_rules(backend, wanted)
+    data = _encode(layout, wanted)
     try:
-        return version if backend.swap(CONFIG, data, None) else check_config(backend, layout)
+        return wanted if backend.swap(CONFIG, data, None) else check_config(backend, layout)
     except StoreError as error:
         if error.errno != errno.ENOLCK:
             raise
-    if not (found := check_config(backend, layout)):
-        backend.write(CONFIG, [data], len(data))  # Without file locks, objects can still be stored.
-    return found or version
+    if (found := check_config(backend, layout)).version:
+        return found
+    backend.write(CONFIG, [data], len(data))  # Without file locks, objects can still be stored.
+    return wanted
 
 
-def raise_format(backend: Backend, layout: Layout, wanted: int) -> int:
-    """Upgrade the config file's format version to `wanted`, and return the version now set.
+def raise_format(backend: Backend, layout: Layout, least: Format) -> Format:
+    """Raise the store's format to `least`, and return the format now set.
 
-    A packed store keeps its version.
+    The version never falls, and a packed store stays packed.
     """
-    _, version, marker = _read(backend)
-    if version not in (wanted, PACKED):
-        swapped = backend.swap(CONFIG, _encode(layout, wanted), marker)
-        version = wanted if swapped else check_config(backend, layout)
-    if version not in (wanted, PACKED):
-        raise StoreError(f"{CONFIG} in {backend.location} changed meanwhile. Try again.")
-    return version
+    for _ in range(_ATTEMPTS_TO_RAISE):
+        _, found, marker = _read(backend)
+        wanted = Format(max(found.version, least.version), found.packed or least.packed)
+        if not found.version:
+            wanted = _covering_rules(backend, wanted)
+        if wanted == found or backend.swap(CONFIG, _encode(layout, wanted), marker):
+            return wanted
+    raise StoreError(f"{CONFIG} in {backend.location} changed meanwhile. Try again.")
 
 
-def _encode(layout: Layout, version: int) -> bytes:
-    plain = {"packed": False} if version == PLAIN_WITH_ERASURES else {}
-    return json.dumps({"format": min(version, PACKED), **plain, **asdict(layout)}).encode()
+def _covering_rules(backend: Backend, wanted: Format) -> Format:
+    """Return the format for a new config file. It may replace a lost one, beside existing rules."""
+    return wanted._replace(version=WITH_RULES) if backend.read(RULES) else wanted
+
+
+def _encode(layout: Layout, wanted: Format) -> bytes:
+    plain = {"packed": False} if wanted.version > FIRST and not wanted.packed else {}
+    return json.dumps({"format": wanted.version, **plain, **asdict(layout)}).encode()
 
 
 def detect_layout(backend: Backend) -> Layout | None:

@@ -229,7 +229,7 @@ def copy(
     ),
     to: str | None = option("--to", "LOCATION", "Copy from the store to here."),
     from_: str | None = option("--from", "LOCATION", "Copy from here to the store."),
-    every_tag: bool = flag("--all", "Copy every tag."),
+    every_tag: bool = flag("--all", "Copy every tag, and the retention rules with what they keep."),
     history: bool = flag("--history", "Copy the tags' earlier values too."),
     without: list[str] | None = repeatable(
         "--without", "FIELD", "Leave out blobs reached only through this field."
@@ -299,6 +299,8 @@ def _say_copied(report: "cas.CopyReport", destination: "cas.Store") -> None:
         say(f"{left} out {counted(len(report.omitted), 'blob')}.")
     if report.erased:
         say(f"{left} out {counted(len(report.erased), 'erased blob')}.")
+    for rule in report.rules:
+        say(f"The rule {rule} {'would hold' if report.dry_run else 'holds'} there too.")
     for name, target in report.tags.items():
         old = report.replaced.get(name)
         say(f"{name} -> {target}{f' (was {old})' if old else ''}")

@@ -1,14 +1,16 @@
-"""The commands that free space: gc, du, why, evict and erase."""
+"""The commands that free space: gc, retain, du, why, evict and erase."""
 
 import sys
 from functools import partial
+
+import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
 from cas_manifest.cli.options import flag, name_argument, option, parse_duration, repeatable
 from cas_manifest.cli.output import fail, say, say_json, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location
-from cas_manifest.support.text import counted, format_bytes
+from cas_manifest.support.text import counted, format_bytes, some_of
 
 _NAMES_TO_SHOW = 20
 _REASONS = {
@@ -32,7 +34,7 @@ def gc(
     dry_run: bool = options.DRY_RUN,
     yes: bool = options.YES,
 ) -> None:
-    """Delete what no tag refers to.
+    """Delete what no tag or retention rule keeps.
 
     It shows its plan and asks first. It is safe while others write to the store.
 
@@ -96,6 +98,58 @@ def _say_collected(report: "cas.GcReport", grace: str, *, table: bool = True) ->
     say(*report.notes)
 
 
+def retain(
+    session: Session,
+    pattern: str | None = name_argument("PATTERN", "A tag, or a pattern such as 'prod/*'.", None),
+    last: int | None = option("--last", "N", "Keep the last N values of each tag.", minimum=1),
+    period: str | None = option(
+        "--for", "DURATION", "Keep a value this long after it is replaced."
+    ),
+    forever: bool = flag("--forever", "Keep every value."),
+    delete: bool = flag("--delete -d", "Remove the pattern's rules, or only the one described."),
+) -> None:
+    """Store a rule that every gc obeys, or list the rules.
+
+    A rule keeps versions of each tag that matches, even once the tag is deleted. A version stays
+    while any rule covers it. Releases up to 1.2 do not open a store that has had a rule.
+
+    \b
+    Example:
+      casm retain 'prod/*' --last 5 --for 400d
+      casm retain
+      casm retain 'prod/*' --delete
+    """
+    duration = None if period is None else parse_duration(period, "--for")
+    if period is not None and not duration:
+        raise typer.BadParameter("a rule needs a duration above 0.", param_hint="--for")
+    if forever and (last or duration):
+        raise typer.BadParameter("it takes no --last or --for.", param_hint="--forever")
+    if (pattern is None) == bool(last or duration or forever or delete):
+        raise typer.BadParameter(
+            "give a PATTERN with --last, --for, --forever or --delete, or nothing to list rules."
+        )
+    retention = cas.Retention(session.store)
+    if pattern is None:
+        if not session.said_json(rules := retention.rules()):
+            rows = [(rule, rule.by, rule.time.isoformat(timespec="seconds")) for rule in rules]
+            say_table(("RULE", "BY", "TIME"), rows) if rules else say("There are no rules.")
+    elif delete:
+        rules = retention.remove(pattern, last=last, duration=duration, forever=forever)
+        lines = (f"Removed the rule {rule}." for rule in rules)
+        session.result(rules, *lines, "What nothing else keeps can go after gc's grace period.")
+    else:
+        report = retention.add(pattern, last=last, duration=duration, forever=forever)
+        kept = counted(len(report.kept), "version")
+        session.result(report, f"The rule {report.rule} keeps {kept}.")
+        if report.gone:
+            warn(f"It also covers these, which are already gone: {some_of(list(report.gone))}.")
+        elif not report.kept:
+            warn("No tag has a version that it covers yet.")
+        for rule in retention.rules():
+            if rule.pattern == pattern and rule != report.rule:
+                warn(f"The rule {rule} holds too. `casm retain {rule} --delete` removes it.")
+
+
 def du(
     session: Session,
     tags: list[str] | None = name_argument("TAG", "Only these tags.", None),
@@ -104,7 +158,7 @@ def du(
     """Show each tag's size, and what dropping it would free.
 
     SIZE counts all that the tag reaches, and STORED the room that it takes in packs. FREES is the
-    room that gc frees once the tag is gone and the grace period has passed.
+    room that gc frees once the tag or rule is gone and the grace period has passed.
 
     \b
     Example:
@@ -114,13 +168,14 @@ def du(
     report = with_progress(cas.du, session.store, tags or (), keep_last=keep_last)
     if session.said_json(report):
         return
-    if report.tags:
+    if report.tags or report.rules:
         say_table(*report.table(), right=["OBJECTS", "SIZE", "STORED", "FREES"])
     size = format_bytes(report.bytes)
     if session.store.packed:
         size += f" in {format_bytes(report.stored_bytes)} of storage"
     unused = format_bytes(report.garbage + report.waste)
-    say(f"The store holds {size}, of which {unused} is under no tag and not in use.")
+    keeper = "tag or rule" if report.rules else "tag"
+    say(f"The store holds {size}, of which {unused} is under no {keeper} and not in use.")
     if report.waste:
         say(f"{format_bytes(report.waste)} of that lies in packs that gc would not rewrite yet.")
     if report.missing:
@@ -154,7 +209,10 @@ def why(
         say(f"Neither of {name} and {other} depends on the other.")
     for route in report.routes:
         tags = ", ".join(route.tags)
-        if route.reason == "retained":
+        if route.reason == "rule":
+            rules = [rule for rule, version in report.rules.items() if version in route.tags]
+            say(f"Kept by the rule {' and the rule '.join(rules)}, as {tags}:")
+        elif route.reason == "retained":
             say(f"Kept by --keep-last {keep_last}, as {tags}:")
         elif route.reason != "depends":
             say(_REASONS.get(route.reason, f"Kept by the tag{'s' * (len(route.tags) > 1)} {tags}:"))
@@ -244,6 +302,8 @@ def _say_erased(report: "cas.EraseReport", store_format: int, *, brief: bool = F
     what = f"{counted(len(report.erased), 'blob')} ({format_bytes(report.bytes)})"
     say(f"{'Would erase' if report.dry_run else 'Erased'} {what}.")
     shared = [f"{name}: {format_bytes(size)}" for name, size in report.shared.items()]
+    for rule, versions in report.overrides.items():
+        say(f"This overrides the rule {rule}, which keeps them for {some_of(versions)}.")
     for heading, names in (
         ("These hold the same bytes, and lose them too:", () if brief else report.holders),
         ("These were made from them, and keep their own bytes:", () if brief else report.derived),

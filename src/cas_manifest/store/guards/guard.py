@@ -108,6 +108,9 @@ class Guard(ABC):
     frees_itself: bool
     """Whether a killed gc releases the store by itself, with no need for `casm unlock`."""
 
+    timeout: float
+    """How many seconds to wait for another process before giving up."""
+
     @abstractmethod
     def protect(self) -> Protection:
         """Return the protection from gc for a new write operation."""

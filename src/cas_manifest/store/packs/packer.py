@@ -16,7 +16,7 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.manifest import may_be_manifest
 from cas_manifest.store.absences import size_as_head
 from cas_manifest.store.claims import Claims
-from cas_manifest.store.config import PACKED, check_config
+from cas_manifest.store.config import check_config
 from cas_manifest.store.guards.pins import stalled_writer_error
 from cas_manifest.store.objects import Stored
 from cas_manifest.store.packs.codec import Encoder, cut
@@ -274,7 +274,7 @@ def packing(objects: PackedObjects, claims: Claims, *, mend: bool = False) -> It
     objects.index.refresh()
     # The store may have been recreated as plain. In a bucket, having an index rules that out.
     in_doubt = not (objects.remote and objects.index.has_catalog)
-    if in_doubt and check_config(objects.backend, objects.layout) != PACKED:
+    if in_doubt and not check_config(objects.backend, objects.layout).packed:
         raise FormatError(
             f"{objects.backend.location} is no longer the packed store that was opened, so "
             "nothing was stored. Open it again."

@@ -5,7 +5,8 @@ tag's file; the first occurrence of an event fixes its position.
 """
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from urllib.parse import unquote
 
 from cas_manifest.format.layout import TAGS
 from cas_manifest.store.base import BaseStore
@@ -35,6 +36,36 @@ def whole_history(store: BaseStore, name: str, latest: Sequence[TagEvent]) -> tu
         if (mark := event.marks[0]) not in events or not event.is_history_only:
             events[mark] = event
     return tuple(events.values()) if keys else tuple(latest)
+
+
+def histories(store: BaseStore, wanted: Callable[[str], bool]) -> dict[str, tuple[TagEvent, ...]]:
+    """Return {name: whole history} for each tag, even a deleted one, whose name is `wanted`."""
+
+    def may_be_wanted(stem: str) -> bool:
+        # A key with `=` holds only the start of a long name, so its file must be read.
+        return bool(stem) and stem[0] != "." and ("=" in stem or wanted(unquote(stem)))
+
+    def read(stem: str) -> TagFile | None:
+        file = files.get(stem)
+        if stem in older and (named := file or read_file(store, older[stem], TAGS + stem)):
+            return TagFile(
+                named.name, whole_history(store, named.name, file.events if file else ())
+            )
+        return file
+
+    backend = store.backend
+    listed = (entry.key.removeprefix(TAGS) for entry in backend.list(TAGS))
+    stems = [stem for stem in listed if may_be_wanted(stem) and not stem.endswith("/")]
+    latest = map_parallel(lambda stem: read_file(store, TAGS + stem), stems, backend.workers)
+    files = dict(zip(stems, latest, strict=True))
+    # List these last. Events are saved here before they leave a tag's file, so none is missed.
+    older = {
+        stem: entry.key
+        for entry in backend.list(_HISTORY)
+        if _is_segment(entry.key) and may_be_wanted(stem := entry.key.split("/")[2])
+    }
+    found = map_parallel(read, sorted({*files, *older}), backend.workers)
+    return {file.name: file.events for file in found if file and wanted(file.name)}
 
 
 def values_of(store: BaseStore, name: str, count: int) -> list[str | None]:
@@ -83,4 +114,8 @@ def _folder(name: str) -> str:
 
 def _segments(store: BaseStore, name: str) -> list[str]:
     keys = (entry.key for entry in store.backend.list(_folder(name)))
-    return sorted(key for key in keys if key.rpartition("/")[2][:1].isdigit())
+    return sorted(filter(_is_segment, keys))
+
+
+def _is_segment(key: str) -> bool:
+    return key.rpartition("/")[2][:1].isdigit()
