@@ -248,7 +248,8 @@ def test_rules_that_cannot_be_understood_stop_gc_but_not_an_erasure(local, make_
     with pytest.raises(UnsafeCollectionError, match=r"deleted nothing.*retention rules"):
         collect_garbage(local, grace=NO_GRACE)
     assert list(cas.verify(local).bad_tags) == [RULES] and ids[0] in ids_in(local)
-    assert list(cas.mirror(local, other := make_store()).failed) == [RULES]
+    other = make_store()
+    assert list(cas.mirror(local, other).failed) == [RULES]
     casm("retain", "x", "--forever", store=local, code=1)
     casm("evict", "model", "--kept-in", other.location, store=local, code=1)
     assert "not known whether" in cas.erase(local, "model", reason="a request").notes[0]
