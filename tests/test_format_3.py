@@ -65,7 +65,7 @@ def test_it_mirrors_and_prunes(old, local):
         cas.collect_garbage(store, grace=NO_GRACE)
         kept = {name for name in IDS if IDS[name] in ids_in(store)}
         assert kept == {"data", "model 1", "model 2", "draft", "report"}
-    assert cas.Notes(old).values(IDS["model 1"]) == {"approved": "yes"}
+        assert cas.Notes(store).values(IDS["model 1"]) == {"approved": "yes"}
 
 
 @pytest.fixture(scope="module", params=[release_1_1, release_1_2])
