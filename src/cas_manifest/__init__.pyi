@@ -1,4 +1,7 @@
 # The public names. `__init__.py` reads this list too, so keep each import on one line.
+from cas_manifest.attestation.attest import Attestation as Attestation
+from cas_manifest.attestation.attest import attest as attest
+from cas_manifest.attestation.attest import verify_attestation as verify_attestation
 from cas_manifest.errors import CasError as CasError
 from cas_manifest.files.file_system import filesystem as filesystem
 from cas_manifest.files.keeping import local_path as local_path

@@ -99,5 +99,9 @@ class UnsafeCollectionError(CasError):
     """gc cannot be sure what is garbage, and has deleted nothing."""
 
 
+class AttestationError(CasError):
+    """An attestation that the key did not sign, or that the store does not confirm."""
+
+
 class RenderError(CasError):
     """A lineage diagram that cannot be laid out or written."""

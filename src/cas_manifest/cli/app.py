@@ -52,7 +52,7 @@ JOBS: dict[str, Sequence[Callable[..., None]]] = {
         tracing.status,
         tracing.redo,
     ],
-    "Audit": [auditing.note],
+    "Audit": [auditing.note, auditing.attest],
     "Free space": [space.gc, space.retain, space.du, space.why, space.evict, space.erase],
     "Look after a store": [upkeep.verify, upkeep.pack, upkeep.cache, upkeep.unlock],
 }

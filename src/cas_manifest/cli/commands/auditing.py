@@ -1,6 +1,11 @@
 """The commands for an audit."""
 
+import os
+import shlex
+import sys
+from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import typer
@@ -8,12 +13,15 @@ import typer
 import cas_manifest as cas
 from cas_manifest.cli import options
 from cas_manifest.cli.options import argument, flag, option
-from cas_manifest.cli.output import say, say_table
+from cas_manifest.cli.output import fail, say, say_table, with_progress
 from cas_manifest.cli.session import Session
-from cas_manifest.support.text import counted
+from cas_manifest.support.text import counted, printable, some_of
 
 if TYPE_CHECKING:
     from cas_manifest.store.notes import Note
+
+_MOST_BYTES_FOR_COSIGN = 128 * 2**20
+_GAPS_TO_SHOW = 10
 
 
 def note(
@@ -68,3 +76,79 @@ def _say_notes(session: Session, notes: Sequence["Note"]) -> None:
             for note in notes
         )
         say_table(("TOKEN", "TIME", "BY", "NOTE"), rows)
+
+
+def attest(
+    session: Session,
+    name: str | None = options.name_argument(
+        "NAME", "What to sign, or what FILE must be about.", None
+    ),
+    key: str = option(
+        "--key", "KEY", "A PEM file: private to sign, public to verify.", options.REQUIRED
+    ),
+    output: str | None = option("--output -o", "FILE", "Sign, and write the attestation here."),
+    verify: str | None = option("--verify", "FILE", "Check this attestation against the store."),
+    model_signing: bool = flag("--model-signing", "Sign only the files, in OpenSSF's format."),
+    force: bool = flag("--force -f", "Replace FILE."),
+) -> None:
+    """Sign a statement of how an artifact was made, or verify one.
+
+    Both rehash the whole closure. A key's password is asked for, or is read from
+    $CASM_KEY_PASSWORD or $COSIGN_PASSWORD.
+
+    \b
+    Example:
+      casm attest prod/model --key cosign.key -o model.intoto.json
+      casm attest prod/model --key cosign.pub --verify model.intoto.json
+    """
+    if output == "-":
+        raise typer.BadParameter("name a file. --json prints the statement.", param_hint="--output")
+    if verify is not None and output is None and not (model_signing or force):
+        report = with_progress(cas.verify_attestation, session.store, verify, key, name)
+        done, advice = "The signature is valid, and the store agrees on", []
+    elif verify is None and output is not None and name is not None:
+        sign = partial(cas.attest, password=lambda: _password(key), model_signing=model_signing)
+        report = with_progress(sign, session.store, name, key, output, force=force)
+        done = f"Wrote {output}, which signs"
+        advice = ["To check a FILE from `casm get` with no store and no network:"]
+        advice.append(f"  {_outside_command(report, key, output, model_signing)}")
+    else:
+        raise typer.BadParameter("give NAME and -o FILE to sign, or else only --verify FILE.")
+    files, objects = counted(len(report.files), "file"), counted(report.checked, "object")
+    lines = [f"{done} {files} of {report.id[:12]}. Rehashed {objects}."]
+    for reason, count in Counter(report.unchecked.values()).items():
+        lines.append(f"Not checked: {counted(count, f'{reason} blob')} upstream.")
+    lines += [f"Not known: {gap}" for gap in report.gaps[:_GAPS_TO_SHOW]]
+    if len(report.gaps) > _GAPS_TO_SHOW:
+        lines.append(f"Not known: {len(report.gaps) - _GAPS_TO_SHOW:,} more, which --json lists.")
+    if report.later_notes:
+        lines.append(f"Noted since, and not signed: {some_of(report.later_notes)}.")
+    session.result(report, *lines, *advice)
+
+
+def _password(key: str) -> str:
+    for variable in ("CASM_KEY_PASSWORD", "COSIGN_PASSWORD"):
+        if variable in os.environ:
+            return os.environ[variable]
+    if not (sys.stdin and sys.stdin.isatty()):
+        fail(f"The key {key} needs a password. Set CASM_KEY_PASSWORD, or run this on a terminal.")
+    from getpass import getpass
+
+    return getpass(f"Password for {printable(key)}: ")
+
+
+def _outside_command(report: "cas.Attestation", key: str, output: str, model_signing: bool) -> str:
+    beside = f"{os.path.splitext(key)[0]}.pub"
+    public = shlex.quote(beside) if os.path.isfile(beside) else "PUBLIC_KEY"
+    signature = f"--signature {shlex.quote(output)}"
+    if model_signing:  # By default it passes over files such as .gitattributes, which we sign.
+        return (
+            f"model_signing verify key --public_key {public} {signature} --no-ignore-git-paths FILE"
+        )
+    file = "FILE"
+    if report.largest > _MOST_BYTES_FOR_COSIGN:
+        file = '--digestAlg sha256 --digest "$(sha256sum < FILE | cut -c1-64)"'
+    return (
+        f"cosign verify-blob-attestation --key {public} {signature} "
+        f"--type slsaprovenance1 --insecure-ignore-tlog {file}"
+    )

@@ -1,0 +1,1 @@
+"""Signed statements of how an artifact was made, which an outsider can check."""
