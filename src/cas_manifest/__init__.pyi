@@ -38,6 +38,7 @@ from cas_manifest.queries.diff import diff as diff
 from cas_manifest.queries.du import du as du
 from cas_manifest.queries.find import find as find
 from cas_manifest.queries.frames import to_frame as to_frame
+from cas_manifest.queries.gate import check_lineage as check_lineage
 from cas_manifest.queries.impact import impact as impact
 from cas_manifest.queries.runs import runs as runs
 from cas_manifest.queries.show import show as show
@@ -91,6 +92,9 @@ from cas_manifest.queries.du import Usage
 from cas_manifest.queries.du import UsageReport
 from cas_manifest.queries.find import Match
 from cas_manifest.queries.find import Matches
+from cas_manifest.queries.gate import GateReport
+from cas_manifest.queries.gate import Stage
+from cas_manifest.queries.gate import Violation
 from cas_manifest.queries.show import ShowReport
 from cas_manifest.queries.status import Standing
 from cas_manifest.queries.status import StatusReport

@@ -113,6 +113,7 @@ class StoredRun:
     connections = _FieldOrEmpty("observed.connections", list)
     unseen = _FieldOrEmpty("observed.unseen", list)
     local_inputs = _FieldOrEmpty("local_inputs", dict)
+    packages = _FieldOrEmpty("environment.packages", dict)
     host = _Field(HOST_PATH, str)
 
     @property

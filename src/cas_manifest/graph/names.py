@@ -54,6 +54,8 @@ class Resolved(NamedTuple):
     """For a name with a path, the artifact that the path is in."""
     file: Entry | None = None
     """For a path that leads to a file, its entry. A file is never read as a manifest."""
+    path: str = ""
+    """For a name with a path, that path."""
 
     @property
     def followed(self) -> str | None:
@@ -81,7 +83,8 @@ def resolve(store: Store, name: Name | Resolved) -> Resolved:
         return whole
     folders = Folders(store)
     entry = folders.at(folders.top(whole.id), path)
-    return Resolved(entry.target, within=whole, file=entry if entry.kind == "file" else None)
+    file = entry if entry.kind == "file" else None
+    return Resolved(entry.target, within=whole, file=file, path=path.strip("/"))
 
 
 def split(

@@ -13,9 +13,10 @@ from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.format.shapes import OUTPUT_RUN, Shape, content_of, shape_of
 from cas_manifest.graph.closure import breadth_first, read_reachable
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.names import Name, Names, flattened, resolve, split
+from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.walker import tags_by_id
+from cas_manifest.store.notes import Note, in_force, read_notes
 from cas_manifest.store.store import Store
 from cas_manifest.support.progress import Meter, ProgressCallback
 
@@ -40,6 +41,8 @@ class Ancestor:
     bytes of its own and only refers to artifacts, as a lock does. `unknown` cannot be read."""
     sources: list["Ancestor"] = field(default_factory=list, repr=False)
     """A run's inputs, an Output's run, or the artifacts that a user's manifest refers to."""
+    run: "Ancestor | None" = field(default=None, repr=False)
+    """For an Output, the one of its `sources` that made it."""
     ids: list[str] = field(default_factory=list)
     """All that stands for it, outermost first: an Output, its value, each folder on the way to
     `part`, and the bytes. A Reference is followed by the id that its data has when stored."""
@@ -50,6 +53,11 @@ class Ancestor:
     def label(self) -> str:
         part = f":{self.part}" if self.part else ""
         return f"{'step ' * (self.role == 'run')}{self.name}{part} {short(self.id)}"
+
+    def quote(self, note: Note) -> str:
+        """Return a note's text, and what it is about if that is only a piece of this artifact."""
+        is_whole = note.subject in self.ids
+        return note.text if is_whole else f"{note.text} (on {short(note.subject)} in it)"
 
     @property
     def path(self) -> list["Ancestor"]:
@@ -88,6 +96,19 @@ class Upstream:
         if ancestor.part and any(entry.kind == "symlink" for held in entries for entry in held):
             pieces = self._pieces(ancestor, ancestor.id)  # A link may lead out of the part.
         return [piece for piece in pieces if piece not in ancestor.ids]
+
+    def notes(self) -> dict[Ancestor, list[Note]]:
+        """Return the notes in force on each ancestor that has any, and on what it holds.
+
+        A note is about the whole ancestor if its `subject` is among the ancestor's `ids`.
+        """
+        notes = {subject: in_force(said) for subject, said in read_notes(self._store).items()}
+        found = {}
+        for ancestor in self.ancestors if notes else ():
+            subjects = dict.fromkeys([*ancestor.ids, *self.contents(ancestor)])
+            if own := [note for subject in subjects for note in notes.get(subject, ())]:
+                found[ancestor] = own
+        return found
 
     def _node(self, object_id: str) -> Node:
         return self.nodes.get(object_id, _BLOB)
@@ -164,6 +185,7 @@ class Upstream:
         if ancestor.gaps:
             ancestor.role = "unknown"
         elif run:
+            ancestor.run = self._meet(run, ancestor)
             is_first = not (_given_to(self._node(run)) or self.shape(run).as_run.is_checkpoint)
             ancestor.role = "original" if is_first else "made"
         elif ancestor.sources and len(pieces) == 1 and not node.blobs:
@@ -205,18 +227,13 @@ def _onward(node: Node) -> Iterable[str]:
 
 
 def find_upstream(
-    store: Store, *names: Names, progress: ProgressCallback | None = None
+    store: Store, *names: Names | Resolved, progress: ProgressCallback | None = None
 ) -> Upstream:
     """Find all that `names` were made from, but not the source code. No BlobRef is looked up.
 
     Damage upstream raises no error: it gives an ancestor whose role is `unknown`.
     """
-    starts = []
-    given: list[Name] = flattened(names)
-    for name in given:
-        found = resolve(store, name)
-        part = split(store, str(name))[1] if found.within else ""
-        starts.append(((found.within or found).id, part))
+    starts = [((found.within or found).id, found.path) for found in resolve_all(store, names)]
     if not starts:
         raise InvalidInputError("Name an artifact: a tag, an id or a Ref.")
     reader = Reader(store, keep_manifests=True, meter=Meter(progress, "Reading"))

@@ -3,7 +3,7 @@
 import json
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from graphlib import TopologicalSorter
@@ -15,6 +15,7 @@ from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow, Object, Objects, run_of
 from cas_manifest.render.wording import arrow_label, clip, in_natural_order
+from cas_manifest.store.notes import Note
 from cas_manifest.support.text import counted, printable, some_of
 
 _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endlessly repeated folders, reach this.
@@ -31,17 +32,22 @@ class _Contents:
     blob_bytes: int | None
     has_absent: bool
     sources: dict[str, list[str]] = field(default_factory=dict)
+    noted: dict[Note, str] = field(default_factory=dict)
+    """The notes on its parts, each with the name of that part."""
 
     def add(self, inner: "_Contents") -> None:
         for source, names in inner.sources.items():
             self.sources.setdefault(source, names)
+        self.noted |= inner.noted
         if inner.blob_bytes is not None:
             self.blob_bytes = min((self.blob_bytes or 0) + inner.blob_bytes, _TOO_MANY_BYTES)
         self.has_absent |= inner.has_absent
 
 
 @cycle_collector_paused()
-def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
+def make_cards(
+    objects: Objects, roots: Collection[str], notes: Mapping[str, list[Note]], *, raw: bool
+) -> Flow:
     """Make the cards (picture boxes) and arrows for `objects`. `raw` gives every object a card."""
     shown = set(objects) if raw else _ids_with_own_card(objects, roots)
     flow = Flow({}, {})
@@ -60,6 +66,8 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
                 contents.sources[child] = list(dict.fromkeys(map(printable, names)))
             else:
                 contents.add(folded[child])
+                for note in notes.get(child, ()):
+                    contents.noted.setdefault(note, obj.name_of_link(paths[0]) if paths else "")
         if object_id not in shown:
             folded[object_id] = contents
             continue
@@ -67,6 +75,8 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
         card.tags = [*map(printable, obj.tags), *card.tags]
         _set_title(card, asked_as.get(object_id, ()), given.get(object_id, ()))
         card.root = object_id in roots
+        if notes:
+            card.user_notes = _user_notes(notes.get(object_id, []), contents.noted)
         if contents.has_absent:
             _note_absences(card, objects, held_by({object_id}, objects, shown))
         if obj.is_run and not raw:
@@ -76,6 +86,14 @@ def make_cards(objects: Objects, roots: Collection[str], *, raw: bool) -> Flow:
         _move_metrics_to_outputs(flow, objects)
     _add_differing_defaults(flow, objects)
     return flow
+
+
+def _user_notes(own: list[Note], on_parts: Mapping[Note, str]) -> list[tuple[str, str]]:
+    """Return a box's notes as keys and values. Messages come last, as pictures show only a few."""
+    texts = dict.fromkeys(own, "")
+    texts |= {note: f" (on {part})" for note, part in on_parts.items() if note not in texts}
+    pairs = [(printable(note.key), printable(f"{note.value}{on}")) for note, on in texts.items()]
+    return sorted(pairs, key=lambda pair: not pair[0])
 
 
 def _recorded_tags(objects: Objects) -> tuple[dict[str, list[str]], dict[str, list[str]]]:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 _WITHOUT_LAYOUT: dict[str, Callable[[Lineage], str]] = {
     ".dot": lambda view: to_dot(view.picture),
     ".mmd": lambda view: to_mermaid(view.picture, fold=view.folds),
-    ".prov.json": to_prov_json,  # This must be tried before .json, which would match too.
+    ".cdx.json": Lineage.bill_of_materials,
+    ".prov.json": to_prov_json,  # These two must be tried before .json, which would match too.
     ".json": to_node_link,
 }
 SUFFIXES = (".svg", ".png", ".pdf", ".html", *_WITHOUT_LAYOUT)
@@ -40,8 +41,9 @@ def draw(
     """Draw a graph from `lineage`, `walk` or `impact`, or a subgraph, to `path`. Return the path.
 
     The suffix names the format: `.svg`, `.png`, `.pdf`, `.html`, `.dot`, `.mmd` (Mermaid), `.json`
-    (node-link) or `.prov.json`. The file appears whole or not at all. If the layout fails or takes
-    more than `timeout` seconds, the DOT source is left under the same name with `.dot` added.
+    (node-link), `.prov.json` or `.cdx.json` (CycloneDX). The file appears whole or not at all. If
+    the layout fails or takes more than `timeout` seconds, the DOT source is left under the same
+    name with `.dot` added.
     """
     path, suffix = check_target(path)
     if not (isinstance(timeout, int | float) and timeout > 0):

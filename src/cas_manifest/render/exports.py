@@ -13,6 +13,7 @@ from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import Object, Objects
 from cas_manifest.render.lineage import Lineage
+from cas_manifest.store.notes import Note
 from cas_manifest.support.text import finite
 
 _encode = json.JSONEncoder(allow_nan=False).encode
@@ -30,7 +31,9 @@ Record = dict[str, Any]
 def to_node_link(view: Lineage) -> str:
     """Return JSON for `networkx.node_link_graph(data, edges="edges")`, one node or edge a line."""
     nodes = (
-        {"id": object_id} | {name: fact for name, fact in obj._asdict().items() if name != "links"}
+        {"id": object_id}
+        | {name: fact for name, fact in obj._asdict().items() if name != "links"}
+        | ({"notes": list(map(_note, view.notes[object_id]))} if object_id in view.notes else {})
         for object_id, obj in view.objects.items()
     )
     edges = (
@@ -41,6 +44,11 @@ def to_node_link(view: Lineage) -> str:
     head = json.dumps({"directed": True, "multigraph": False, "graph": {"roots": view.roots}})
     node_lines, edge_lines = (",\n".join(map(_strict_json, items)) for items in (nodes, edges))
     return f'{head[:-1]},\n"nodes": [\n{node_lines}\n],\n"edges": [\n{edge_lines}\n]}}\n'
+
+
+def _note(note: Note) -> Record:
+    time = note.time.isoformat()
+    return {"key": note.key or None, "value": note.value, "by": note.by, "time": time}
 
 
 def _strict_json(value: object) -> str:
@@ -59,6 +67,8 @@ def to_prov_json(view: Lineage) -> str:
     for object_id, obj in view.objects.items():
         section, describe = ("activity", _activity) if obj.is_run else ("entity", _entity)
         facts = {name: value for name, value in describe(obj).items() if value is not None}
+        if notes := view.notes.get(object_id):
+            facts["cas:note"] = [note.text for note in notes]
         document[section][_qualified("id", object_id)] = facts
         for target, paths in obj.links.items():
             for path in paths:

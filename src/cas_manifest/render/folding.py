@@ -24,6 +24,7 @@ _LAYERS_AT_EACH_END = 3
 _CARDS_TO_SPARE = 3
 _NUMBERS = re.compile(r"[0-9]+")
 _NAMES_TO_LIST = 5
+_NOTES_OF_A_GROUP = 4
 
 
 @cycle_collector_paused()
@@ -192,7 +193,7 @@ def _group(members: list[Card]) -> Card:
 
 
 def _mark_members(group: Card) -> None:
-    """Note on a group box which of its members are absent, tagged, roots or at the depth limit."""
+    """Note on a group box which of its members are absent, tagged, noted, roots or at the limit."""
     states = Counter(member.state for member in group.members)
     for state in ABSENT_STATES:
         if states[state]:
@@ -203,6 +204,13 @@ def _mark_members(group: Card) -> None:
         group.alerts.append(FAILED + counted(len(failed), "run"))
     if tags := [tag for member in group.members for tag in member.tags]:
         group.notes.append(f"{counted(len(tags), 'tag')}: {arrow_label(tags)}")
+    noted = Counter(pair for member in group.members for pair in member.user_notes)
+    # The rarest come first, since the one dataset with another licence is what a reader looks for.
+    for (key, value), count in sorted(noted.items(), key=lambda item: (not item[0][0], item[1])):
+        group.user_notes.append((key, f"{value} ({count:,} of {len(group.members):,})"))
+    del group.user_notes[_NOTES_OF_A_GROUP:]
+    if more := len(noted) - len(group.user_notes):
+        group.notes.append(f"{counted(len(noted), 'note')}, {more:,} not shown")
     group.root = any(member.root for member in group.members)
     group.beyond = sum(member.beyond for member in group.members)
 

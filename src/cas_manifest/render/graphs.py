@@ -148,6 +148,8 @@ class Card:
     """For an Output, the id of its value."""
     members: list["Card"] = field(default_factory=list)
     """If this card is a group, the cards that were merged into it."""
+    user_notes: list[tuple[str, str]] = field(default_factory=list)
+    """The key and value of each note that `casm note` added. A message has no key."""
 
     def __setstate__(self: Any, state: tuple[None, dict[str, Any]]) -> None:
         # An earlier release's pickle lacks the fields that were added since.

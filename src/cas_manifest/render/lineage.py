@@ -1,14 +1,16 @@
 """Reading a lineage from a store into a `Lineage`, from which every output format is made."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import TYPE_CHECKING, Self
 
-from cas_manifest.errors import InvalidInputError, RenderError
-from cas_manifest.graph.names import Names, resolve_wholes
+from cas_manifest.errors import FormatError, InvalidInputError, RenderError
+from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.notes import current_notes
+from cas_manifest.graph.reader import MISSING
 from cas_manifest.graph.walker import tags_by_id, trace
 from cas_manifest.ref import Ref
 from cas_manifest.render.cards import held_by, make_cards
@@ -16,12 +18,14 @@ from cas_manifest.render.diagrams import lay_out, to_dot
 from cas_manifest.render.folding import SIMILAR_CARDS_IN_A_TREE, fold_fan_outs, fold_for_picture
 from cas_manifest.render.graphs import Card, Flow, Objects, from_digraph, from_nodes, only
 from cas_manifest.render.tree import tree_lines
+from cas_manifest.store.notes import Note
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback
 from cas_manifest.support.text import printable
+from cas_manifest.support.waiting import log
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -37,6 +41,9 @@ class Lineage:
     `objects` holds every object of the lineage by id, even those merged in a picture.
     """
 
+    notes: Mapping[str, list[Note]] = {}
+    """The notes in force, by the id of each object that has any."""
+    _asked: Sequence[Resolved] = ()
     _store: Store | None = None
     _why_unchecked = "it was drawn without its store"
 
@@ -49,12 +56,14 @@ class Lineage:
         fold: bool = True,
         depth: int | None = None,
         downstream: Collection[str] | None = None,
+        notes: Mapping[str, list[Note]] | None = None,
     ) -> None:
         """Build the lineage of `roots` from `objects`. By default it shows what made them.
 
         To show what was made from them instead, pass the ids of those results as `downstream`.
         """
         self.objects = objects
+        self.notes = notes or {}
         self.roots = list(dict.fromkeys(roots))
         self.downstream = downstream is not None
         self._raw = raw
@@ -79,7 +88,7 @@ class Lineage:
     @cached_property
     def flow(self) -> Flow:
         """The full graph of cards (boxes) and arrows, before any are merged into groups."""
-        return make_cards(self.objects, set(self.roots), raw=self._raw)
+        return make_cards(self.objects, set(self.roots), self.notes, raw=self._raw)
 
     @cached_property
     def picture(self) -> Flow:
@@ -124,8 +133,22 @@ class Lineage:
                 cause = printable(where + found.cause)
                 yield replace(cards[found.id], freshness=found.state, cause=cause)
 
+    def bill_of_materials(self) -> str:
+        """Return the CycloneDX document of the one artifact whose whole lineage this is."""
+        from cas_manifest.queries.upstream import find_upstream
+        from cas_manifest.render.bill_of_materials import to_cyclonedx
+
+        if self._store is None or len(self._asked) != 1:
+            raise InvalidInputError(
+                "A bill of materials lists all that one artifact was made from. Ask `lineage` for "
+                "one name, with no depth and not downstream."
+            )
+        return to_cyclonedx(find_upstream(self._store, *self._asked), self._store.layout)
+
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "_store"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_store", "_asked")
+        }
 
     def tree_lines(self, *, width: int | None = None, colour: bool = False) -> Iterator[str]:
         """Yield the lines of the tree that `print` shows, wrapped at `width`."""
@@ -166,7 +189,7 @@ def lineage(
     if depth is not None and (type(depth) is not int or depth < 0):
         raise InvalidInputError(f"depth must be a whole number from 0 up, not {depth!r}.")
     store = as_store(fs)
-    reaching = None
+    reaching, asked = None, list[Resolved]()
     if downstream:
         from cas_manifest.queries.impact import find_affected
 
@@ -176,14 +199,22 @@ def lineage(
         held = {child for node in affected.nodes.values() for child in node.children}
         closure = trace(store, [top for top in reaching if top not in held], progress)
     else:
-        closure = trace(store, resolve_wholes(store, names), progress, depth)
+        asked = resolve_all(store, names)
+        closure = trace(store, [found.within or found for found in asked], progress, depth)
         roots = [root.id for root in closure.roots]
     if not roots:
         raise InvalidInputError("Name an artifact to show the lineage of: a tag, an id or a Ref.")
     objects = from_nodes(closure.nodes, tags_by_id(store))
-    view = Lineage(objects, roots, raw=raw, fold=fold, depth=depth, downstream=reaching)
+    try:
+        notes = current_notes(store, objects, lambda key: closure.nodes.get(key, MISSING))
+    except FormatError as error:
+        log.warning("This lineage is shown without its notes. %s", error)
+        notes = {}
+    view = Lineage(
+        objects, roots, raw=raw, fold=fold, depth=depth, downstream=reaching, notes=notes
+    )
     if depth is None:
-        view._store = store
+        view._store, view._asked = store, asked
     else:  # `status` would read the whole history, which a depth is there to avoid.
         view._why_unchecked = "it was drawn with a depth"
     return view

@@ -16,7 +16,7 @@ from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.render.cards import plain_fields
 from cas_manifest.render.graphs import Card, run_of
 from cas_manifest.render.lineage import Lineage
-from cas_manifest.render.wording import COLOURS, arrow_label, causes_of, freshness_badges
+from cas_manifest.render.wording import COLOURS, arrow_label, causes_of, clip, freshness_badges
 from cas_manifest.support.text import printable, spell
 
 _SCRIPTS = ("page_camera.js", "page_search.js", "page_panel.js", "page.js")
@@ -185,7 +185,10 @@ class _PageData:
         own["fact"] = {name: text for name, text in facts.items() if text}
         run = None if card.members else run_of(self._view.objects, card.id)
         borrowed = self._run_values(run) if run else {}
-        return [
+        notes = [
+            ("note", key or "message", text, clip(text), True) for key, text in card.user_notes
+        ]
+        return notes + [
             (kind, name, str(value), spell(value), name in values)
             for kind, values in own.items()
             for name, value in (borrowed.get(kind, {}) | values).items()

@@ -4,7 +4,13 @@ from collections import deque
 from collections.abc import Iterator
 
 from cas_manifest.render.graphs import Card, Flow
-from cas_manifest.render.wording import arrow_label, in_natural_order, reading_order, repeats_title
+from cas_manifest.render.wording import (
+    arrow_label,
+    in_natural_order,
+    note_texts,
+    reading_order,
+    repeats_title,
+)
 from cas_manifest.support.text import columns_of, spell
 
 _INDENT = 3
@@ -115,6 +121,7 @@ def _words(card: Card) -> list[Word]:
         *(("alert", alert) for alert in card.alerts),
         ("quiet", card.size_text),
         *(("plain", note) for note in card.notes),
+        *(("metric", text) for text in note_texts(card)),
         *(("plain", f"{name}={value!s}") for name, value in card.params.items()),
         *(("metric", f"{name}={spell(value)}") for name, value in card.metrics.items()),
         ("quiet", card.commit),

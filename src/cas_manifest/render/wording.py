@@ -11,6 +11,7 @@ from cas_manifest.support.text import spell
 
 _CHARACTERS_IN_A_PICTURE = 32
 _VALUES_IN_A_PICTURE = 6
+_NOTES_IN_A_PICTURE = 3
 _LINES_OF_A_CAUSE = 4
 _FRESHNESS_WORDS: dict[Freshness, str] = {
     "outdated": "OUT OF DATE",
@@ -106,6 +107,7 @@ def picture_lines(card: Card) -> list[Line]:
         *freshness_badges(card),
         *(Line("quiet", text) for text in _cause_lines(card)),
         *(Line("plain", note) for note in card.notes),
+        *(Line("metric", text) for text in _first_notes(card)),
         *(Line("plain", text) for text in _settings(card.params)),
         *(Line("metric", text) for text in _settings(card.metrics)),
         Line("quiet", card.source and f"source {card.source}"),
@@ -113,6 +115,18 @@ def picture_lines(card: Card) -> list[Line]:
         Line("quiet", card.beyond_text),
     ]
     return [Line(style, clip(text, 40)) for style, text in lines if text.strip()]
+
+
+def note_texts(card: Card) -> list[str]:
+    """Return what `casm note` added to a box, as `[license=MIT]` or `[A message.]`."""
+    return [f"[{key}={value}]" if key else f"[{value}]" for key, value in card.user_notes]
+
+
+def _first_notes(card: Card) -> list[str]:
+    texts = note_texts(card)
+    if (more := len(texts) - _NOTES_IN_A_PICTURE) > 1:
+        texts[_NOTES_IN_A_PICTURE:] = [f"+ {more:,} more notes"]
+    return texts
 
 
 def _settings(values: Mapping[str, object]) -> list[str]:

@@ -13,7 +13,7 @@ import typer
 import cas_manifest as cas
 from cas_manifest.cli import options
 from cas_manifest.cli.options import argument, flag, option
-from cas_manifest.cli.output import fail, say, say_table, with_progress
+from cas_manifest.cli.output import exit_on_errors, fail, say, say_table, with_progress
 from cas_manifest.cli.session import Session
 from cas_manifest.support.text import counted, printable, some_of
 
@@ -30,6 +30,7 @@ def note(
     pairs: list[str] | None = argument("KEY=VALUE", "Facts to add. KEY= retracts one.", None),
     message: str | None = option("--message -m", "TEXT", "Add a message."),
     log: bool = flag("--log", "List the superseded notes too."),
+    upstream: bool = flag("--upstream", "List the notes of all that it was made from too."),
     erase: str | None = option(
         "--erase", "KEY", "Remove for good every note of a key, or the one with this token."
     ),
@@ -45,20 +46,40 @@ def note(
       casm note prod/model
     """
     adding = bool(pairs) or message is not None
-    if adding + log + (erase is not None) > 1:
-        raise typer.BadParameter("give only one of new notes, --log and --erase.")
+    if adding + log + upstream + (erase is not None) > 1:
+        raise typer.BadParameter("give only one of new notes, --log, --upstream and --erase.")
     values = options.parse_pairs(pairs, "KEY=VALUE", allow_empty=True)
     notes = cas.Notes(session.store)
     if erase is not None:
         found = notes.erase(name, erase)
         done = f"Erased {counted(len(found), 'note')}. A copy to a mirror does the same there."
         session.result(list(map(_facts, found)), done)
+    elif upstream:
+        _say_upstream_notes(session, name)
     elif adding:
         _say_notes(session, notes.add(name, values, message=message))
     elif (found := notes.history(name) if log else notes.current(name)) or session.as_json:
         _say_notes(session, found)
     else:
         say(f"{name} has no notes.")
+
+
+def _say_upstream_notes(session: Session, name: str) -> None:
+    from cas_manifest.queries.upstream import find_upstream
+
+    upstream = with_progress(find_upstream, session.store, name)
+    found = [(on, note) for on, notes in upstream.notes().items() for note in notes]
+    facts = ({"id": on.id, "part": on.part, "name": on.name} | _facts(note) for on, note in found)
+    if not session.said_json(facts):
+        rows = [
+            (on.label, n.time.isoformat(timespec="seconds"), n.by, on.quote(n)) for on, n in found
+        ]
+        if rows:
+            say_table(("ON", "TIME", "BY", "NOTE"), rows)
+        else:
+            say(f"Nothing in the lineage of {name} has a note.")
+    lost = upstream.with_role("unknown")
+    exit_on_errors([f"Notes may be lacking beyond {on.label}. {on.gaps[0]}" for on in lost])
 
 
 def _facts(note: "Note") -> dict[str, object]:

@@ -171,7 +171,12 @@ def lineage(
     session: Session,
     names: list[str] = options.NAMES,
     outputs: list[str] | None = repeatable(
-        "--output -o", "FILE", "Write a .svg, .png, .pdf, .html, .dot, .mmd, .json or .prov.json."
+        "--output -o",
+        "FILE",
+        "Write a .svg, .png, .pdf, .html, .dot, .mmd, .json, .prov.json or .cdx.json.",
+    ),
+    require: list[str] | None = repeatable(
+        "--require", "KEY=VALUE,...", "Exit 1 unless each original input has such a note."
     ),
     downstream: bool = flag("--downstream", "Show what was made from it instead."),
     depth: int | None = option("--depth", "N", "Stop N artifacts away from it.", minimum=0),
@@ -188,7 +193,16 @@ def lineage(
     Example:
       casm lineage prod/model
       casm lineage data/raw --downstream -o uses.html
+      casm lineage prod/model --require license=MIT,Apache-2.0
     """
+    if require:
+        if outputs or downstream or depth is not None:
+            raise typer.BadParameter(
+                "--require checks the whole lineage, and draws nothing. "
+                "Leave out --depth, --downstream and --output."
+            )
+        _check_lineage(session, names, require)
+        return
     for path in outputs or ():
         from cas_manifest.render.drawing import check_target
 
@@ -207,6 +221,20 @@ def lineage(
         sys.stdout.write(to_node_link(view))
     elif not outputs:
         _print_tree(view)
+
+
+def _check_lineage(session: Session, names: list[str], require: list[str]) -> None:
+    pairs = options.parse_pairs(require, "--require").items()
+    allowed = {key: [value.strip() for value in values.split(",")] for key, values in pairs}
+    report = with_progress(cas.check_lineage, session.store, names, require=allowed)
+    rule = " and ".join(require)
+    if not session.said_json(report):
+        for violation in report.violations:
+            say(violation.route, f"  {violation.reason}")
+        if report.ok:
+            say(f"The lineage meets {rule}: {counted(report.original_inputs, 'original input')}.")
+    if not report.ok:
+        fail(f"The lineage does not meet {rule}: {counted(len(report.violations), 'problem')}.")
 
 
 def _print_tree(view: "Lineage") -> None:

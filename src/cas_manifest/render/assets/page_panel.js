@@ -2,7 +2,7 @@
 
 const RESULTS_AT_FIRST = 200;
 const FILES_SHOWN_UNASKED = 20;
-const HEADINGS = { metric: "Metrics", param: "Parameters", field: "Fields", fact: "Facts" };
+const HEADINGS = { note: "Notes", metric: "Metrics", param: "Parameters", field: "Fields", fact: "Facts" };
 const inNaturalOrder = new Intl.Collator("en", { numeric: true }).compare;
 const withCommas = (number) => number.toLocaleString("en");
 
@@ -35,7 +35,7 @@ const settingsOf = (item) => item.values.filter(({ kind }) => kind !== "fact");
 function differences(group) {
   if (group.differences) return group.differences;
   const columns = new Map();
-  for (const kind of ["metric", "param", "field"]) {
+  for (const kind of ["metric", "param", "field", "note"]) {
     for (const member of group.members) {
       for (const value of member.values.filter((value) => value.kind === kind)) {
         if (!columns.has(columnKey(value))) columns.set(columnKey(value), new Map());
