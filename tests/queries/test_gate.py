@@ -176,7 +176,10 @@ def test_damage_fails_whatever_the_notes_say(local, tmp_path, name, damage):
     path = tmp_path / local.get(ids[name]).abspath
     path.chmod(0o600)
     damage(path)
-    assert problems(local, "prod/model")[ids[name]] == "unreadable"
+    # An Output answers for the loss of its run.
+    assert problems(local, "prod/model") == {
+        ids["train" if name == "split" else name]: "unreadable"
+    }
     assert "may be lacking" in casm("note", "prod/model", "--upstream", store=local, code=1).stderr
 
 
@@ -299,7 +302,7 @@ def test_a_dataset_marked_after_training_fails_the_gate_in_a_mirror(project, s3)
     ]:
         words = ("--step", step, "--in", f"x={source}", "--out", f"y={step}.txt", "--tag", tag)
         project.casm("run", *words, "--", "sh", "-c", f"(echo {step}; sort {{x}}) > {{y}}")
-    update = ("mirror", s3.location)
+    update = ("copy", "--all", "--history", "--to", s3.location)
     gate = ("--store", s3.location, "lineage", "prod/model", *REQUIRE)
     project.casm(*update)
     project.casm(*gate)
