@@ -57,7 +57,8 @@ class Registry(Generic[T]):
     def _load(self, name: Name, *, through_outputs: bool = False) -> Any:
         by_title = self._by_title()
         store = as_store(self.fs)
-        object_id, *_, file = resolve(store, name)
+        named = resolve(store, name)
+        object_id, file = named.id, named.file
         manifest: Manifest | None
         if file:  # A file of a folder has no manifest of its own, and opens as a File.
             manifest = Manifest(FILE, file.as_a_file(), [])

@@ -86,6 +86,8 @@ def test_a_folder_covers_its_parts_and_a_part_can_spoil_its_folder(local):
     assert passing() == set(models)
     mark(local, f"{top}:sub/a", "no")
     assert passing() == {"b"}
+    said = casm("lineage", models[""], *REQUIRE, store=local, code=1).stdout
+    assert "license=no (on sub/a)" in said
     mark(local, f"{top}:sub/a")
     mark(local, top, "no")
     assert passing() == set()
@@ -192,6 +194,15 @@ def test_erased_data_keeps_its_licence_and_unreadable_notes_are_an_error(local):
     assert local.backend.swap(key, b"{", local.backend.read(key).version)
     with pytest.raises(FormatError):
         problems(local, "report")
+
+
+def test_an_erased_object_that_may_have_been_a_manifest_fails(local):
+    rows = blob_ref(local, b"rows")["hash_str"]
+    _, model = trained(local, {"x": rows})
+    mark(local, rows)
+    assert problems(local, model) == {}
+    casm("erase", rows, "--reason", "asked", "--yes", store=local)
+    assert problems(local, model) == {rows: "unreadable"}
 
 
 def test_a_resumed_run_answers_for_the_data_of_the_runs_before_it(local):

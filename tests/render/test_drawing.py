@@ -120,7 +120,8 @@ def test_the_same_graph_gives_the_same_dot_under_any_hash_seed(local, tmp_path):
         assert (tmp_path / "walk.dot").read_text() == expected
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
+# A bill of materials needs a whole lineage, and refuses a part.
+@pytest.mark.parametrize("suffix", [suffix for suffix in SUFFIXES if suffix != ".cdx.json"])
 def test_any_part_of_a_graph_can_be_drawn(local, tmp_path, suffix):
     ids = pipeline(local)
     graph = walk(local, "report")

@@ -132,7 +132,8 @@ def _show_unfinished(found: Unfinished) -> ShowReport:
 
 def _show_stored(store: Store, name: Name) -> ShowReport:
     reader = Reader(store, keep_manifests=True)
-    object_id, *_, file = resolve(store, name)
+    named = resolve(store, name)
+    object_id, file = named.id, named.file
 
     @cache
     def node_of(key: str) -> Node:

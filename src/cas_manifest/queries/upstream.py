@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from itertools import pairwise
 from typing import Literal
 
 from cas_manifest.errors import CasError, InvalidInputError
@@ -11,11 +13,11 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import Link
 from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.format.shapes import OUTPUT_RUN, Shape, content_of, shape_of
-from cas_manifest.graph.closure import breadth_first, read_reachable
+from cas_manifest.graph.closure import breadth_first, followed, read_reachable
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.graph.walker import tags_by_id
+from cas_manifest.graph.walker import fields_by_target, tags_by_id
 from cas_manifest.store.notes import Note, in_force, read_notes
 from cas_manifest.store.store import Store
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -48,6 +50,8 @@ class Ancestor:
     `part`, and the bytes. A Reference is followed by the id that its data has when stored."""
     gaps: list[str] = field(default_factory=list)
     """Sentences that say why `sources` may be incomplete."""
+    noted_pieces: dict[str, str] = field(default_factory=dict, repr=False)
+    """The path in it of each piece that has a note, by id. `Upstream.notes` fills this in."""
 
     @property
     def label(self) -> str:
@@ -56,8 +60,8 @@ class Ancestor:
 
     def quote(self, note: Note) -> str:
         """Return a note's text, and what it is about if that is only a piece of this artifact."""
-        is_whole = note.subject in self.ids
-        return note.text if is_whole else f"{note.text} (on {short(note.subject)} in it)"
+        piece = self.noted_pieces.get(note.subject)
+        return f"{note.text} (on {piece})" if piece else note.text
 
     @property
     def path(self) -> list["Ancestor"]:
@@ -89,13 +93,17 @@ class Upstream:
 
     def contents(self, ancestor: Ancestor) -> list[str]:
         """Return the ids of the subfolders, files and other pieces that an artifact holds."""
+        return [piece for piece in self._holders(ancestor) if piece not in ancestor.ids]
+
+    def _holders(self, ancestor: Ancestor) -> dict[str, str | None]:
+        """Map the id of each piece of an artifact to that of the manifest which holds it."""
         if ancestor.role == "run":
-            return []
+            return {}
         pieces = self._pieces(ancestor, ancestor.ids[-1])
         entries = (self.shape(piece).entries(self._store.layout.digest_length) for piece in pieces)
         if ancestor.part and any(entry.kind == "symlink" for held in entries for entry in held):
             pieces = self._pieces(ancestor, ancestor.id)  # A link may lead out of the part.
-        return [piece for piece in pieces if piece not in ancestor.ids]
+        return pieces
 
     def notes(self) -> dict[Ancestor, list[Note]]:
         """Return the notes in force on each ancestor that has any, and on what it holds.
@@ -103,9 +111,14 @@ class Upstream:
         A note is about the whole ancestor if its `subject` is among the ancestor's `ids`.
         """
         notes = {subject: in_force(said) for subject, said in read_notes(self._store).items()}
-        found = {}
+        found, fields = {}, cache(lambda holder: fields_by_target(self._node(holder)))
         for ancestor in self.ancestors if notes else ():
-            subjects = dict.fromkeys([*ancestor.ids, *self.contents(ancestor)])
+            holders = self._holders(ancestor)
+            subjects = dict.fromkeys([*ancestor.ids, *holders])
+            for piece in (holders.keys() & notes.keys()).difference(ancestor.ids):
+                steps = pairwise(followed(holders, piece)[::-1])
+                names = (self.shape(at).name_of_link(fields(at)[to][0]) for at, to in steps)
+                ancestor.noted_pieces[piece] = "/".join(names)
             if own := [note for subject in subjects for note in notes.get(subject, ())]:
                 found[ancestor] = own
         return found
@@ -113,14 +126,14 @@ class Upstream:
     def _node(self, object_id: str) -> Node:
         return self.nodes.get(object_id, _BLOB)
 
-    def _pieces(self, ancestor: Ancestor, top: str) -> list[str]:
+    def _pieces(self, ancestor: Ancestor, top: str) -> dict[str, str | None]:
         apart = {source.id for source in ancestor.sources}
 
         def held(object_id: str) -> Iterable[str]:
             node = self._node(object_id)
             return (child for child in node.children if child not in apart)
 
-        return list(breadth_first([top], held))
+        return breadth_first([top], held)
 
     def trace(self, starts: Iterable[tuple[str, str]]) -> None:
         """Find the ancestors of `starts`, each of which is an id and a path in that artifact."""
