@@ -3,7 +3,7 @@
 import io
 import signal
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial, wraps
 from gc import freeze, set_threshold
@@ -34,7 +34,7 @@ _BY_SIGNAL = 128
 # Run Python's cycle collector rarely: imports and listings make many objects but few cycles.
 _OBJECTS_BETWEEN_SEARCHES = 50_000
 
-JOBS: dict[str, Sequence[Callable[..., None]]] = {
+JOBS: dict[str, list[Callable[..., None]]] = {
     "To begin": [basics.init, basics.put, basics.get, basics.ls, basics.copy],
     "Data that follows git": [
         pinning.add,
