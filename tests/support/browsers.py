@@ -19,7 +19,6 @@ CHROMIUM_FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     "--no-proxy-server",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
 FIREFOX_PREFERENCES = {
     "app.normandy.enabled": False,
@@ -54,7 +53,7 @@ def program(*names):
     return path
 
 
-def launch(name, dark=False):
+def launch(name, dark=False, loopback=False):
     """Selenium is given the driver's path, so it never tries to download one."""
     if name == "chromium":
         options, start = webdriver.ChromeOptions(), webdriver.Chrome
@@ -62,6 +61,8 @@ def launch(name, dark=False):
         service = webdriver.ChromeService(program("chromedriver"))
         for flag in (*CHROMIUM_FLAGS, f"--blink-settings=preferredColorScheme={int(not dark)}"):
             options.add_argument(flag)
+        reachable = ", EXCLUDE 127.0.0.1" if loopback else ""
+        options.add_argument(f"--host-resolver-rules=MAP * ~NOTFOUND{reachable}")
     else:
         options, start = webdriver.FirefoxOptions(), webdriver.Firefox
         options.binary_location = program("firefox-esr", "firefox")

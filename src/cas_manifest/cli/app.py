@@ -17,6 +17,7 @@ from cas_manifest.cli import options
 from cas_manifest.cli.commands import (
     auditing,
     basics,
+    browsing,
     pinning,
     reading,
     sharing,
@@ -43,7 +44,14 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         sharing.pull,
         sharing.forget,
     ],
-    "Look and read": [reading.show, reading.tag, reading.cat, reading.path, reading.diff],
+    "Look and read": [
+        reading.show,
+        reading.tag,
+        reading.cat,
+        reading.path,
+        reading.diff,
+        browsing.ui,
+    ],
     "Record and trace": [
         tracing.run,
         tracing.runs,

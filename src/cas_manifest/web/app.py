@@ -1,0 +1,44 @@
+"""The web application: its screens, its static files and its error pages."""
+
+from importlib.resources import files
+from pathlib import Path
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import FileResponse
+from starlette.routing import BaseRoute, Mount, Route
+from starlette.staticfiles import StaticFiles
+
+from cas_manifest.errors import CasError
+from cas_manifest.store.store import Store
+from cas_manifest.web import pages, tags
+from cas_manifest.web.guard import Guard
+
+# A screen's endpoints are plain functions, which Starlette calls on worker threads.
+SCREENS: list[BaseRoute] = [
+    *tags.ROUTES,
+]
+
+
+def create_app(store: Store, token: str) -> Starlette:
+    """Return the application that shows `store` to whoever has `token`."""
+    app = Starlette(
+        routes=[
+            *SCREENS,
+            Route("/static/plotly.min.js", _plotly),
+            Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+        ],
+        middleware=[Middleware(Guard, token=token)],
+        exception_handlers=dict.fromkeys(
+            (CasError, OSError, HTTPException, Exception), pages.error_page
+        ),
+    )
+    app.state.store = store
+    return app
+
+
+def _plotly(request: Request) -> FileResponse:
+    script = files("plotly") / "package_data" / "plotly.min.js"
+    return FileResponse(str(script), media_type="text/javascript")
