@@ -124,6 +124,10 @@ def test_a_users_manifest_signs_its_own_data_and_depends_on_other_artifacts(loca
     }
     assert f"casm://{dataset}" in [item["uri"] for item in dependencies("original")]
     check(local)
+    statement, key = signed(), read_private_key("me.key", None)
+    statement["predicate"]["buildDefinition"]["resolvedDependencies"] = []
+    Path("a.json").write_text(json.dumps(seal(statement, key, key.public.scheme)))
+    assert "was made from" in check(local, code=1).stderr
     assert "file or folder" in sign(local, model, "--model-signing", "-f", code=1).stderr
 
 
@@ -163,7 +167,8 @@ def test_a_recorded_run_gives_its_data_code_and_parameters(project, outside):
     cas.Tags(store)["data/raw"] = cas.Json.dump([1], store)
     project.python("train.py", "--fast")
     result = sign(store)
-    assert "extra.csv: It lies outside the store" in result.stdout
+    assert "Not known: extra.csv: It lies outside the store" in result.stdout
+    assert "/extra.csv" not in json.dumps(signed())
     definition = signed()["predicate"]["buildDefinition"]
     assert definition["externalParameters"] == {
         "step": "fit",
@@ -316,6 +321,56 @@ def test_a_well_signed_falsehood_fails(local, true, false, cause):
     Path("a.json").write_text(json.dumps(seal(statement, key, key.public.scheme)))
     with pytest.raises(AttestationError, match=cause):
         cas.verify_attestation(local, "a.json", "me.pub")
+
+
+@pytest.mark.parametrize(
+    "lie", ["no input", "no run", "unlisted", "original", "foreign source", "stray"]
+)
+def test_a_well_signed_lineage_cannot_hide_or_invent_a_step(local, lie):
+    uris = {name: f"casm://{found}" for name, found in pipeline(local).items()}
+    sign(local)
+    statement = signed()
+    definition = statement["predicate"]["buildDefinition"]
+    listed = {item["uri"]: item for item in definition["resolvedDependencies"]}
+    facts = {name: listed[uri]["annotations"] for name, uri in uris.items() if uri in listed}
+    if lie == "no input":
+        del facts["split"]["madeFrom"], listed[uris["raw"]]
+    elif lie == "no run":
+        del facts["train"]["madeFrom"], listed[uris["split"]], listed[uris["raw"]]
+    elif lie == "unlisted":
+        del listed[uris["fit"]]
+    elif lie == "stray":
+        digest = {"sha256": id_of(b"raw data")}
+        uri = f"casm://{digest['sha256']}"
+        listed[uri] = {"uri": uri, "digest": digest, "annotations": {"role": "original"}}
+    elif lie == "original":
+        facts["train"]["role"] = "original"
+    else:
+        facts["fit"]["madeFrom"].append(uris["raw"])
+    definition["resolvedDependencies"] = list(listed.values())
+    key = read_private_key("me.key", None)
+    Path("a.json").write_text(json.dumps(seal(statement, key, key.public.scheme)))
+    assert "differ in resolvedDependencies" in check(local, code=1).stderr
+
+
+def test_it_holds_when_a_later_release_traces_differently(local, monkeypatch):
+    from cas_manifest.queries import upstream
+
+    rows, extra = frame(local, b"rows"), frame(local, b"extra")
+    made_by = manifest(local, "cas.Run", inputs={"x": ref(rows)}, teacher=ref(extra))
+    model = manifest(local, "cas.Output", value=ref(frame(local, b"weights")), run=ref(made_by))
+    cas.Notes(local).add(extra, {"license": "MIT"})
+    sign(local, model)
+    given = upstream._given_to
+    monkeypatch.setattr(
+        upstream, "_given_to", lambda run: [to for to in given(run) if to.id != extra]
+    )
+    assert len(dependencies("original")) == 2
+    check(local)
+    sign(local, model, "--force")
+    monkeypatch.setattr(upstream, "_given_to", given)
+    assert len(dependencies("original")) == 1
+    assert "license=MIT" in check(local).stdout
 
 
 def test_another_key_or_a_changed_statement_fails(local, make_key):

@@ -237,7 +237,8 @@ def test_outside_data_has_the_notes_of_its_stored_copy(local, tmp_path):
 def test_the_command_checks_every_key_and_name_and_prints_json(local):
     ids = lineages.pipeline(local)
     mark(local, "data/raw")
-    assert "1 original input" in casm("lineage", "report", *REQUIRE, store=local).stdout
+    said = casm("lineage", "report", *REQUIRE, store=local).stdout
+    assert "1 original input" in said and "3 unwatched runs" in said
     words = ("lineage", "report", "prod/model", *REQUIRE, "--require", "pii=no")
     report = casm_json(*words, store=local, code=1)
     [violation] = report["violations"]
@@ -300,6 +301,52 @@ def test_data_that_was_found_by_watching_is_gated_through_a_projects_pin(project
     project.casm("note", "git:HEAD:data", "license=CC-BY-NC-4.0")
     project.casm("run", "--watch", "--tag", "again", "--", "sh", "train.sh")
     assert "CC-BY-NC-4.0" in project.casm("lineage", "again", *REQUIRE, code=1).stdout
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can watch a command.")
+def test_a_note_counts_on_a_small_text_that_was_read_as_source(project, tmp_path):
+    files = {"rows.csv": "a\n", "words.json": '["b"]', "unread.json": '["c"]'}
+    project.write(files | {"train.sh": "cat rows.csv words.json > model.txt\n"})
+    project.git("init", "-q"), project.git("add", "."), project.git("commit", "-m", "Train")
+    project.casm("run", "--watch", "--tag", "model", "--", "sh", "train.sh")
+    for name, value in zip(files, ["MIT", "MIT", "no"], strict=True):
+        project.casm("put", name, "--tag", name)
+        mark(project.store, name, value)
+    assert "unwatched" not in project.casm("lineage", "model", *REQUIRE).stdout
+    mark(project.store, "words.json", "no")
+    project.casm("copy", "model", "--to", tmp_path / "thin", "--create", "--without", "inputs")
+    for store in (project.store, cas.open_store(tmp_path / "thin")):
+        said = casm("lineage", "model", *REQUIRE, store=store, code=1).stdout
+        assert "license=no (on words.json)" in said
+
+
+@pytest.mark.slow
+def test_a_cached_function_answers_for_the_data_that_it_opens(project):
+    project.write({"data/a.csv": "a", "b.csv": "b", "fit.yaml": "rate: 1"}).script("""
+        from pathlib import Path
+
+        @cas.step(store, cache=True)
+        def fit(folder, more):
+            texts = [(folder / "a.csv").read_text(), open("fit.yaml").read()]
+            open("/etc/hosts").close()
+            return texts + [open(name + ".csv").read() for name in more]
+
+        cas.Tags(store)["honest"] = fit(Path("data"), [])
+        cas.Tags(store)["model"] = fit(Path("data"), ["b"])
+    """)
+    project.python("train.py")
+    for name in ("data", "b.csv"):
+        project.casm("put", name, "--tag", name)
+    mark(project.store, "data")
+    assert problems(project.store, "honest") == {}
+    [(made_by, problem)] = problems(project.store, "model").items()
+    assert problem == "incomplete"
+    assert "inputs lack b.csv" in project.casm("lineage", "model", *REQUIRE, code=1).stdout
+    mark(project.store, made_by)
+    assert problems(project.store, "model") == {}
+    mark(project.store, "b.csv", "no")
+    assert problems(project.store, "model") == {made_by: "disallowed"}
 
 
 @pytest.mark.slow

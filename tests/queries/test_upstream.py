@@ -41,7 +41,10 @@ def test_a_part_has_the_folders_around_it_and_only_its_own_contents(store):
     made_by = manifest(store, "cas.Run", inputs={"x": ref(top)}, input_parts={"x": "sub"})
     upstream = find_upstream(store, made_by)
     (part,) = upstream.with_role("original")
-    assert (part.part, part.ids, upstream.contents(part)) == ("sub", [top, inner[0]], [id_of(b"a")])
+    assert (part.part, part.ids) == ("sub", [top, inner[0]])
+    for data in (b"a", b"b"):
+        cas.Notes(store).add(id_of(data), {"seen": "yes"})
+    assert [note.subject for note in upstream.notes()[part]] == [id_of(b"a")]
     assert find_upstream(store, f"{top}:sub/a").roots[0].ids == [top, inner[0], id_of(b"a")]
 
 

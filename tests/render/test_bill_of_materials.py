@@ -59,6 +59,7 @@ def test_a_recorded_model_has_its_card_data_licences_and_packages(local, tmp_pat
     casm("put", tmp_path / "rows.csv", "--tag", "rows", store=local)
     with cas.record_run(local, "fit", params={"lr": 0.1, "net": {"layers": [1, 2]}}) as recorded:
         recorded.use("rows", "rows")
+        recorded.reference("extra", tmp_path / "model" / "sub")
         recorded.log(auc=0.93456789, loss=float("nan"))
         recorded.save("model", tmp_path / "model", tag="model")
     casm("note", "rows", "license=cc-by-4.0", store=local)
@@ -75,10 +76,13 @@ def test_a_recorded_model_has_its_card_data_licences_and_packages(local, tmp_pat
         "machine-learning-model",
         [{"license": {"name": "In-house"}}],
     )
-    assert {"name": "casm:note", "value": "Approved."} in model["properties"]
+    assert {"name": "casm:note:license", "value": "In-house"} in model["properties"]
+    assert "Approved." not in json.dumps(document) and str(tmp_path) not in json.dumps(document)
     hashes = [{"alg": "SHA-256", "content": hashlib.sha256(b"w").hexdigest()}]
     assert model["components"] == [{"type": "file", "name": "sub/weights", "hashes": hashes}]
-    assert card["modelParameters"]["datasets"] == [{"ref": rows["bom-ref"]}]
+    assert card["modelParameters"]["datasets"] == [
+        {"ref": data["bom-ref"]} for data in (rows, named(document, "sub"))
+    ]
     metrics = card["quantitativeAnalysis"]["performanceMetrics"]
     assert metrics == [{"type": "auc", "value": "0.93456789"}, {"type": "loss", "value": "NaN"}]
     assert {"name": "casm:param:net", "value": '{"layers": [1, 2]}'} in card["properties"]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cas_manifest.attestation.claims import ClaimedLineage
 from cas_manifest.attestation.envelopes import as_bundle, model_statement, seal, unseal
 from cas_manifest.attestation.statement import (
     ARTIFACT,
@@ -21,6 +22,8 @@ from cas_manifest.files.destination import deliver
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import as_dict, as_list
 from cas_manifest.graph.names import Name, resolve, split
+from cas_manifest.queries.upstream import publishable
+from cas_manifest.store.notes import in_force, read_notes
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.support.hashfs_types import HashFS
@@ -32,6 +35,8 @@ from cas_manifest.support.text import Report, TextTable, counted, some_of
 
 if TYPE_CHECKING:
     from cas_manifest.attestation.keys import Password
+
+_DEPENDENCIES = "resolvedDependencies"
 
 
 @public
@@ -133,10 +138,15 @@ def verify_attestation(
             f"The statement is about {_spelled(top, part)}, but {name} is {_spelled(*named)}."
         )
     evidence = Evidence(store, top, part, progress)
-    stored = evidence.statement()
+    claimed = ClaimedLineage(_dependencies(signed), evidence.nodes)
+    if faults := list(claimed.faults(top)):
+        raise AttestationError(
+            f"The statement and the store differ in {_DEPENDENCIES}: {some_of(faults)}."
+        )
+    stored = evidence.statement(claimed)
     if differing := _differences(signed, stored):
         raise AttestationError(f"The statement and the store differ in {some_of(differing)}.")
-    later = _later_notes(said, stored["predicate"])
+    later = _later_notes(store, said, stored["predicate"])
     if absent := sorted(evidence.unchecked.keys() - as_dict(said.get(UNCHECKED))):
         blobs = [f"{short(blob)} ({evidence.unchecked[blob]})" for blob in absent]
         raise AttestationError(
@@ -168,6 +178,11 @@ def _of_files(evidence: Evidence, name: str) -> Json:
     return model_statement(name, files)
 
 
+def _dependencies(statement: Json) -> list[Json]:
+    listed = as_list(statement["predicate"]["buildDefinition"].get(_DEPENDENCIES))
+    return list(map(as_dict, listed))
+
+
 def _differences(signed: Json, stored: Json) -> list[str]:
     """Return the fields in which two statements differ, of those that only objects decide."""
 
@@ -175,21 +190,30 @@ def _differences(signed: Json, stored: Json) -> list[str]:
         predicate = statement["predicate"]
         inner = predicate["buildDefinition"]
         changing = dict.fromkeys(("predicate", "buildDefinition", NOTES, UNCHECKED, GAPS))
-        return {**inner, **predicate, **statement, **changing}
+        # A statement may give a Reference's whole path, or only its last name.
+        listed = [
+            item | {"name": publishable(str(item.get("name")))} for item in _dependencies(statement)
+        ]
+        return {**inner, **predicate, **statement, **changing, _DEPENDENCIES: listed}
 
     ours, theirs = fields(stored), fields(signed)
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
-def _later_notes(signed: Json, stored: Json) -> tuple[str, ...]:
+def _later_notes(store: Store, signed: Json, stored: Json) -> tuple[str, ...]:
     """Return the notes of keys that are new since signing. Raise if a signed value has changed."""
     now = {(note["id"], note["key"]): note["value"] for note in stored[NOTES]}
-    changed = []
-    for note in map(as_dict, as_list(signed.get(NOTES))):
-        subject, key = str(note.get("id")), str(note.get("key"))
-        if (value := now.pop((subject, key), None)) != note.get("value"):
+    changed, claims = [], list(map(as_dict, as_list(signed.get(NOTES))))
+    said = read_notes(store, {str(note.get("id")) for note in claims})
+    values = {
+        (note.subject, note.key): note.value for notes in said.values() for note in in_force(notes)
+    }
+    for claim in claims:
+        subject, key = str(claim.get("id")), str(claim.get("key"))
+        now.pop((subject, key), None)
+        if (value := values.get((subject, key))) != claim.get("value"):
             state = "absent" if value is None else f"now {value!r}"
-            changed.append(f"{key}={note.get('value')} of {short(subject)} is {state}")
+            changed.append(f"{key}={claim.get('value')} of {short(subject)} is {state}")
     if changed:
         raise AttestationError(f"Signed notes no longer hold in this store: {some_of(changed)}.")
     return tuple(f"{short(subject)} {key}={value}" for (subject, key), value in now.items())

@@ -1,16 +1,18 @@
 """What a store says about an artifact, as an in-toto statement with SLSA provenance.
 
-Verifying builds the statement again and compares. So apart from `NOTES`, `UNCHECKED` and `GAPS`,
-it must depend only on manifests, which never change. A change of form needs a new `BUILD_TYPE`.
+Verifying checks the signed lineage against the manifests, and then describes each of its objects
+again. So what is said of an object must depend only on its manifest, which never changes.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
 from urllib.parse import quote
 
+from cas_manifest.attestation.claims import ClaimedLineage
 from cas_manifest.attestation.envelopes import in_toto
 from cas_manifest.attestation.subjects import Subjects
 from cas_manifest.errors import IntegrityError
@@ -19,11 +21,9 @@ from cas_manifest.format.hashing import HOW_TO_HEAL
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.graph.names import resolve
-from cas_manifest.graph.notes import current_notes
-from cas_manifest.graph.reader import Node
 from cas_manifest.graph.walker import trace
 from cas_manifest.operations.verify import verify
-from cas_manifest.queries.upstream import Ancestor, find_upstream
+from cas_manifest.queries.upstream import Ancestor, Role, find_upstream, publishable
 from cas_manifest.ref import Ref
 from cas_manifest.store.store import Store
 from cas_manifest.support.progress import ProgressCallback
@@ -46,6 +46,7 @@ class Evidence:
         self._store, self._algorithm = store, store.layout.algorithm
         closure = trace(store, [Ref(top)], progress)
         closure.require_readable()
+        self.nodes = closure.nodes
         report = verify(store, Ref(top), progress=progress)
         if damaged := min(report.missing | report.reasons.keys(), default=None):
             cause = report.reasons.get(damaged, f"Object {damaged} is missing. {HOW_TO_HEAL}")
@@ -61,13 +62,15 @@ class Evidence:
         self.subjects.collect(found, {source.id for source in self._root.sources})
         self.files = self.subjects.sha256s()
 
-    def statement(self) -> Json:
+    def statement(self, claimed: ClaimedLineage | None = None) -> Json:
+        """Describe the artifact with its lineage, or with a `claimed` one that has no faults."""
         root, shape = self._root, self._upstream.shape
+        ancestors = self._upstream.ancestors if claimed is None else self._as_claimed(claimed)
         run_id = shape(root.id).run(self._store.layout.digest_length)
         run = shape(run_id or "").as_run
         times = {"startedOn": _in_utc(run.started), "finishedOn": _in_utc(run.finished)}
         # Many runs share their commit and packages, and each is listed once.
-        dependencies = {repr(found): found for found in self._dependencies()}
+        dependencies = {repr(found): found for found in self._dependencies(ancestors)}
         predicate = {
             "buildDefinition": {
                 "buildType": BUILD_TYPE,
@@ -86,8 +89,19 @@ class Evidence:
         }
         return cast(Json, finite(in_toto(self.files, SLSA, predicate)))
 
-    def _dependencies(self) -> Iterator[Json]:
-        for ancestor in self._upstream.ancestors:
+    def _as_claimed(self, claimed: ClaimedLineage) -> list[Ancestor]:
+        found = {place: self._upstream.ancestor(*place) for place in claimed.roles}
+        return [
+            replace(
+                found[place],
+                role=cast(Role, role),
+                sources=[found[at] for at in claimed.sources[place]],
+            )
+            for place, role in claimed.roles.items()
+        ]
+
+    def _dependencies(self, ancestors: Iterable[Ancestor]) -> Iterator[Json]:
+        for ancestor in ancestors:
             if ancestor.role == "run":
                 yield from self._run_and_code(ancestor)
             elif ancestor is not self._root:
@@ -106,7 +120,8 @@ class Evidence:
             facts["fingerprint"] = shape.field("fingerprint", str) or shape.field("read", str)
             if shape.field("kind", str) != "file" or len(ancestor.ids) == 1:
                 digest = None
-        return _given(uri=_uri(ancestor), name=shape.name, digest=digest, annotations=facts)
+        name = publishable(shape.name)
+        return _given(uri=_uri(ancestor), name=name, digest=digest, annotations=facts)
 
     def _run_and_code(self, ancestor: Ancestor) -> Iterator[Json]:
         shape = self._upstream.shape(ancestor.id)
@@ -131,13 +146,8 @@ class Evidence:
 
     def _notes(self) -> Iterator[Json]:
         """Yield the keys and values in force. Messages are for colleagues, and are left out."""
-        upstream, owners = self._upstream, dict[str, Ancestor]()
-        for ancestor in reversed(upstream.ancestors):
-            owners |= dict.fromkeys([*ancestor.ids, *upstream.contents(ancestor)], ancestor)
-        found = current_notes(
-            self._store, owners, lambda oid: upstream.nodes.get(oid, Node("blob"))
-        )
-        notes = {note: owners[oid] for oid in found for note in found[oid] if note.key}
+        found = reversed(self._upstream.notes().items())  # The nearest owner of a note wins.
+        notes = {note: owner for owner, said in found for note in said if note.key}
         for note in sorted(notes, key=lambda note: (note.subject, note.key)):
             said = {"key": note.key, "value": note.value, "by": note.by}
             yield {
@@ -160,7 +170,7 @@ class Evidence:
                 gaps.append("Its source was not saved.")
             elif run.source_gaps:
                 gaps.append(f"Its saved source lacks {', '.join(run.source_gaps)}.")
-            yield from (f"{shape.name or ancestor.id}: {gap}" for gap in gaps)
+            yield from (f"{publishable(shape.name) or ancestor.id}: {gap}" for gap in gaps)
 
 
 def _parameters(run: StoredRun) -> Json:

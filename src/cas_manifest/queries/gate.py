@@ -55,6 +55,8 @@ class GateReport(Report):
     require: dict[str, list[str]]
     original_inputs: int
     violations: list[Violation]
+    unwatched_runs: int
+    """How many runs have no record of the files that they read, beyond their declared inputs."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -83,7 +85,9 @@ def check_lineage(
         for key, values in allowed.items()
         for ancestor, problem, reason in _Requirement(upstream, notes, key, values).problems()
     ]
-    return GateReport(not violations, allowed, len(upstream.with_role("original")), violations)
+    unwatched = sum(not run.is_traced for run in upstream.with_role("run"))
+    originals = len(upstream.with_role("original"))
+    return GateReport(not violations, allowed, originals, violations, unwatched)
 
 
 def _stage(ancestor: Ancestor) -> Stage:
@@ -134,7 +138,10 @@ class _Requirement:
             elif ancestor.parent is None and ancestor.role == "original":
                 # Its own licence says nothing of what it was made from.
                 if not ancestor.sources:
-                    reason = "No recorded run made it, so its inputs are unknown."
+                    reason = (
+                        "No recorded run made it, so its inputs are unknown. Name a run's output. "
+                        "For a download, fetch it with `casm run`, and put the note on that run."
+                    )
                     yield ancestor, "incomplete", reason
             elif ancestor in uncovered and not self._is_vouched_for(ancestor):
                 if ancestor.role == "original":

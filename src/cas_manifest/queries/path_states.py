@@ -21,7 +21,7 @@ ANYTHING, FOLDER, FILE, LINK, OTHER = "any", "folder", "file", "link", "other"
 PRIVATE, UNREADABLE, UNKNOWN = "private", "unreadable", "unknown"
 _NEED_NO_CONTENT = (ANYTHING, NOT_THERE, FOLDER, FILE, LINK, OTHER, UNKNOWN)
 _LARGE_BYTES = 2**20
-_DIGITS = 32
+HASH_DIGITS = 32
 _KEY_BYTES = 32
 
 
@@ -52,7 +52,7 @@ def content_state(path: str, blob_id: str, *, private: bool = False) -> str:
     If `private`, return a hash made with this user's secret key, so nobody can guess the bytes.
     """
     if not private:
-        return blob_id[:_DIGITS] + " executable" * os.access(path, os.X_OK)
+        return blob_id[:HASH_DIGITS] + " executable" * os.access(path, os.X_OK)
     key = _private_key()
     return f"{PRIVATE} {digest(key)[:8]} {digest(hmac.digest(key, blob_id.encode(), 'sha256'))}"
 

@@ -1,11 +1,12 @@
 """What an artifact was made from: its runs, intermediate artifacts and original inputs."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
+from pathlib import PurePosixPath
 from typing import Literal
 
 from cas_manifest.errors import CasError, InvalidInputError
@@ -18,9 +19,11 @@ from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.walker import fields_by_target, tags_by_id
+from cas_manifest.queries.undeclared import files_read, undeclared_data
 from cas_manifest.store.notes import Note, in_force, read_notes
 from cas_manifest.store.store import Store
 from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.text import some_of
 
 Role = Literal["run", "made", "original", "collection", "unknown"]
 _BLOB = Node("blob")
@@ -50,6 +53,8 @@ class Ancestor:
     `part`, and the bytes. A Reference is followed by the id that its data has when stored."""
     gaps: list[str] = field(default_factory=list)
     """Sentences that say why `sources` may be incomplete."""
+    is_traced: bool = False
+    """For a run, whether the files that it read are on record. `Upstream.notes` fills this in."""
     noted_pieces: dict[str, str] = field(default_factory=dict, repr=False)
     """The path in it of each piece that has a note, by id. `Upstream.notes` fills this in."""
 
@@ -91,10 +96,6 @@ class Upstream:
     def shape(self, object_id: str) -> Shape:
         return shape_of(self._node(object_id).manifest)
 
-    def contents(self, ancestor: Ancestor) -> list[str]:
-        """Return the ids of the subfolders, files and other pieces that an artifact holds."""
-        return [piece for piece in self._holders(ancestor) if piece not in ancestor.ids]
-
     def _holders(self, ancestor: Ancestor) -> dict[str, str | None]:
         """Map the id of each piece of an artifact to that of the manifest which holds it."""
         if ancestor.role == "run":
@@ -114,7 +115,9 @@ class Upstream:
         found, fields = {}, cache(lambda holder: fields_by_target(self._node(holder)))
         for ancestor in self.ancestors if notes else ():
             holders = self._holders(ancestor)
-            subjects = dict.fromkeys([*ancestor.ids, *holders])
+            if ancestor.role == "run":
+                ancestor.noted_pieces = self._noted_reads(ancestor, notes.keys())
+            subjects = dict.fromkeys([*ancestor.ids, *holders, *ancestor.noted_pieces])
             for piece in (holders.keys() & notes.keys()).difference(ancestor.ids):
                 steps = pairwise(followed(holders, piece)[::-1])
                 names = (self.shape(at).name_of_link(fields(at)[to][0]) for at, to in steps)
@@ -122,6 +125,16 @@ class Upstream:
             if own := [note for subject in subjects for note in notes.get(subject, ())]:
                 found[ancestor] = own
         return found
+
+    def _noted_reads(self, run: Ancestor, subjects: Set[str]) -> dict[str, str]:
+        """Return {id: path} for the files with notes that a run read, apart from its inputs."""
+        files = files_read(self._store, self.shape(run.id).as_run, subjects)
+        run.is_traced, noted = files is not None, files or {}
+        inputs = self._ids_of_inputs(run) if noted else ()
+        return {blob: publishable(path) for blob, path in noted.items() if blob not in inputs}
+
+    def _ids_of_inputs(self, run: Ancestor) -> set[str]:
+        return {piece for source in run.sources for piece in (*source.ids, *self._holders(source))}
 
     def _node(self, object_id: str) -> Node:
         return self.nodes.get(object_id, _BLOB)
@@ -139,6 +152,26 @@ class Upstream:
         """Find the ancestors of `starts`, each of which is an id and a path in that artifact."""
         self._tags = tags_by_id(self._store)
         self.roots = list(dict.fromkeys(self._meet(top, None, part) for top, part in starts))
+        self._follow_pending()
+        for ancestor in self.with_role("run"):
+            run = self.shape(ancestor.id).as_run
+            if run.found_dependencies:
+                shapes = (self.shape(source.id) for source in ancestor.sources)
+                places = [shape.name for shape in shapes if shape.is_reference]
+                ids = self._ids_of_inputs(ancestor)
+                if paths := undeclared_data(self._store, run, ids, places):
+                    names = some_of(list(map(publishable, paths)))
+                    ancestor.gaps.append(f"Its inputs lack {names}, which its cache depends on.")
+
+    def ancestor(self, object_id: str, part: str) -> Ancestor:
+        """Return the ancestor with this id and part, tracing it if it is not yet known."""
+        if object_id not in self.nodes:
+            self.nodes |= read_reachable(self._reader, [object_id], _onward)
+        found = self._meet(object_id, self.roots[0], part)
+        self._follow_pending()
+        return found
+
+    def _follow_pending(self) -> None:
         while self._pending:
             ancestor = self._pending.popleft()
             if self.shape(ancestor.id).is_run:
@@ -209,6 +242,11 @@ class Upstream:
         while inner := same_data(self._node(ids[-1]), self._store):
             ids.append(inner)
         return ids
+
+
+def publishable(location: str) -> str:
+    """Cut an absolute path to its last name, since the rest tells of someone's machine."""
+    return PurePosixPath(location).name or "/" if location.startswith("/") else location
 
 
 def same_data(node: Node, store: Store) -> str | None:

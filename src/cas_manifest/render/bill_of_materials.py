@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from cas_manifest.format.layout import Layout
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import Entry
-from cas_manifest.queries.upstream import Ancestor, Upstream
+from cas_manifest.queries.upstream import Ancestor, Upstream, publishable
 from cas_manifest.store.notes import Note
 from cas_manifest.support.text import printable
 
@@ -62,8 +62,12 @@ class _Bill:
         return self._upstream.shape(ancestor.id).as_run
 
     def _component(self, ancestor: Ancestor) -> Record:
-        notes, run = self._notes.get(ancestor, []), self._run(ancestor)
-        name = printable(ancestor.name + f":{ancestor.part}" * bool(ancestor.part))
+        # Messages are for colleagues, and a bill of materials is for outsiders.
+        notes = [note for note in self._notes.get(ancestor, ()) if note.key]
+        run = self._run(ancestor)
+        # The licence of a file that a run read is not the licence of the run.
+        own = [note for note in notes if ancestor.role != "run" or note.subject == ancestor.id]
+        name = printable(publishable(ancestor.name) + f":{ancestor.part}" * bool(ancestor.part))
         facts = {"id": ancestor.id, "role": ancestor.role, "commit": run.commit}
         properties = [
             *_properties("casm:", {key: text for key, text in facts.items() if text}),
@@ -78,7 +82,7 @@ class _Bill:
             "name": name,
             "version": printable(ancestor.id)[:_LONGEST_VERSION],
             "hashes": self._hashes(ancestor.ids[-1]) if self._has_a_hash(ancestor) else [],
-            "licenses": _licenses(notes),
+            "licenses": _licenses(own),
             "data": [{"type": "dataset", "name": name}] * _is_a_dataset(ancestor),
             "properties": properties,
         }

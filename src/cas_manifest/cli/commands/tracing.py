@@ -233,6 +233,9 @@ def _check_lineage(session: Session, names: list[str], require: list[str]) -> No
             say(violation.route, f"  {violation.reason}")
         if report.ok:
             say(f"The lineage meets {rule}: {counted(report.original_inputs, 'original input')}.")
+            if report.unwatched_runs:
+                runs = counted(report.unwatched_runs, "unwatched run")
+                say(f"Not known: whether {runs} read more than was declared.")
     if not report.ok:
         fail(f"The lineage does not meet {rule}: {counted(len(report.violations), 'problem')}.")
 
