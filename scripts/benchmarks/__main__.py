@@ -8,6 +8,7 @@ from benchmarks import (
     age_work,
     graph_work,
     memory_work,
+    million_work,
     packed_bytes_work,
     packed_scale_work,
     packed_speed_work,
@@ -44,10 +45,10 @@ WORK = {
     "packed-every-weight": packed_bytes_work.every_weight,
     "packed-frame": packed_bytes_work.frame,
     "packed-three-files": packed_scale_work.three_files,
-    "packed-more-files": packed_scale_work.more_files,
     "packed-more-bytes": packed_scale_work.more_bytes,
     "packed-memory-bytes": packed_scale_work.memory_for_bytes,
-    "packed-memory-files": packed_scale_work.memory_for_files,
+    "million": million_work.million,
+    "million-flat": million_work.million_flat,
     "one-column": reading_work.one_column,
     "data-loader": reading_work.data_loader,
     "put-again": reading_work.put_again,
@@ -56,24 +57,31 @@ WORK = {
     "project-large": project_work.large_file,
     "age": age_work.age,
     "scale-s3": scale_work.scale_s3,
+    "million-plain": million_work.million_plain,
 }
-BY_DEFAULT = [name for name in WORK if name != "scale-s3"]
+BY_DEFAULT = [name for name in WORK if name not in ("scale-s3", "million-plain")]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/benchmark")
     parser.add_argument(
-        "work", nargs="*", help=f"any of {', '.join(WORK)} (default: all but the last)"
+        "work", nargs="*", help=f"any of {', '.join(WORK)} (default: all but the last two)"
     )
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", default="output", help="where to work; needs 30 GB")
-    parser.add_argument("--skip", action="append", default=[], metavar="CONTENDER")
+    parser.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a contender; or for million, folder or s3",
+    )
     parser.add_argument(
         "--shrink",
         type=int,
         default=1,
         metavar="N",
-        help="try packed, project, tracking or watching work at 1/N size",
+        help="try million, packed, project, tracking or watching work at 1/N size",
     )
     options = parser.parse_args()
     if unknown := set(options.work) - set(WORK):

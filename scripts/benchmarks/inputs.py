@@ -12,14 +12,14 @@ def place_in_tree(number: int) -> str:
     return f"{number // FILES_PER_FOLDER:04}/{number:07}.bin"
 
 
-def random_tree(path: Path, files: int) -> Path:
-    """Files of 4 KiB, all different, a thousand to a subfolder."""
+def random_tree(path: Path, files: int, size: int = 4096) -> Path:
+    """Files of `size` bytes, all different, a thousand to a subfolder."""
     for number in range(files):
         name = f"{path}/{place_in_tree(number)}"
         if number % FILES_PER_FOLDER == 0:
             os.makedirs(os.path.dirname(name))
         with open(name, "wb", buffering=0) as file:
-            file.write(os.urandom(4096))
+            file.write(os.urandom(size))
     return path
 
 

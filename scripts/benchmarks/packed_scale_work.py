@@ -1,6 +1,5 @@
 """Packed stores at scale: the growth of time, peak memory, and reading a few files of many."""
 
-import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -41,18 +40,12 @@ def _grow(bench: Bench, inputs: Mapping[str, Path]) -> None:
             run("diff", "--recursive", "--brief", data, back)
             times[f"Put to a packed store in {where}"][title].append(put.seconds)
             times[f"Get from a packed store in {where}"][title].append(get.seconds)
-            if data.is_file():
-                bench.clear_scratch()
+            bench.clear_scratch()
     for name, by_title in times.items():
         print(f"\n{name}")
         for title, taken in by_title.items():
             print(f"  {title:<24}{median(taken):9.3f} s")
         print_verdict("growth", median(by_title[large]) / median(by_title[small]), _MOST_GROWTH)
-
-
-def more_files(bench: Bench) -> None:
-    counts = [bench.sized(20_000) * times for times in (1, 10)]
-    _grow(bench, {f"{n:,} x 4 KiB": random_tree(bench.folder / f"data-{n}", n) for n in counts})
 
 
 def more_bytes(bench: Bench) -> None:
@@ -61,31 +54,17 @@ def more_bytes(bench: Bench) -> None:
     _grow(bench, {f"{n:,} MiB of float32": path for n, path in paths.items()})
 
 
-def _peaks(bench: Bench, title: str, data: Path) -> None:
-    print(f"\nPeak MiB of `casm put` to a packed store, with {title}")
-    for where, new_store in _destinations(bench).items():
-        sample = command(CASM, "put", data, "--tag", "data", "--store", new_store())
-        print_verdict(f"in {where} ({sample.seconds:.0f} s)", sample.peak_mib, _LIMIT_MIB)
-        bench.clear_scratch()
-
-
 def memory_for_bytes(bench: Bench) -> None:
     size = bench.sized(10 * 1024)
     needed = 2.2 * size * 2**20  # the file, and one store at a time
     if shutil.disk_usage(bench.folder).free < needed:
         raise SystemExit(f"{bench.folder} needs {needed / 1e9:.0f} GB free. Name another --folder.")
-    _peaks(bench, f"{size:,} MiB of float32", weights_file(bench.folder / "data", size))
-
-
-def memory_for_files(bench: Bench) -> None:
-    count = bench.sized(1_000_000)
-    data = random_tree(bench.folder / "data", count)
-    _peaks(bench, f"{count:,} x 4 KiB, a thousand to a folder", data)
-    for folder in list(data.iterdir()):
-        for name in os.listdir(folder):
-            os.rename(f"{folder}/{name}", f"{data}/{name}")
-        folder.rmdir()
-    _peaks(bench, f"{count:,} x 4 KiB in one folder", data)
+    data = weights_file(bench.folder / "data", size)
+    print(f"\nPeak MiB of `casm put` to a packed store, with {size:,} MiB of float32")
+    for where, new_store in _destinations(bench).items():
+        sample = command(CASM, "put", data, "--tag", "data", "--store", new_store())
+        print_verdict(f"in {where} ({sample.seconds:.0f} s)", sample.peak_mib, _LIMIT_MIB)
+        bench.clear_scratch()
 
 
 def three_files(bench: Bench) -> None:
