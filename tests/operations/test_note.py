@@ -1,5 +1,6 @@
 """Notes: adding and finding them, and what copies, gc and earlier releases do with them."""
 
+import os
 import random
 import signal
 import subprocess
@@ -20,7 +21,7 @@ from cas_manifest.store.collector import Collector
 from cas_manifest.store.notes import NOTES, read_notes
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item, rewrite
 from tests.support.clones import Clone
-from tests.support.command import casm, casm_json, release_1_1, release_1_2
+from tests.support.command import CASM, casm, casm_json, release_1_1, release_1_2
 from tests.support.histories import written
 
 
@@ -235,6 +236,40 @@ def test_an_erasure_outlives_its_subject(store, data, make_store):
         assert Notes(place).values(data) == {}
 
 
+def test_values_from_two_stores_both_hold_until_one_is_chosen(local, make_store):
+    data, other = blob(local, b"data"), make_store()
+    Tags(local)["model"] = written(local, "train", 1, inputs={"data": cas.Ref(data)})
+    Notes(local).add(data, {"license": "unknown"})
+    mirror(local, other)
+    Notes(other).add(data, {"license": "NC", "owner": "ann"})
+    Notes(local).add(data, {"license": "MIT", "owner": "ann"})  # This is later by the clock.
+    said = casm("copy", "model", "--to", other.location, store=local).stderr
+    assert "license=NC, license=MIT" in said.replace(" and", ",") and "owner" not in said
+    assert Notes(other).values(data) == {"license": "NC | MIT", "owner": "ann"}
+    assert "disagree" in casm("note", data, store=other).stderr
+    assert cas.find(other, where={"license": "NC"}).ids == [data]
+    assert not cas.check_lineage(other, "model", require={"license": "MIT"})
+    Notes(other).add(data, {"license": "MIT"})
+    assert "disagree" not in casm("copy", "model", "--to", local.location, store=other).stderr
+    for place in (local, other):
+        assert cas.check_lineage(place, "model", require={"license": "MIT"})
+
+
+def test_rivals_in_one_store_make_no_conflict(s3, monkeypatch):
+    data, other = blob(s3, b"data"), Notes(open_store(s3.location))
+    just_before(monkeypatch, s3.backend, "swap", lambda: other.add(data, {"license": "MIT"}))
+    Notes(s3).add(data, {"license": "NC"})
+    assert other.values(data) == {"license": "NC"}
+
+
+def test_a_note_whose_answer_was_lost_is_written_once(local, monkeypatch):
+    data, swap = blob(local, b"data"), local.backend.swap
+    Notes(local).add(data, {"k": "v"})
+    monkeypatch.setattr(local.backend, "swap", lambda *arguments: swap(*arguments) and False)
+    Notes(local).add(data, {"k": None}, message="Once.")
+    assert [note.text for note in Notes(local).history(data)] == ["k=v", "(k retracted)", "Once."]
+
+
 @pytest.mark.slow
 @given(st.lists(st.tuples(st.sampled_from(["add", "erase", "copy"]), st.integers(0, 5))))
 def test_stores_agree_once_each_has_copied_to_the_others(make_store, actions):
@@ -407,6 +442,28 @@ def test_the_author_is_gits_identity_where_there_is_one(tmp_path, local, monkeyp
     assert note["by"] == event.by == "Zoë Lee <zoe@example.com>"
     [note] = outside.json("note", "t", "k=v", store=local)
     assert note["by"] == cas.support.waiting.user_at_host()
+
+
+def test_a_git_that_hangs_does_not_stop_a_write(local, tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "config")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "config"))
+    monkeypatch.setattr("cas_manifest.support.git._SECONDS_FOR_A_NAME", 0.1)
+    monkeypatch.chdir(tmp_path)
+    [note] = Notes(local).add(blob(local, b"data"), {"k": "v"})
+    assert note.by == cas.support.waiting.user_at_host()
+
+
+@pytest.mark.slow
+def test_gits_settings_are_no_input_of_a_watched_command(local, tmp_path, monkeypatch):
+    (settings := tmp_path / "me.txt").write_text("[user]\nname = Zoe\nemail = zoe@example.com\n")
+    for variable in ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL"):
+        monkeypatch.delenv(variable, raising=False)
+    (project := Clone(tmp_path / "project")).git("init", "-q")
+    project.git("config", "include.path", str(settings))
+    tag = [*CASM, "--store", local.location, "tag", "t", blob(local, b"data")]
+    said = project.casm("run", "--watch", "--", *tag, store=local)
+    assert "Watched" in said.stderr and "me.txt" not in said.stderr
+    assert Tags(local).history("t")[0].by == "Zoe <zoe@example.com>"
 
 
 MESSAGE = "50%2f/50% split, ~ café\nand more"

@@ -26,7 +26,8 @@ def current_notes(
     """Return the notes in force, oldest first, for those of `ids` that have any.
 
     It takes at most 17 requests. `node_of` gives nodes with their manifests, from a walk that has
-    read them already. A message is a note with an empty key, and any other key comes only once.
+    read them already. A message is a note with an empty key. Any other key comes once, unless
+    its values are in conflict.
     """
     subjects = {oid: subject_of(oid, node_of) for oid in ids}
     notes = read_notes(store, set(subjects.values()))
@@ -35,5 +36,13 @@ def current_notes(
 
 
 def values_in(notes: Iterable[Note]) -> dict[str, str]:
-    """Return {key: value} for notes that are in force, without the messages."""
-    return {note.key: note.value for note in notes if note.key and note.value is not None}
+    """Return {key: value} for notes that are in force, without the messages.
+
+    Values in conflict are joined by ` | `, so that a caller's test for either one fails.
+    """
+    values: dict[str, str] = {}
+    for note in notes:
+        if note.key and note.value is not None:
+            earlier = f"{values[note.key]} | " if note.key in values else ""
+            values[note.key] = earlier + note.value
+    return values

@@ -18,10 +18,11 @@ from cas_manifest.operations.copy_plan import CopyPlan, plan_copy
 from cas_manifest.operations.spool import Spool
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.store.absences import ERASED
-from cas_manifest.store.notes import copy_notes
+from cas_manifest.store.notes import NOTES, copy_notes
 from cas_manifest.store.objects import Stored, Use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.tags.history import HISTORY
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.pickles import public
@@ -96,10 +97,15 @@ def copy_closure(
     if not resolved:
         raise InvalidInputError("Name at least one artifact to copy.")
     moves = [TagMove(origin, target, root, force) for root in resolved if root.tag]
+    # One listing of `.cas/` saves looking for notes, and for the older events of each tag.
+    there = origin.backend.list_metadata((HISTORY, NOTES))
     for move in moves:
+        if HISTORY not in there:
+            move.history = tuple(move.root.history)
         move.check()
     fields: list[str] = flattened([without])
     copier = Copier(origin, target, dry_run, force, fields, restore_erased, executor, progress)
+    copier = copier._replace(may_find_notes=NOTES in there)
     return with_tags(copier.copy(resolved, moves, TagMove.make), moves)
 
 
@@ -116,6 +122,8 @@ class Copier(NamedTuple):
     progress: ProgressCallback | None = None
     checks_fields: bool = True
     """Whether `without` was typed by a user, and so may hold a typo."""
+    may_find_notes: bool = True
+    """False if a listing has shown that `origin` has no notes."""
 
     def copy(
         self, roots: Sequence[Resolved], moves: Sequence[TagMove], make: Callable[[TagMove], None]
@@ -132,12 +140,10 @@ class Copier(NamedTuple):
 
         with closing(Spool(origin.layout)) as spool:
             plan, to_restore = self._plan(roots, spool)
-            subjects = plan.closure.nodes.keys()
-            notes = partial(copy_notes, origin, target, subjects, dry_run=self.dry_run)
             if self.dry_run:
                 find = partial(target.objects.find, every=True, online=True)
                 plan.compare(lambda ids: target.objects.complete(find(ids)))
-                return replace(self._settle(plan), notes=notes())
+                return replace(self._settle(plan), notes=self._copy_notes(plan))
             with target.transaction(sync=True, tags=[move.name for move in moves]) as tx:
                 if to_restore:
                     tx.undo_erasure(to_restore, origin.location)
@@ -152,10 +158,15 @@ class Copier(NamedTuple):
                         sent += self._delegate(executor, plan, files, meter)
                 spool.close()  # Otherwise the sync would write its temporary file to disk.
                 # Notes go before tags, or a tagged model could be seen without its restrictions.
-                report = replace(report, notes=notes())
+                report = replace(report, notes=self._copy_notes(plan))
                 for move in moves:
                     make(move)
         return replace(report, stored_bytes=sent)
+
+    def _copy_notes(self, plan: CopyPlan) -> int:
+        if not self.may_find_notes:
+            return 0
+        return copy_notes(self.origin, self.target, plan.closure.nodes.keys(), dry_run=self.dry_run)
 
     def _delegate(self, pool: Executor, plan: CopyPlan, files: list[Stored], meter: Meter) -> int:
         """Have `pool`'s workers copy `files` in batches. Wait, and return the bytes written."""

@@ -19,10 +19,11 @@ from cas_manifest.graph.roots import (
     retained,
     retained_by,
 )
+from cas_manifest.store.absences import RECORDS
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.collector import Collector, Survey, clear_cache, stopping_gc
 from cas_manifest.store.hints import drop_hints
-from cas_manifest.store.notes import noted_ids
+from cas_manifest.store.notes import NOTES, noted_ids
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import ids_of, survey_files
@@ -143,11 +144,12 @@ class _Collection:
         self._survey = survey
         # Read the records of absent blobs before the listing. A blob that is in both has then come
         # back since its record was made.
-        self._records = self.store.objects.absences.records()
+        there = self.store.backend.list_metadata((RECORDS, NOTES))
+        self._records = self.store.objects.absences.records() if RECORDS in there else []
         self._listing = listing = survey.inventory.listing
         self._recorded = {blob for record in self._records for blob in record.ids}
         # Notes on an absent object end as its record of absence does, once nothing refers to it.
-        self._noted = noted_ids(self.store)
+        self._noted = noted_ids(self.store) if NOTES in there else set()
         self._unneeded_absences = (self._recorded | self._noted) - listing.keys()
         self._eligible = listing if self.only is None else frozenset(self.only)
         self._spared = survey.recent(listing)

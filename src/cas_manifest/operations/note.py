@@ -7,7 +7,7 @@ from cas_manifest.errors import InvalidInputError, LimitError
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.notes import subject_of, values_in
 from cas_manifest.graph.reader import Node, Reader
-from cas_manifest.store.notes import Note, change_notes, in_force, read_notes
+from cas_manifest.store.notes import Note, change_notes, in_force, read_notes, warn_of_conflicts
 from cas_manifest.store.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
@@ -61,18 +61,19 @@ class Notes:
             for key, text in texts.items():
                 if text is None and key not in held:
                     raise InvalidInputError(f"{name} has no note {key!r} to retract.")
-                made.append(Note.new(subject, key, text, made or notes))
+                made.append(Note.new(subject, key, text, [*notes, *made]))
             return made
 
         return self._change(name, decide)
 
     def values(self, name: Name) -> dict[str, str]:
-        """Return each key's present value."""
+        """Return each key's present value. Values in conflict are joined by ` | `."""
         return values_in(self.current(name))
 
     def current(self, name: Name) -> list[Note]:
         """Return the messages, and the note that gives each key its value, oldest first."""
-        return in_force(self.history(name))
+        warn_of_conflicts(self._store, notes := in_force(self.history(name)))
+        return notes
 
     def history(self, name: Name) -> list[Note]:
         """Return every note, oldest first, with those that are superseded or erased."""
@@ -94,9 +95,7 @@ class Notes:
                     f"{name} has no note with the key or token {which!r:.120}. "
                     "`casm note NAME --log` lists them."
                 )
-            # Beside other notes of its key it keeps that key, or an older value would return.
-            keys = {note.key for note in set(notes).difference(chosen)}
-            return [note.erased(keep_key=note.key in keys) for note in chosen]
+            return [note.erased() for note in chosen]
 
         return self._change(name, decide)
 

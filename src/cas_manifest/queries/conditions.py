@@ -14,7 +14,7 @@ from cas_manifest.format.manifest import ABSENT, as_dict, field_path, ref_target
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import resolve
-from cas_manifest.graph.notes import subject_of, values_in
+from cas_manifest.graph.notes import subject_of
 from cas_manifest.ref import Ref
 from cas_manifest.store.notes import Note, in_force, read_notes
 from cas_manifest.store.store import Store
@@ -70,6 +70,10 @@ class _NoteText(str):
     """A note's value. It equals only the same text, but is ordered as a number if it is one."""
 
 
+class _Conflict(list[_NoteText]):
+    """The values of a key on which notes from different stores disagree. Any may meet a test."""
+
+
 @dataclass
 class _Condition:
     """One condition such as `n=1`. `readings` are the ways to parse its value: here 1 and '1'."""
@@ -83,6 +87,8 @@ class _Condition:
     def holds(self, value: Any) -> bool:
         if value is ABSENT:
             return False
+        if isinstance(value, _Conflict):
+            return any(map(self.holds, value))
         if isinstance(value, _NoteText):
             is_ordered = self.sign in _ORDERS and _json_type(_readings(value)[-1]) is float
             value = _readings(value)[-1] if is_ordered else str(value)
@@ -172,6 +178,8 @@ class _Fields:
         """Return the target id if `value` is a Ref. Otherwise return `value` unchanged."""
         if isinstance(value, _NoteText):
             return str(value)
+        if isinstance(value, _Conflict):
+            return list(map(str, value))
         return ref_target(value, self.digest_length) or value
 
     def at(self, object_id: str, value: Any, path: str) -> Any:
@@ -189,9 +197,10 @@ class _Fields:
         """Look for a note at each artifact that a path led through, under the rest of the path."""
         for object_id, rest in passed:
             notes = self.notes().get(subject_of(object_id, self.index.node), [])
-            values = values_in(in_force(notes))
-            if text := values.get(rest[1:]) or values.get(rest.removeprefix(".notes.")):
-                return _NoteText(text)
+            current = in_force(notes)
+            for key in filter(None, (rest[1:], rest.removeprefix(".notes."))):
+                if texts := [_NoteText(note.value) for note in current if note.key == key]:
+                    return texts[0] if len(texts) == 1 else _Conflict(texts)
         return ABSENT
 
     def _step(self, value: Any, path: str) -> tuple[Any, str]:

@@ -24,6 +24,7 @@ from cas_manifest.errors import (
     OmittedError,
     StoreError,
 )
+from cas_manifest.store.swapping import Swapper
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.waiting import whoami
 
@@ -188,17 +189,14 @@ class Absences:
 
     def _change_erasures(self, added: Mapping[str, Absence], ended: Set[str]) -> None:
         """Add `added` to the erasures file and remove `ended`. Existing entries win over new."""
-        refused: list[object] = []
+        swapper = Swapper(self._backend, ERASURES, ERASURES)
         while True:
             record = self._read(ERASURES) or _NO_ERASURES
             before = self._sound(record)
             after = _without({**added, **before}, ended)
-            if record.version in refused:
-                raise self._refusal(ERASURES)
-            if after == before or self._backend.swap(ERASURES, _encode(after), record.version):
+            if after == before or swapper.swap(_encode(after), record.version):
                 self._erasures = _NO_ERASURES
                 return
-            refused.append(record.version)
 
     def end(self, ids: Set[str], sync: Callable[[], None] = lambda: None) -> None:
         """Remove `ids` from the records of omitted and evicted blobs, once they are stored again.

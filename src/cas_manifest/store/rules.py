@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from datetime import UTC, datetime
 
-from cas_manifest.errors import FormatError, StoreError
+from cas_manifest.errors import FormatError
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.config import RULES, WITH_RULES
+from cas_manifest.store.swapping import Swapper
 from cas_manifest.store.tags.files import TagEvent
 from cas_manifest.support.pickles import public
 
-_REFUSALS_WITHOUT_A_RIVAL = 5
 _SECONDS_OF_TOLERATED_SKEW = 5
 _UNITS = {"d": 86_400, "h": 3600, "m": 60}
 
@@ -63,18 +63,12 @@ def change_rules(
     `change` is called again if another writer came first or the server's answer was lost, so
     applying it twice must do no more than applying it once.
     """
-    refusals, (rules, version) = 0, _read(store)
+    swapper = Swapper(store.backend, RULES, "the list of retention rules")
     while True:
+        rules, version = _read(store)
         data = _encode(changed := change(rules))
-        if data == _encode(rules) or store.backend.swap(RULES, data, version):
+        if data == _encode(rules) or swapper.swap(data, version):
             return changed
-        tried, (rules, version) = version, _read(store)
-        refusals += version == tried
-        if refusals == _REFUSALS_WITHOUT_A_RIVAL:
-            raise StoreError(
-                f"Cannot change the retention rules: {store.location} refuses the conditional "
-                "write, though nobody else has changed them. Check that it supports If-Match."
-            )
 
 
 def dated_by_store(store: BaseStore, event: TagEvent) -> TagEvent:

@@ -11,6 +11,7 @@ from cas_manifest.support.local_paths import work_tree
 
 # git sets these for its hooks, with paths that are wrong from any other folder.
 _SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+_SECONDS_FOR_A_NAME = 5.0
 
 
 class Repository(NamedTuple):
@@ -24,7 +25,7 @@ class Repository(NamedTuple):
             return cls(top)
         raise InvalidInputError(f"This needs git's history, and {folder} is in no git repository.")
 
-    def run(self, *arguments: str, given: str = "") -> bytes:
+    def run(self, *arguments: str, given: str = "", timeout: float | None = None) -> bytes:
         """Run git with `given` as its standard input, and return its output.
 
         Put text from users in `given`, never in `arguments`, where git could take it for an option.
@@ -36,10 +37,13 @@ class Repository(NamedTuple):
                 ["git", "--no-optional-locks", "-C", self.top, *arguments],
                 input=os.fsencode(given),
                 capture_output=True,
+                timeout=timeout,
                 env={key: value for key, value in os.environ.items() if key not in _SET_FOR_HOOKS},
             )
         except FileNotFoundError:
             raise InvalidInputError("This needs git, which is not installed.") from None
+        except subprocess.TimeoutExpired:
+            raise TimeoutError(f"git gave no answer in {timeout} s.") from None
         if done.returncode:
             cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
             raise InvalidInputError(f"git cannot read the repository in {self.top}: {cause}")
@@ -77,7 +81,7 @@ def author(folder: str) -> str | None:
     """Return the `Name <email>` that a commit in `folder` would get. None if git must guess."""
     try:
         line = Repository(Path(folder)).run(
-            "-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT"
+            "-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT", timeout=_SECONDS_FOR_A_NAME
         )
     except (InvalidInputError, OSError):
         return None

@@ -10,6 +10,8 @@ from cas_manifest.errors import BusyError
 from cas_manifest.support.parallel import stop_if_cancelled
 
 DEFAULT_TIMEOUT = 600.0
+AUTHOR = "CASM_AUTHOR"
+"""The environment variable that overrides `whoami`."""
 _SECONDS_BEFORE_SAYING = 1.0
 
 log = logging.getLogger("cas_manifest")
@@ -45,7 +47,7 @@ def whoami() -> str:
     from cas_manifest.support.git import author
     from cas_manifest.support.local_paths import working_folder
 
-    return author(working_folder()) or user_at_host()
+    return os.environ.get(AUTHOR) or author(working_folder()) or user_at_host()
 
 
 def user_at_host() -> str:

@@ -32,8 +32,7 @@ def test_a_copy_makes_one_request_for_each_object_and_a_few_more(watched, local,
     folder_of(local, 100)
     assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 104, "GET": 2, "LIST": 6}
     assert bill(lambda: copy_closure(local, store, "data")) == {"PUT": 2, "GET": 2, "LIST": 4}
-    # One of the listings finds the source's notes.
-    assert bill(lambda: copy_closure(store, make_store(), "data")) == {"GET": 102, "LIST": 3}
+    assert bill(lambda: copy_closure(store, make_store(), "data")) == {"GET": 102, "LIST": 2}
     assert bill(lambda: walk(store, "data")) == {"GET": 3, "LIST": 2}
 
 
@@ -48,9 +47,8 @@ def test_gc_reads_no_blob_that_is_kept_and_deletes_in_bulk(watched, local):
     ]
     assert len(on_objects) == 21
     for_lost_runs = [r for r in requests if ".cas/runs/" in r.target]
-    for_notes = [r for r in requests if ".cas/notes/" in r.target]
-    assert len(for_lost_runs) == len(for_notes) == 1
-    assert len(requests) - len(for_lost_runs) - len(for_notes) < 21 + 31
+    assert len(for_lost_runs) == 1
+    assert len(requests) - len(for_lost_runs) < 21 + 31
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def _say_upstream_notes(session: Session, name: str) -> None:
 
 def _facts(note: "Note") -> dict[str, object]:
     facts = note._asdict() | {"key": note.key or None, "erased": note.is_erased}
-    del facts["order"], facts["is_erased"]
+    del facts["order"], facts["is_erased"], facts["replaces"]
     return facts
 
 

@@ -40,7 +40,7 @@ from cas_manifest.support.local_paths import paths_under
 from cas_manifest.support.own_connections import WATCHED
 from cas_manifest.support.progress import ProgressCallback
 from cas_manifest.support.text import some_of
-from cas_manifest.support.waiting import log
+from cas_manifest.support.waiting import AUTHOR, log, whoami
 
 Stage = Callable[[], AbstractContextManager[ProgressCallback | None]]
 _CANNOT_EXECUTE, _NOT_FOUND, _BY_SIGNAL = 126, 127, 128
@@ -217,7 +217,8 @@ def _execute(
     ):
         try:
             if is_watched:
-                environment[WATCHED] = "1"
+                # If it asked git for its author, git's settings would count among its inputs.
+                environment |= {WATCHED: "1", AUTHOR: whoami()}
                 watched = watching.enter_context(watch(words, env=environment, **options))
                 process = watched.process
             else:

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from cas_manifest.errors import AccessDeniedError, CasError, StoreError
+from cas_manifest.errors import AccessDeniedError, CasError
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.operation import Operation
+from cas_manifest.store.swapping import Swapper
 from cas_manifest.store.tags.files import (
     TagEvent,
     TagFile,
@@ -16,7 +17,6 @@ from cas_manifest.store.tags.files import (
 )
 from cas_manifest.store.tags.history import pin_name, set_aside
 
-_REFUSALS_WITHOUT_A_RIVAL = 5
 MOST_EVENTS, _EVENTS_TO_KEEP = 256, 32
 
 Decide = Callable[[TagFile], list[TagEvent]]
@@ -38,14 +38,14 @@ def change_tag(
     operation.require([target] if target else [], allow_omitted=False)
     store.mark()
     operation.flush()
-    refusals = 0
+    swapper = Swapper(store.backend, tag_key(name), f"the tag {name!r}")
     while events:
         if file.id is not None:
             # Restart gc's grace period for the old value. In a bucket, announcing it does that.
             (claims.claim if store.guard.covers_every_id else claims.announce)([file.id])
         claims.confirm()
         data = file._replace(events=(*_shortened(store, operation, file), *events)).encode()
-        if store.backend.swap(tag_key(name), data, file.version):
+        if swapper.swap(data, file.version):
             if target is None and store.backend.remote:
                 with suppress(CasError):  # This duplicate only speeds up listings.
                     store.backend.write(twin_key(tag_key(name)), [data], len(data))
@@ -53,13 +53,6 @@ def change_tag(
         current = read_tag(store, name)
         if any(event.token == events[-1].token for event in current.events):
             break  # it was written, and the answer was lost
-        refusals += current.version == file.version
-        if refusals == _REFUSALS_WITHOUT_A_RIVAL:
-            raise StoreError(
-                f"Cannot change the tag {name!r}: {store.location} refuses the conditional "
-                "write, though nobody else has changed it. Check that the server "
-                "supports If-Match."
-            )
         file, events = current, decide(current)
     return file.id
 

@@ -14,7 +14,7 @@ from cas_manifest.store.guards.pins import TAG_SUFFIX
 from cas_manifest.store.tags.files import TagEvent, TagFile, read_file, read_tag, tag_key
 from cas_manifest.support.parallel import map_parallel
 
-_HISTORY = ".cas/history/"
+HISTORY = ".cas/history/"
 
 
 def pin_name(name: str) -> str:
@@ -61,7 +61,7 @@ def histories(store: BaseStore, wanted: Callable[[str], bool]) -> dict[str, tupl
     # List these last. Events are saved here before they leave a tag's file, so none is missed.
     older = {
         stem: entry.key
-        for entry in backend.list(_HISTORY)
+        for entry in backend.list(HISTORY)
         if _is_segment(entry.key) and may_be_wanted(stem := entry.key.split("/")[2])
     }
     found = map_parallel(read, sorted({*files, *older}), backend.workers)
@@ -109,7 +109,7 @@ def make_own(store: BaseStore, name: str, marks: Collection[str]) -> None:
 
 
 def _folder(name: str) -> str:
-    return f"{_HISTORY}{tag_key(name).removeprefix(TAGS)}/"
+    return f"{HISTORY}{tag_key(name).removeprefix(TAGS)}/"
 
 
 def _segments(store: BaseStore, name: str) -> list[str]:
