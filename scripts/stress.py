@@ -15,7 +15,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from cas_manifest import Tags, collect_garbage, open_store
+from cas_manifest import Retention, Tags, collect_garbage, open_store
 from support import invariants
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
@@ -70,6 +70,7 @@ class Stress:
         self._journal.note("trying", "anchor", anchor)
         Tags(self._store)["anchor"] = anchor
         self._journal.note("acknowledged", "anchor", anchor)
+        Retention(self._store).add("retained/*", forever=True)
 
     def run(self) -> list[str]:
         """Kill in rounds, and check the store at rest after each. Gives the first violations."""
@@ -94,6 +95,7 @@ class Stress:
     def figures(self) -> Counter[str]:
         figures = self._counts.copy()
         figures["tag changes acknowledged"] = len(self._journal.entries("acknowledged"))
+        figures["versions retained and noted"] = len(self._journal.entries("retained"))
         figures.update(self._journal.counts())
         for proxy in self._proxies:
             figures.update({f"faults: {name}": count for name, count in proxy.faults.items()})
@@ -143,6 +145,7 @@ class Stress:
         snapshot = self._snapshot()
         histories = invariants.tag_histories(snapshot)
         found = [*invariants.violations(snapshot), *self._journal.violations(histories)]
+        found += invariants.unretained(snapshot, self._journal.entries("retained"))
         if collected:
             found += invariants.unerased(snapshot)
             found += lost_by_eviction(self._store, self._job_for(COLLECTOR).archive())

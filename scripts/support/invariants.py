@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ _PACK = re.compile(r"\.cas/packs/[0-9a-f]{24}")
 _RECIPE = re.compile(r"\.cas/recipes/([0-9a-f]{2})/([0-9a-f]{62})\.(\d+)")
 _TAG = re.compile(r"\.cas/(tags/[^.].*|history/.+)")
 _ABSENCES = re.compile(r"\.cas/(omitted/.+|erased)\.json")
+_NOTES = re.compile(r"\.cas/notes/[0-9a-f]")
 
 Snapshot = Mapping[str, bytes]
 """The bytes under each key of a store in the default layout."""
@@ -22,7 +23,7 @@ Snapshot = Mapping[str, bytes]
 
 def matters(key: str) -> bool:
     """Whether the checks look at this key."""
-    return any(each.fullmatch(key) for each in (_OBJECT, _PACK, _RECIPE, _TAG, _ABSENCES))
+    return any(each.fullmatch(key) for each in (_OBJECT, _PACK, _RECIPE, _TAG, _ABSENCES, _NOTES))
 
 
 def folder_snapshot(folder: str) -> Snapshot:
@@ -75,6 +76,18 @@ def violations(snapshot: Snapshot) -> Iterator[str]:
     for name, history in tag_histories(snapshot).items():
         if history[-1] is not None and history[-1] not in present:
             yield f"the tag {name} lacks {history[-1]}"
+
+
+def unretained(snapshot: Snapshot, retained: Iterable[Sequence[str]]) -> Iterator[str]:
+    """What is lost of the `retained` manifests, each given as its id and the token of its note."""
+    present = {match[1] + match[2] for match in filter(None, map(_OBJECT.fullmatch, snapshot))}
+    files = (json.loads(snapshot[key]) for key in filter(_NOTES.fullmatch, snapshot))
+    tokens = {note["token"] for file in files for note in file["notes"]}
+    for manifest, token in retained:
+        if manifest not in present:
+            yield f"the version {manifest}, which a rule keeps, is lost"
+        if token not in tokens:
+            yield f"the acknowledged note on {manifest} is lost"
 
 
 def unerased(snapshot: Snapshot) -> Iterator[str]:

@@ -40,6 +40,7 @@ _LEAVES_IN_USE = 6
 _TAGS_PER_WRITER = 2
 _SECONDS_BETWEEN_READS = 0.1
 _SHARE_OF_REMOVALS = 0.35
+_SHARE_OF_AUDITS = 0.15
 _STEPS_PER_LIFE = 100_000  # so that an orphan ends by itself
 
 
@@ -184,6 +185,19 @@ class _Writer:
         name = f"writer-{self._job.slot}/{self._chance.randrange(_TAGS_PER_WRITER)}"
         moves = [self._dump_and_tag, self._dump_then_tag, self._copy, self._revive, self._untag]
         self._chance.choice(moves)(store, name)
+        if self._chance.random() < _SHARE_OF_AUDITS:
+            self._note_and_retain(store)
+
+    def _note_and_retain(self, store: cas.Store) -> None:
+        """Put a note on garbage, for gc to drop, and one on a version that only a rule keeps."""
+        name = f"retained/{self._job.slot}"
+        with store.writing():
+            for _ in range(2):
+                root = cas.Json.dump(self._chance.random(), store).id
+                [note] = cas.Notes(store).add(root, {"license": "MIT"})
+            self._tag(store, name, root)
+        self._job.journal.note("retained", root, note.token)
+        self._tag(store, name, None)
 
     def _leaves(self) -> list[int]:
         # All writers draw from the same few leaves, so most of what they write is old garbage.
