@@ -157,6 +157,11 @@ def test_where_finds_notes(local, tmp_path):
     assert listed("version=1.1") == listed("license=none") == []
     assert cas.find(local, where={"license": "GPL"}).ids == [inner.subject]
     assert len(listed("license=GPL")) == 1
+    (tmp_path / "folder" / "sub").mkdir()
+    (tmp_path / "folder" / "sub" / "deep").write_text("deep")
+    casm("put", tmp_path / "folder", "--tag", "folder", store=local)
+    notes.add("folder:sub", {"license": "BSD"})
+    assert len(listed("license=BSD")) == 1
     [run] = casm_json("runs", "--where", "inputs.data.license=NC", store=local)
     assert run["step"] == "train"
 
@@ -218,6 +223,13 @@ def test_erased_text_leaves_a_mirror_and_never_comes_back(store, data, make_stor
     for place in (store, other):
         assert not any(text in stored_text(place) for text in (b"patient_7", b"Ann Lee", b"Bo Kim"))
         assert Notes(place).values(data) == {"license": "MIT"}
+
+
+def test_erasing_an_artifact_says_that_its_notes_stay(local):
+    Notes(local).add(data := blob(local, b"data"), {"patient": "Ann Lee"})
+    assert f"--erase KEY`, on: {data[:12]}" in "".join(cas.erase(local, data, reason="law").notes)
+    Notes(local).erase(data, "patient")
+    assert b"Ann Lee" not in stored_text(local)
 
 
 def test_an_erasure_outlives_its_subject(store, data, make_store):

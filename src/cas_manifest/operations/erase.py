@@ -26,6 +26,7 @@ from cas_manifest.graph.roots import retained_by
 from cas_manifest.queries.summaries import names_and_times
 from cas_manifest.store.absences import ERASED, Absence, size_as_head
 from cas_manifest.store.collector import Collector, clear_cache
+from cas_manifest.store.notes import read_notes
 from cas_manifest.store.objects import LARGE_BYTES, Files
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.segments import open_runs
@@ -146,6 +147,10 @@ def erase(
                 "The commands of these runs may have printed it. Look with `casm show --console`, "
                 f"and erase a run to remove its text: {some_of(printers)}."
             )
+        with suppress(FormatError):  # verify reports damaged notes, which must not stop this.
+            said = read_notes(store, {*blobs, *own.manifests})
+            if noted := [short(oid) for oid in sorted(said) if any(n.value for n in said[oid])]:
+                notes.append(f"Notes stay until `casm note ID --erase KEY`, on: {some_of(noted)}.")
         notes += _notes_on_limits(store, sizes, files)
         if dry_run:
             inventory, traces, copies = store.inventory(blobs), {}, []

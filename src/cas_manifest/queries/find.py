@@ -159,8 +159,11 @@ def find(
             for path, key in sorted(pins_of(node_of(lock).manifest, len(lock)) or ()):
                 if key in untagged:
                     summaries[key] = summaries[key]._replace(name=path)
+        noted = wanted.notes().keys() if conditions and untagged else set[str]()
         parts = frozenset(
-            key for key, match in untagged.items() if _is_part(match, index, node_of, ids, locks)
+            key
+            for key, match in untagged.items()
+            if _is_part(match, index, node_of, ids, locks, noted)
         )
     if types:
         _note_misspellings(titles, types, wanted)
@@ -180,12 +183,13 @@ def _named_after(own: Summary, output: Summary | None) -> Summary:
 
 
 def _is_part(
-    match: Match, index: Index, node_of: NodeOf, listed: Set[str], locks: Set[str]
+    match: Match, index: Index, node_of: NodeOf, listed: Set[str], locks: Set[str], noted: Set[str]
 ) -> bool:
     """Whether a match is only a piece of another artifact, and so is hidden by default.
 
     Pieces are subfolders, a run's source code, and the value or Run of an Output in `listed`.
-    So are the bytes of a File in `listed`, which a search by note finds as well.
+    So are the bytes of a File in `listed`, which a search by note finds as well. A `noted`
+    subfolder is no piece, or such a search would show nothing.
     """
     referrers = {parent for parent, _ in index.referrers(match.id)}
     if not referrers.isdisjoint(locks):  # It is pinned, which counts as much as a tag.
@@ -194,6 +198,8 @@ def _is_part(
     wholes = (shape for parent, shape in parents.items() if parent in listed)
     if any(shape.is_output or (shape.is_file and match.fields) for shape in wholes):
         return True
+    if match.id in noted:
+        return False
     holding = (
         shape.is_folder or shape.as_run.source(len(match.id)) == match.id
         for shape in parents.values()
