@@ -103,6 +103,18 @@ def test_a_refused_note_writes_nothing(local, values, message, error, words):
     assert read_notes(local) == {}
 
 
+@pytest.mark.slow
+def test_a_note_on_a_checkpoint_says_how_to_reach_later_ones(local):
+    with cas.record_run(local, "train") as run:
+        run.checkpoint("state", 1, tag="last")
+    advice = casm("note", "last", "license=NC", store=local).stderr
+    assert not casm(*advice.split("`")[1].split()[1:3], "license=NC", store=local).stderr
+    with cas.record_run(local, "train") as run:
+        run.load("start", "last")
+        run.checkpoint("state", 2, tag="last")
+    assert "license=NC" in casm("note", "last", "--upstream", store=local).stdout
+
+
 def test_an_absent_object_takes_no_note(local):
     assert "a" * 64 in casm("note", "a" * 64, "k=v", store=local, code=1).stderr
 

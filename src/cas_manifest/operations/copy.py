@@ -98,7 +98,7 @@ def copy_closure(
         raise InvalidInputError("Name at least one artifact to copy.")
     moves = [TagMove(origin, target, root, force) for root in resolved if root.tag]
     # One listing of `.cas/` saves looking for notes, and for the older events of each tag.
-    there = origin.backend.list_metadata((HISTORY, NOTES))
+    there = origin.objects.metadata_among(HISTORY, NOTES)
     for move in moves:
         if HISTORY not in there:
             move.history = tuple(move.root.history)

@@ -144,7 +144,7 @@ class _Collection:
         self._survey = survey
         # Read the records of absent blobs before the listing. A blob that is in both has then come
         # back since its record was made.
-        there = self.store.backend.list_metadata((RECORDS, NOTES))
+        there = self.store.objects.metadata_among(RECORDS, NOTES)
         self._records = self.store.objects.absences.records() if RECORDS in there else []
         self._listing = listing = survey.inventory.listing
         self._recorded = {blob for record in self._records for blob in record.ids}

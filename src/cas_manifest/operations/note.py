@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 
 from cas_manifest.errors import InvalidInputError, LimitError
+from cas_manifest.format.layout import short
+from cas_manifest.format.shapes import Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
 from cas_manifest.graph.notes import subject_of, values_in
 from cas_manifest.graph.reader import Node, Reader
@@ -64,7 +66,10 @@ class Notes:
                 made.append(Note.new(subject, key, text, [*notes, *made]))
             return made
 
-        return self._change(name, decide)
+        added = self._change(name, decide)
+        if any(key and text for key, text in texts.items()):
+            self._warn_if_a_checkpoint(name)
+        return added
 
     def values(self, name: Name) -> dict[str, str]:
         """Return each key's present value. Values in conflict are joined by ` | `."""
@@ -105,6 +110,20 @@ class Notes:
             tx.require([subject])  # Otherwise gc could take the subject, and drop the new note.
             store.mark()
             return change_notes(store, subject, lambda notes: decide(subject, notes))
+
+    def _warn_if_a_checkpoint(self, name: Name) -> None:
+        found, reader = resolve(self._store, name), Reader(self._store, keep_manifests=True)
+
+        def shape(object_id: str) -> Shape:
+            return shape_of(reader.read([object_id])[object_id].manifest)
+
+        run = None if found.file else shape(found.id).run(len(found.id))
+        if run and shape(run).as_run.is_checkpoint:
+            log.warning(
+                "Later checkpoints refer to this one's run, and not to its value. For the note to "
+                "reach them, add it to the run too: `casm note %s KEY=VALUE`.",
+                short(run),
+            )
 
     def _subject(self, name: Name) -> str:
         found, reader = resolve(self._store, name), Reader(self._store, keep_manifests=True)

@@ -268,10 +268,13 @@ def _parsing(store: BaseStore, digit: str) -> Iterator[None]:
 
 
 def _decoded(row: dict[str, Any]) -> Note:
-    when, replaces = datetime.fromisoformat(row["time"]), tuple(row.get("replaces", ()))
-    note = Note(**row | {"time": when, "replaces": replaces})
-    texts = (note.key, note.by, note.token, "" if note.value is None else note.value, *replaces)
-    is_typed = all(isinstance(text, str) for text in texts) and type(note.order) is int
+    fields = row.copy()
+    fields.update(time=datetime.fromisoformat(row["time"]), replaces=tuple(row.get("replaces", ())))
+    note = Note(**fields)
+    texts = (note.key, note.by, note.token, "" if note.value is None else note.value)
+    is_typed = (
+        all(isinstance(text, str) for text in texts + note.replaces) and type(note.order) is int
+    )
     if not (is_typed and type(note.is_erased) is bool and is_hex(note.subject)):
         raise ValueError("a note has a wrong value")
     return note

@@ -60,6 +60,10 @@ class Objects:
         """Whether reads cross a network, and so are worth caching."""
         return self.backend.remote
 
+    def metadata_among(self, *paths: str) -> Collection[str]:
+        """Return those of these files and folders of `.cas/` that exist, by one request."""
+        return self.backend.list_metadata(paths).keys()
+
     def now(self) -> float:
         """Return the current time by the storage's clock, which sets `Stored.modified`."""
         return self.backend.now()
