@@ -6,7 +6,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from functools import cache
@@ -96,7 +96,7 @@ def _plain(value: Any) -> Any:
         return _plain({name: getattr(value, name) for name in value.__dataclass_fields__})
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
+    if isinstance(value, Set):
         return sorted(value)
     return list(map(_plain, value)) if isinstance(value, Iterable) else value.isoformat()
 

@@ -1,15 +1,19 @@
 """Walking the graph: finding all that some roots reach, and putting it in order."""
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 
 from cas_manifest.format.layout import short
 from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.format.shapes import EXTENSIONS, OUTPUT_VALUE, Shape
 from cas_manifest.graph.names import Resolved
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Node, NodeMap, Nodes, Reader
+from cas_manifest.store.objects import Listing
+from cas_manifest.support.ids import IdSet
 
 _STEPS_TO_SHOW = 8
 
@@ -20,10 +24,10 @@ class Closure:
 
     reader: Reader
     roots: Sequence[Resolved]
-    nodes: dict[str, Node]
+    nodes: Nodes
 
-    def of_kind(self, *kinds: str) -> list[str]:
-        return [oid for oid, node in self.nodes.items() if node.kind in kinds]
+    def of_kind(self, *kinds: str) -> IdSet:
+        return IdSet(oid for oid, node in self.nodes.items() if node.kind in kinds)
 
     def require_readable(self, *, allow_missing: bool = False) -> None:
         """Raise if any object is unreadable or missing. The error shows how a root reaches it."""
@@ -42,12 +46,17 @@ class Closure:
 
     def describe_path(self, target: str) -> str:
         """Return a shortest path from a root to `target` as text: `tag 'x' -> Type id -> id`."""
-        path = self.shortest_path(target, lambda node: node.children)
+        path = self.shortest_path(target, partial(onward_to, target))
         steps = [f"{self.nodes[oid].type or ''} {short(oid)}".strip() for oid in path]
         if len(steps) > _STEPS_TO_SHOW:
             steps[_STEPS_TO_SHOW // 2 : -_STEPS_TO_SHOW // 2] = ["..."]
         tags = [f"tag {root.tag!r}" for root in self.roots if root.id == path[0] and root.tag]
         return " -> ".join(tags[:1] + steps)
+
+
+def onward_to(end: str, node: Node) -> Sequence[str]:
+    """Return the children of `node` through which a path to `end` could lead."""
+    return (end,) if end in node.blobs else node.refs
 
 
 def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool = False) -> Closure:
@@ -57,11 +66,12 @@ def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool 
     """
     # In id order, a large store is read one folder after another, which the OS caches best.
     nodes = read_reachable(reader, (root.id for root in roots), in_id_order=list_files)
-    opaque = {blob: None for node in nodes.values() for blob in node.blobs}
     # Blobs come last, because a plain Ref may also lead to one, and then it must be read.
-    blobs = [oid for oid in opaque if oid not in nodes]
+    held = (blob for _, node in parents_in(nodes) for blob in node.blobs if blob not in nodes)
+    blobs = dict.fromkeys(held) if reader.keep_manifests else IdSet(held)
     if list_files:
-        reader.listing = reader.store.objects.find([*nodes, *blobs], every=True)
+        everything = itertools.chain(nodes, blobs)
+        reader.listing = reader.store.objects.find_into(Listing(), everything, every=True)
         gone = [oid for oid in nodes if oid not in reader.listing]
         nodes.update((oid, reader.absent(oid)) for oid in gone)
     nodes.update(reader.locate(blobs))
@@ -74,14 +84,22 @@ def read_reachable(
     onward: Callable[[Node], Iterable[str]] = attrgetter("refs"),
     *,
     in_id_order: bool = False,
-) -> dict[str, Node]:
+) -> Nodes:
     """Read `starts` and all that `onward(node)` leads to, a level at a time."""
-    nodes: dict[str, Node] = {}
-    level: Collection[str] = dict.fromkeys(starts)
+    distinct: Callable[[Iterable[str]], Collection[str]]
+    distinct = dict.fromkeys if reader.keep_manifests else IdSet
+    nodes, level = reader.new_nodes(), distinct(starts)
     while level:
         nodes.update(found := reader.read(sorted(level) if in_id_order else level))
-        level = {ref: None for node in found.values() for ref in onward(node) if ref not in nodes}
+        level = distinct(ref for node in found.values() for ref in onward(node) if ref not in nodes)
     return nodes
+
+
+def parents_in(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Node]]:
+    """Yield (id, node) for those of `nodes` that refer to something."""
+    if isinstance(nodes, NodeMap):
+        return nodes.parents()
+    return ((oid, node) for oid, node in nodes.items() if node.refs or node.blobs)
 
 
 def find_nearest(reader: Reader, roots: Sequence[Resolved], depth: int) -> Closure:
@@ -176,20 +194,18 @@ def built_in_blobs(nodes: Mapping[str, Node], named: Iterable[str]) -> dict[str,
     return {blob: extension for blob, extension in held.items() if blob not in others}
 
 
-def parents_first(nodes: Mapping[str, Node]) -> list[list[str]]:
+def parents_first(nodes: Mapping[str, Node]) -> list[Collection[str]]:
     """Group the ids into layers, each id before all that it refers to. Leaves come last."""
-    inner = {oid: children for oid, node in nodes.items() if (children := node.children)}
-    referrers = Counter(
-        child for children in inner.values() for child in children if child in inner
-    )
+    parents = dict(parents_in(nodes))
+    inner = {oid: [*filter(parents.__contains__, node.children)] for oid, node in parents.items()}
+    referrers = Counter(child for children in inner.values() for child in children)
     layers, layer = [], [oid for oid in inner if oid not in referrers]
     while layer:
         layers.append(layer)
         layer = []
         for parent in layers[-1]:
             for child in inner[parent]:
-                if child in inner:
-                    referrers[child] -= 1
-                    if not referrers[child]:
-                        layer.append(child)
-    return [*layers, [oid for oid in nodes if oid not in inner]]
+                referrers[child] -= 1
+                if not referrers[child]:
+                    layer.append(child)
+    return [*layers, IdSet(oid for oid in nodes if oid not in inner)]

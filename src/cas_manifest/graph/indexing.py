@@ -28,7 +28,7 @@ from cas_manifest.errors import CasError
 from cas_manifest.format.manifest import HEAD_BYTES, Manifest
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.index import Index, key_of, load_database, save_database
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Node, Nodes, Reader
 from cas_manifest.settings import Settings
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import batched
@@ -231,7 +231,7 @@ class _IndexUpdate:
         self._new -= new
         return [*again, *new]
 
-    def _store_nodes(self, nodes: dict[str, Node]) -> None:
+    def _store_nodes(self, nodes: Nodes) -> None:
         database, files = self.database, self._reader.listing
         blobs = self._new.intersection(blob for node in nodes.values() for blob in node.blobs)
         self._new -= blobs

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cas_manifest.format.shapes import OUTPUT_RUN, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import Resolved
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Node, Nodes, Reader
 from cas_manifest.store.objects import Files
 from cas_manifest.store.store import Store
 
@@ -29,7 +29,7 @@ def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> OwnBytes:
     Raise if one is missing or unreadable. `reader` must have `keep_manifests` set.
     """
 
-    def read(ids: Collection[str]) -> dict[str, Node]:
+    def read(ids: Collection[str]) -> Nodes:
         nodes = reader.read(ids)
         for oid, node in nodes.items():
             if node.kind in ("missing", "unreadable"):
@@ -45,9 +45,7 @@ def own_blobs(object_id: str, node_of: Callable[[str], Node]) -> set[str]:
     return set(own.blobs)
 
 
-def _own_bytes(
-    read: Callable[[Collection[str]], dict[str, Node]], artifacts: Iterable[Resolved]
-) -> OwnBytes:
+def _own_bytes(read: Callable[[Collection[str]], Nodes], artifacts: Iterable[Resolved]) -> OwnBytes:
     own = OwnBytes({}, set(), set())
     is_part: dict[str, bool] = {}  # {id to read next: whether it is part of the artifact}
     for artifact in artifacts:

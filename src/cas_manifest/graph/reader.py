@@ -2,13 +2,14 @@
 
 import gc
 import re
+import struct
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from cas_manifest.errors import (
     CasError,
@@ -32,12 +33,14 @@ from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import Shape, shape_of, value_of
 from cas_manifest.store.absences import REASONS, Absence
 from cas_manifest.store.lease import leased_cache
-from cas_manifest.store.objects import Files, Stored
+from cas_manifest.store.objects import Listing, Stored
 from cas_manifest.store.store import Store
+from cas_manifest.support.ids import IdList, IdMap
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 
 _IDS_PER_BATCH = 5000
+_MOST_BLOBS_AS_STRINGS = 8
 _OWN_MANIFEST_START = b'{"class": "'
 _REF = re.compile(rb'"hash_str": "([^"]{32,400})"(, "blob_size": \d)?')
 _LONGEST_REF = 512
@@ -55,7 +58,7 @@ class Node(NamedTuple):
     size: int | None = None
     refs: tuple[str, ...] = ()
     """The ids that its Refs point at, except BlobRefs. A walk reads these next."""
-    blobs: tuple[str, ...] = ()
+    blobs: Collection[str] = ()
     """The targets of its BlobRefs."""
     manifest: Manifest | None = None
     """The parsed manifest, if the reader was made with `keep_manifests`."""
@@ -70,16 +73,39 @@ class Node(NamedTuple):
         for target, _, blob_size in manifest.links:
             (refs if blob_size is None else blobs).append(target)
         title = sys.intern(manifest.title)
-        return cls("manifest", title, size, tuple(refs), tuple(blobs), manifest if keep else None)
+        held = tuple(blobs) if keep or len(blobs) <= _MOST_BLOBS_AS_STRINGS else IdList(blobs)
+        return cls("manifest", title, size, tuple(refs), held, manifest if keep else None)
 
     @property
     def children(self) -> tuple[str, ...]:
-        return self.refs + self.blobs
+        return (*self.refs, *self.blobs)
 
 
 MISSING = Node("missing")
 _ON_PURPOSE = {reason: Node(cast(Kind, reason)) for reason in REASONS}
 UNREADABLE = Node("unreadable")
+_KINDS: tuple[Kind, ...] = get_args(Kind)
+
+Nodes = MutableMapping[str, Node]
+
+
+class NodeMap(IdMap[Node]):
+    """Nodes by id. Those that are not manifests take a few bytes each."""
+
+    row = struct.Struct("=Bq")
+
+    def to_row(self, value: Node) -> tuple[Any, ...]:
+        if value.type is not None or value.refs or value.blobs:
+            return ()
+        return _KINDS.index(value.kind), -1 if value.size is None else value.size
+
+    def from_row(self, key: str, fields: tuple[Any, ...]) -> Node:
+        kind, size = fields
+        return Node(_KINDS[kind], None, None if size < 0 else size)
+
+    def parents(self) -> Iterator[tuple[str, Node]]:
+        """Yield (id, node) for the nodes that refer to something, without visiting the blobs."""
+        return ((oid, node) for oid, node in self._plain.items() if node.refs or node.blobs)
 
 
 @dataclass(eq=False, repr=False)
@@ -87,7 +113,7 @@ class Reader:
     """Reads objects into `Node`s in bulk. `errors` maps each unreadable id to its error."""
 
     store: Store
-    listing: Files = field(default_factory=dict)
+    listing: MutableMapping[str, tuple[Stored, ...]] = field(default_factory=Listing)
     """Files already listed, by id, to save lookups. Other ids are still looked up."""
     keep_manifests: bool = False
     remember: bool = False
@@ -98,7 +124,7 @@ class Reader:
 
     def __post_init__(self) -> None:
         self.errors: dict[str, CasError] = {}
-        self.known: dict[str, Node] = {}
+        self.known = NodeMap()
         self._objects, self._layout = self.store.objects, self.store.layout
         self._cache = leased_cache(self.store)
 
@@ -114,16 +140,25 @@ class Reader:
         """The error that says why an object is unreadable or absent."""
         return self.errors.get(object_id) or self._objects.absences.error(object_id)
 
-    def read(self, ids: Collection[str], *, cautious: bool = False) -> dict[str, Node]:
+    def new_nodes(self) -> Nodes:
+        """Return an empty map for nodes. It is compact, unless manifests are kept anyway."""
+        return {} if self.keep_manifests else NodeMap()
+
+    def read(self, ids: Iterable[str], *, cautious: bool = False) -> Nodes:
         """Read the objects `ids`, and return {id: node}.
 
         With `cautious`, an object that starts like a manifest but is large is left `unparsed`.
         """
-        known, nodes = self.known, {}
-        if known:
-            nodes = {oid: known[oid] for oid in ids if oid in known}
-            ids = [oid for oid in ids if oid not in nodes]
-        for batch in batched(ids, _IDS_PER_BATCH):
+
+        def unknown() -> Iterator[str]:
+            for oid in ids:
+                if node := known.get(oid):
+                    nodes[oid] = node
+                else:
+                    yield oid
+
+        known, nodes = self.known, self.new_nodes()
+        for batch in batched(unknown() if known else ids, _IDS_PER_BATCH):
             with cycle_collector_paused():
                 found = self._read_batch(batch, cautious)
             if self.remember:
@@ -132,14 +167,13 @@ class Reader:
             self.meter.add(len(batch))
         return nodes
 
-    def locate(self, ids: Collection[str]) -> dict[str, Node]:
-        """Look up the sizes of `ids` without reading them, and return {id: blob node}."""
+    def locate(self, ids: Collection[str]) -> Iterator[tuple[str, Node]]:
+        """Look up the sizes of `ids` without reading them, and yield (id, blob node)."""
         listed = self.listing
-        listed.update(self._objects.find((oid for oid in ids if oid not in listed), every=True))
-        return {
-            oid: Node("blob", None, listed[oid][0].size) if oid in listed else self.absent(oid)
-            for oid in ids
-        }
+        self._objects.find_into(listed, (oid for oid in ids if oid not in listed), every=True)
+        for oid in ids:
+            files = listed.get(oid)
+            yield oid, Node("blob", None, files[0].size) if files else self.absent(oid)
 
     def _read_batch(self, ids: list[str], cautious: bool) -> dict[str, Node]:
         # Try the file name without an extension first. Manifests have none, so it mostly works.
@@ -256,7 +290,7 @@ def read_node(store: Store, object_id: str) -> Node:
     return node
 
 
-def read_listed(reader: Reader, ids: Collection[str]) -> tuple[dict[str, Node], set[str]]:
+def read_listed(reader: Reader, ids: Collection[str]) -> tuple[Nodes, set[str]]:
     """Read objects that were found by listing the store, rather than by following Refs.
 
     Return ({id: node}, the ids of large user files that only look like manifests). Those are known
@@ -265,14 +299,15 @@ def read_listed(reader: Reader, ids: Collection[str]) -> tuple[dict[str, Node], 
     """
     nodes = reader.read(ids, cautious=True)
     sizes = {oid: node.size or 0 for oid, node in nodes.items() if node.kind == "unparsed"}
-    known = reader.known.values() if sizes else ()
-    blobs = {blob for node in known for blob in node.blobs if blob in sizes}
+    known = reader.known.parents() if sizes else ()
+    blobs = {blob for _, node in known for blob in node.blobs if blob in sizes}
     for object_id in sorted(sizes, key=sizes.__getitem__):
         if object_id not in blobs:
-            nodes |= reader.read([object_id])
-            blobs.update(nodes[object_id].blobs)
+            nodes.update(reader.read([object_id]))
+            blobs.update(blob for blob in nodes[object_id].blobs if blob in sizes)
     files = {blob for blob in sizes if nodes[blob].kind != "manifest" and blob in blobs}
-    return nodes | {blob: Node("blob", None, sizes[blob]) for blob in files}, files
+    nodes.update((blob, Node("blob", None, sizes[blob])) for blob in files)
+    return nodes, files
 
 
 def scan_for_refs(reader: Reader, object_id: str) -> Node:
@@ -281,7 +316,7 @@ def scan_for_refs(reader: Reader, object_id: str) -> Node:
     Someone can save a manifest as a file while a run still relies on it, so gc keeps what the file
     seems to refer to. A search takes no memory, and can only keep too much.
     """
-    objects, node = reader.store.objects, reader.locate([object_id])[object_id]
+    objects, (_, node) = reader.store.objects, next(reader.locate([object_id]))
     if node.size is None:
         return node
     stored = reader.listing[object_id][0]

@@ -10,7 +10,7 @@ from cas_manifest.errors import UnsafeCollectionError
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.closure import find_closure, parents_first
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
-from cas_manifest.graph.reader import Node, Reader, read_listed, scan_for_refs
+from cas_manifest.graph.reader import Node, Nodes, Reader, read_listed, scan_for_refs
 from cas_manifest.graph.roots import (
     DEFAULT_GRACE,
     Roots,
@@ -136,7 +136,7 @@ class _Collection:
             )
         return tags
 
-    def plan(self, survey: Survey) -> dict[str, Node]:
+    def plan(self, survey: Survey) -> Nodes:
         """Return the candidates for deletion: the objects that no root reaches now.
 
         `run` checks them again, because a writer may start to use some in the meantime.
@@ -164,7 +164,7 @@ class _Collection:
 
     def run(self, collector: Collector, survey: Survey) -> GcReport:
         """Find the garbage, check it again with writers locked out, delete it, and report."""
-        candidates, garbage = self.plan(survey), {}
+        candidates, garbage = self.plan(survey), self._reader.new_nodes()
         doomed = [*candidates, *self._unneeded_absences]
         written = collector.prepare(survey, doomed, self._tag_files)
         if written is not None:
@@ -183,7 +183,7 @@ class _Collection:
         tidied, report = collector.tidy(survey, self._tag_files), self.report(garbage)
         return replace(report, leftovers=tidied.leftovers, notes=(*report.notes, *tidied.notes))
 
-    def _unreachable(self, ids: Iterable[str]) -> dict[str, Node]:
+    def _unreachable(self, ids: Iterable[str]) -> Nodes:
         """Reread the tags and other roots, and return the `ids` that no root reaches."""
         tags, _, used, versions = Roots.read(self._survey, self.read_tags)
         named = [*(Resolved(target, name) for name, target in tags.items()), *self.keep]
@@ -218,16 +218,17 @@ class _Collection:
             self._unneeded_absences.clear()  # A lost manifest may refer to any of them.
         return [oid for oid in ids if oid not in closure.nodes]
 
-    def _read_listed(self, ids: Collection[str]) -> tuple[dict[str, Node], dict[str, Node]]:
+    def _read_listed(self, ids: Collection[str]) -> tuple[Nodes, dict[str, Node]]:
         """Read `ids`, and return two {id: node} maps.
 
         The first has all of them. The second has only the user files that look like manifests.
         """
         nodes, files = read_listed(self._reader, ids)
         lookalikes = {blob: scan_for_refs(self._reader, blob) for blob in files}
-        return nodes | lookalikes, lookalikes
+        nodes.update(lookalikes)
+        return nodes, lookalikes
 
-    def report(self, garbage: dict[str, Node]) -> GcReport:
+    def report(self, garbage: Nodes) -> GcReport:
         inventory = self._survey.inventory
         deleted = frozenset(garbage.keys() - inventory.staying(garbage))
         counts, sizes = Counter[str](), Counter[str]()
@@ -247,7 +248,7 @@ class _Collection:
         )
 
 
-def _deletion_order(garbage: dict[str, Node]) -> Iterator[list[str]]:
+def _deletion_order(garbage: Nodes) -> Iterator[list[str]]:
     """Yield the garbage in batches to delete, each object before those that it refers to."""
     layers = parents_first(garbage)
     # An unreadable object may refer to anything, so it goes as soon as its referrers have gone.

@@ -16,13 +16,13 @@ from cas_manifest.errors import (
 )
 from cas_manifest.graph.closure import Closure, find_closure, parents_first
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.reader import Reader, read_listed
+from cas_manifest.graph.reader import NodeMap, Reader, read_listed
 from cas_manifest.graph.roots import retained_by
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.store.absences import ERASED, EVICTED
 from cas_manifest.store.config import RULES
 from cas_manifest.store.notes import read_notes
-from cas_manifest.store.objects import Stored, Use, grouped
+from cas_manifest.store.objects import Files, Stored, Use, grouped
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import survey_tags
@@ -160,7 +160,7 @@ class _Check:
             bad_tags=self._bad_tags,
             hurt=hurt_by(closure, gone | reasons.keys()) if gone or reasons else {},
             evicted=frozenset(closure.of_kind(EVICTED)),
-            erased=frozenset(closure.of_kind(ERASED) + unfinished),
+            erased=frozenset(closure.of_kind(ERASED).union(unfinished)),
             archived=archived,
         )
 
@@ -218,8 +218,9 @@ class _Check:
         donor.refresh()
         reader = Reader(donor, meter=Meter(self.progress, "Reading"))
         roots = list(map(Resolved, damaged & self._expanded))
-        nodes = reader.locate(damaged - self._expanded) | find_closure(reader, roots).nodes
-        bad = grouped(self._bad_files, {})
+        nodes = NodeMap(reader.locate(damaged - self._expanded))
+        nodes.update(find_closure(reader, roots).nodes)
+        bad: Files = grouped(self._bad_files, {})
 
         def read(forms: Sequence[Stored], use: Use) -> None:
             def restore_one(at: int) -> None:

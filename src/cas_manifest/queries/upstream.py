@@ -299,7 +299,7 @@ def find_upstream(
         if (shape := shape_of(node.manifest)).is_reference and shape.field("kind", str) != "file"
     ]
     stored = read_reachable(reader, filter(None, folders), _onward)
-    nodes = {key: node for key, node in stored.items() if node.manifest} | nodes
+    nodes = {key: node for key, node in stored.items() if node.manifest} | dict(nodes)
     upstream = Upstream(store, reader, nodes)
     upstream.trace(starts)
     return upstream

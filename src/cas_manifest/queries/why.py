@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import shape_of
-from cas_manifest.graph.closure import find_closure, followed
+from cas_manifest.graph.closure import find_closure, followed, onward_to
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, Reader
@@ -117,7 +117,7 @@ def _between(
     for start, end in (ids, ids[::-1]):
         closure = find_closure(reader, [Resolved(start)])
         if end in closure.nodes and closure.nodes[start].kind != "missing":
-            path = closure.shortest_path(end, partial(_onward, end))
+            path = closure.shortest_path(end, partial(onward_to, end))
             hops = _hops(path, closure.nodes.__getitem__)
             yield Route("depends", tuple(tags_by_id(store).get(start, ())), hops)
             return
@@ -127,11 +127,6 @@ def _between(
         if closure.nodes[object_id].kind == "missing":
             raise unknown(store, subject, object_id)
         closure.require_readable(allow_missing=True)
-
-
-def _onward(end: str, node: Node) -> Sequence[str]:
-    """Return the children of `node` through which a path to `end` could lead."""
-    return (end,) if end in node.blobs else node.refs
 
 
 def _keepers(

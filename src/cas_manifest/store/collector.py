@@ -35,7 +35,7 @@ from cas_manifest.store.guards.guard import Holder, Sweep
 from cas_manifest.store.guards.pins import PinReader
 from cas_manifest.store.inventory import Inventory, Weights
 from cas_manifest.store.notes import drop_notes
-from cas_manifest.store.objects import Files, Stored
+from cas_manifest.store.objects import AnyFiles, Listing, Stored
 from cas_manifest.store.operation import current_operation
 from cas_manifest.store.segments import drop_segments
 from cas_manifest.store.tags.files import TagFile, tag_key, twin_key
@@ -86,7 +86,7 @@ class Survey:
         used = self.pins.read()
         return self.pins.in_use, used
 
-    def recent(self, files: Files) -> set[str]:
+    def recent(self, files: AnyFiles) -> set[str]:
         """The ids among `files` that were written within the grace period."""
         return {oid for oid in files for file in files[oid] if file.modified > self.cutoff}
 
@@ -139,7 +139,7 @@ class Collector:
 
     def exclude_writers(self, ids: Collection[str]) -> None:
         """Block new writes that need `ids`. Writes already running may still be using them."""
-        self._sweep.exclude_writers(ids, {})
+        self._sweep.exclude_writers(ids, Listing())
 
     def confirm(self) -> None:
         """Raise if we have lost the gc lock, as after a mistaken `casm unlock`."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 
-from cas_manifest.store.objects import Files, Objects
+from cas_manifest.store.objects import Listing, Objects
 from cas_manifest.support.progress import ProgressCallback
 
 
@@ -36,7 +36,9 @@ class Inventory:
     """Packs that gc must keep because they are in cold storage. `notes` has restore commands."""
 
     def __init__(self, objects: Objects, only: Collection[str] | None = None) -> None:
-        self.listing: Files = objects.listing() if only is None else objects.find(only, every=True)
+        self.listing = (
+            objects.listing() if only is None else objects.find_into(Listing(), only, every=True)
+        )
         self.notes: list[str] = []
 
     @property

@@ -1,10 +1,19 @@
 """Reading, writing and listing objects by id, wherever their bytes are kept."""
 
+import struct
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cas_manifest.backends.base import Backend, Content, KeyEntry, Tidied
 from cas_manifest.errors import ArchivedError, IntegrityError, MissingObjectError
@@ -12,6 +21,7 @@ from cas_manifest.format.hashing import corrupt, verified
 from cas_manifest.format.layout import Layout, is_hex
 from cas_manifest.store.absences import Absences
 from cas_manifest.store.journal import note_other_use
+from cas_manifest.support.ids import IdMap, in_id_order
 from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
 from cas_manifest.support.streams import Chunk
 
@@ -32,6 +42,36 @@ class Stored(NamedTuple):
 
 Files = dict[str, tuple[Stored, ...]]
 """The stored copies of each object, by id, sorted by extension, size and age."""
+
+AnyFiles = Mapping[str, tuple[Stored, ...]]
+"""`Files` or a `Listing`."""
+
+F = TypeVar("F", bound=MutableMapping[str, tuple[Stored, ...]])
+
+
+class Listing(IdMap[tuple[Stored, ...]]):
+    """Like `Files`, but compact enough for a whole store."""
+
+    row = struct.Struct("=HQd?")
+
+    def __init__(self, files: AnyFiles | Iterable[tuple[str, tuple[Stored, ...]]] = ()) -> None:
+        self._extensions: list[str] = []
+        self._codes: dict[str, int] = {}
+        super().__init__(files)
+
+    def to_row(self, value: tuple[Stored, ...]) -> tuple[Any, ...]:
+        if len(value) != 1:
+            return ()
+        _, extension, size, modified, packed = value[0]
+        if extension not in self._codes:
+            self._codes[extension] = len(self._extensions)
+            self._extensions.append(extension)
+        return self._codes[extension], size, modified, packed
+
+    def from_row(self, key: str, fields: tuple[Any, ...]) -> tuple[Stored, ...]:
+        code, size, modified, packed = fields
+        return (Stored(key, self._extensions[code], size, modified, packed),)
+
 
 Use = Callable[[int, Iterator[Chunk]], None]
 """A callback that gets a file's index in the list that was asked for, and its bytes."""
@@ -98,9 +138,15 @@ class Objects:
             if objects := self.layout.object_names(folder, names):
                 yield folder.replace("/", ""), sorted(objects)
 
-    def listing(self) -> Files:
+    def listing(self) -> Listing:
         """The files of every object in the store."""
-        return grouped(self.scan(), {})
+        return grouped(self.scan(), Listing())
+
+    def find_into(self, found: F, ids: Iterable[str], *, every: bool = False) -> F:
+        """Like `find`, but add the files to `found`, which for many ids should be a `Listing`."""
+        for batch in batched(self.well_formed(ids), _IDS_PER_SEARCH):
+            found.update(self.find(batch, every=every))
+        return found
 
     def find(
         self, ids: Iterable[str], *, every: bool = False, loose: bool = False, online: bool = False
@@ -116,9 +162,9 @@ class Objects:
             grouped(_named(find(stems, every=every), stems), found)
         return found
 
-    def well_formed(self, ids: Iterable[str]) -> list[str]:
+    def well_formed(self, ids: Iterable[str]) -> Iterator[str]:
         length = self.layout.digest_length
-        return sorted(
+        return in_id_order(
             object_id for object_id in ids if len(object_id) == length and is_hex(object_id)
         )
 
@@ -281,7 +327,7 @@ def _named(entries: Iterable[KeyEntry], ids: dict[str, str]) -> Iterator[Stored]
         yield Stored(ids[stem], sys.intern(dot + extension), size, modified)
 
 
-def grouped(files: Iterable[Stored], into: Files) -> Files:
+def grouped(files: Iterable[Stored], into: F) -> F:
     for stored in files:
         others = into.get(stored.id)
         into[stored.id] = tuple(sorted({*others, stored})) if others else (stored,)

@@ -23,7 +23,7 @@ from cas_manifest.store.guards.guard import (
     Sweep,
 )
 from cas_manifest.store.guards.pins import TAG_SUFFIX, Pin
-from cas_manifest.store.objects import Files
+from cas_manifest.store.objects import Files, Listing
 from cas_manifest.support.waiting import wait_until
 
 _DIGITS = 16  # Short ids keep the sweep small. A chance match only makes a writer wait.
@@ -172,7 +172,7 @@ class _Publishing(Sweep):
         self._guard = guard
         self._me = me
 
-    def exclude_writers(self, candidates: Collection[str], listing: Files) -> set[str]:
+    def exclude_writers(self, candidates: Collection[str], listing: Listing) -> set[str]:
         if candidates:
             backend = self._guard.backend
             data = self._me.encode() + "\n".join(name[:_DIGITS] for name in candidates).encode()

@@ -15,7 +15,7 @@ from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.errors import BusyError, UnsafeCollectionError
 from cas_manifest.store.guards.guard import IN_A_FOLDER, SWEEP, Guard, Holder, Protection, Sweep
 from cas_manifest.store.guards.pins import Pin
-from cas_manifest.store.objects import Files, Objects
+from cas_manifest.store.objects import Files, Listing, Objects
 from cas_manifest.support.disk import explain
 from cas_manifest.support.waiting import wait_until
 
@@ -162,7 +162,7 @@ class _ExclusiveLock(Sweep):
         self._gate_open_until = 0.0
         self._patience = _SECONDS_GATE_SHUT
 
-    def exclude_writers(self, candidates: Collection[str], listing: Files) -> set[str]:
+    def exclude_writers(self, candidates: Collection[str], listing: Listing) -> set[str]:
         guard = self._guard
         with guard.locking():
             gate = self._held.enter_context(guard.open_gate())

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cas_manifest.backends.base import MetadataListing
-from cas_manifest.store.objects import Files
+from cas_manifest.store.objects import Files, Listing
 from cas_manifest.support.waiting import user_at_host
 
 SWEEP = ".cas/sweep"
@@ -84,7 +84,7 @@ class Sweep(ABC):
     """Keeps writers away from the objects that one run of gc is about to delete."""
 
     @abstractmethod
-    def exclude_writers(self, candidates: Collection[str], listing: Files) -> set[str]:
+    def exclude_writers(self, candidates: Collection[str], listing: Listing) -> set[str]:
         """Block writers from starting to use `candidates`, the ids that gc may delete.
 
         Return the ids that gc must also keep, because they were written or reused after `listing`

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from cas_manifest.errors import ArchivedError, MissingObjectError, StoreError
 from cas_manifest.store.inventory import Inventory, Weights
-from cas_manifest.store.objects import Stored, grouped
+from cas_manifest.store.objects import Listing, Stored, grouped
 from cas_manifest.store.packs.files import pack_key, pin_name
 from cas_manifest.store.packs.filling import PackFiller
 from cas_manifest.store.packs.objects import PackedObjects, has_recipe, small_blobs
@@ -54,7 +54,7 @@ class PackedInventory(Inventory):
             self._home[place.key] = place
         self._recipe_bytes = dict(objects.recipes.scan())
         files = [*small_blobs(places, self._packs), *self._recipe_bytes, *objects.loose()]
-        self.listing = grouped(files, {})
+        self.listing = grouped(files, Listing())
         self.notes = [
             f"{pack_key(pack)} is damaged, and was kept. Once `casm verify` finds all sound, "
             "nothing needs it and it can be removed."

@@ -99,13 +99,13 @@ class PackedObjects(Objects):
         return found
 
     def known_blobs(self, ids: Collection[str]) -> Files:
-        found = grouped(self._indexed(ids), {})
+        found: Files = grouped(self._indexed(ids), {})
         return grouped(self.recipes.find(blob for blob in ids if blob not in found), found)
 
     def lacking(self, blobs: Collection[str], likely_loose: Collection[str] = ()) -> set[str]:
         if not (rest := set(blobs) - self.find(likely_loose, loose=True).keys()):
             return rest
-        return super().lacking(rest - self.known_blobs(self.well_formed(rest)).keys())
+        return super().lacking(rest - self.known_blobs([*self.well_formed(rest)]).keys())
 
     def _indexed(
         self, ids: Iterable[str], every: bool = True, *, online: bool = False
