@@ -10,7 +10,7 @@ from cas_manifest.errors import CasError, NotFoundError
 from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.names import Name, resolve, split
+from cas_manifest.graph.names import Name, Resolved, resolve, split
 from cas_manifest.graph.notes import current_notes, values_in
 from cas_manifest.graph.ownership import own_blobs
 from cas_manifest.graph.reader import Node, Reader
@@ -101,12 +101,12 @@ def show(fs: HashFS, name: Name) -> ShowReport:
     """Describe an artifact from its manifests. For a step's output, include its value and run."""
     store = as_store(fs)
     try:
-        return _show_stored(store, name)
+        return show_stored(store, resolve(store, name), Reader(store, keep_manifests=True))
     except NotFoundError as unknown:
-        return _show_unfinished(unfinished_run(store, name, unknown))
+        return show_unfinished(unfinished_run(store, name, unknown))
 
 
-def _show_unfinished(found: Unfinished) -> ShowReport:
+def show_unfinished(found: Unfinished) -> ShowReport:
     segments, run, state = found
     value = {name: item for name, item in run.fields.items() if name != "failure"}
     value["times"] = {"started": run.started}
@@ -130,9 +130,7 @@ def _show_unfinished(found: Unfinished) -> ShowReport:
     )
 
 
-def _show_stored(store: Store, name: Name) -> ShowReport:
-    reader = Reader(store, keep_manifests=True)
-    named = resolve(store, name)
+def show_stored(store: Store, named: Resolved, reader: Reader) -> ShowReport:
     object_id, file = named.id, named.file
 
     @cache

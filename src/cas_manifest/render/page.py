@@ -30,18 +30,31 @@ _NEIGHBOURS_OF_A_MEMBER = 50
 _ENTRIES_OF_A_SOURCE = 100_000  # Folders that share subfolders can have countless paths.
 
 
-def to_page(view: Lineage, svg: bytes) -> str:
-    """Return the HTML page for `view`. `svg` is the picture that Graphviz made of `view`."""
-    styles = _colour_rules() + _asset("page.css")
-    script = "\n".join(map(_asset, _SCRIPTS))
+def to_page(view: Lineage, svg: bytes, address: str | None = None) -> str:
+    """Return the HTML page for `view`. `svg` is the picture that Graphviz made of `view`.
+
+    With `address`, each box has a link to that text followed by its id.
+    """
+    styles, script = _styles_and_script()
+    data = _PageData(view).build() | {"address": address}
     return Template(_asset("page.html")).substitute(
         heading=html.escape(view.heading),
-        policy=f"default-src 'none'; style-src {_digest(styles)}; script-src {_digest(script)}",
+        policy=page_policy(),
         styles=styles,
         picture=_inline(svg),
-        data=json.dumps(_PageData(view).build(), separators=(",", ":")).replace("<", "\\u003c"),
+        data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
         script=script,
     )
+
+
+def page_policy() -> str:
+    """Return the Content-Security-Policy that allows the page's own script and styles, only."""
+    styles, script = map(_digest, _styles_and_script())
+    return f"default-src 'none'; style-src {styles}; script-src {script}; img-src data:"
+
+
+def _styles_and_script() -> tuple[str, str]:
+    return _colour_rules() + _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
 
 
 def _inline(svg: bytes) -> str:
@@ -158,7 +171,7 @@ class _PageData:
             "values": self._values(card),
             "fileList": self._file_list_of(source) if source else None,
             "manifests": [
-                (printable(obj.type or ""), _fields_as_text(obj.value, room))
+                (printable(obj.type or ""), fields_as_text(obj.value, room))
                 for obj in map(objects.__getitem__, card.ids)
                 if obj.value is not None
             ],
@@ -217,7 +230,7 @@ class _PageData:
         return self._file_lists.setdefault(tuple(names), len(self._file_lists))
 
 
-def _fields_as_text(value: dict[str, Any], room: int) -> str:
+def fields_as_text(value: dict[str, Any], room: int) -> str:
     text = ""
     for piece in json.JSONEncoder(indent=2, ensure_ascii=False).iterencode(value):
         text += piece

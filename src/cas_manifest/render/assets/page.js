@@ -118,6 +118,8 @@ addEventListener("keydown", (event) => {
     if (event.key === "/") search.focus();
     SHORTCUTS[event.key]();
   } else if (card && (event.key === "Enter" || event.key === " ")) {
+    // In `casm ui`, Enter on the selected card opens its page.
+    if (event.key === "Enter" && card.node.matches(".selected")) panel.querySelector(".open")?.click();
     select(card);
     bringIntoView(card);
   } else if (event.key in ARROW_KEYS && canvas.contains(event.target)) {

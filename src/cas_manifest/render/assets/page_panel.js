@@ -159,6 +159,10 @@ function showDetails(item) {
   ];
   const section = (heading, content) => content.length && parts.push(element("h3", heading), ...content);
   if (item.causes.length > 3) parts.push(element("p", "Its members show the other causes."));
+  if (item.id && address) {
+    const href = address + encodeURIComponent(item.id);
+    parts.push(Object.assign(element("a", "Open its page", "open"), { href, target: "_top" }));
+  }
   if (item.id) parts.push(idRow("id", item.id, "Copy the id"));
   if (item.valueId) parts.push(idRow("value", item.valueId, "Copy the value's id"));
   if (item.count) section("Members", membersOf(item));

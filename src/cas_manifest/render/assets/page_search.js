@@ -1,6 +1,6 @@
 // The page's data, and which of it a query finds. An item is a card or a member of a group.
 
-const { cards, arrows, fileLists } = JSON.parse(byId("data").textContent);
+const { cards, arrows, fileLists, address } = JSON.parse(byId("data").textContent);
 
 /** The number that `text` spells, or NaN. Python writes infinity as "inf". */
 const numberIn = (text) => (text.trim() ? Number(text.replace(/^(-?)inf$/, "$1Infinity")) : NaN);
