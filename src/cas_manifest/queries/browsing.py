@@ -2,7 +2,7 @@
 
 import threading
 from functools import cached_property
-from itertools import islice
+from collections.abc import Collection, Set
 from typing import NamedTuple
 
 from cas_manifest.errors import ManifestError, NotFoundError
@@ -16,6 +16,10 @@ from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.queries.open_runs import Unfinished, unfinished_run
 from cas_manifest.queries.show import ShowReport, show_stored, show_unfinished
 from cas_manifest.store.store import Store
+from cas_manifest.graph.notes import subject_of
+from cas_manifest.store.notes import Note, read_notes
+from cas_manifest.store.tags.files import TagEvent, TagFile, readable_files
+from cas_manifest.store.tags.history import whole_history
 
 _ENTRIES_TO_KEEP = 1_500_000
 
@@ -80,39 +84,33 @@ class _Contents(Folders):
         return self._listed.get(folder) or super()._entries(folder)
 
 
-class FolderPage(NamedTuple):
-    entries: list[Entry]
-    total: int
-    """How many entries match, on all pages together."""
-    absent: dict[str, str]
-    """Maps the id of each listed file that is omitted, evicted or erased to that word."""
+class Move(NamedTuple):
+    tag: str
+    event: TagEvent
+    before: str | None
+    """The id that the tag had until then."""
 
 
 class Visit:
     """An artifact, or a path in it or in its source, or else a run that has not ended."""
 
     def __init__(
-        self, store: Store, large: LargeFolders, whole: Resolved, path: str = "", *, source: bool
+        self, store: Store, large: LargeFolders, name: str, path: str = "", *, source: bool = False
     ) -> None:
-        self.store, self.whole, self.path, self.in_source = store, whole, path, source
+        """Look `name` up, and raise if it is absent. It is never taken for a local path."""
+        self.store, self.in_source = store, source
         self.unfinished: Unfinished | None = None
         self._contents = _Contents(store, large)
         self.node = self._contents.node
-
-    @classmethod
-    def open(
-        cls, store: Store, large: LargeFolders, name: str, path: str = "", *, source: bool = False
-    ) -> "Visit":
-        """`name` must be that of a whole artifact. It is never taken for a local path."""
         try:
-            visit = cls(store, large, split(store, name)[0], path.strip("/"), source=source)
-            if visit.node(visit.whole.id).size is None:
-                raise visit._contents.reader.error(visit.whole.id)
+            self.whole, inner = split(store, name)
+            if self.node(self.whole.id).size is None:
+                raise self._contents.reader.error(self.whole.id)
         except NotFoundError as unknown:
-            found = unfinished_run(store, name, unknown)
-            visit = cls(store, large, Resolved(found.segments.id), path.strip("/"), source=source)
-            visit.unfinished = found
-        return visit
+            self.unfinished = unfinished_run(store, name, unknown)
+            self.whole, inner = Resolved(self.unfinished.segments.id), ""
+        self.name = name.removesuffix(inner)[:-1] if inner else name
+        self.path = "/".join(filter(None, f"{inner}/{path}".split("/")))
 
     def shape(self, object_id: str | None) -> Shape:
         return shape_of(self.node(object_id).manifest if object_id else None)
@@ -174,13 +172,30 @@ class Visit:
             value_of(found.id, lambda key: self.node(key).manifest)
         return show_stored(self.store, found, self._contents.reader)
 
-    def page(self, folder: str, start: int, count: int, containing: str = "") -> FolderPage:
-        """Return `count` of a folder's entries, of those with `containing` in their names."""
-        entries = self._contents.entries(folder)
-        if wanted := containing.casefold():
-            entries = {name: entries[name] for name in entries if wanted in name.casefold()}
-        some = list(islice(entries.values(), start, start + count))
-        files = {entry.target for entry in some if entry.kind == "file"}
-        absences = self.store.objects.absences.read(among=files)
-        absent = {key: absences[key].reason for key in files & absences.keys()}
-        return FolderPage(some, len(entries), absent)
+    def notes(self) -> list[Note]:
+        """Every note on it, oldest first, with those that are superseded."""
+        found = self.resolved
+        subject = found.id if found.file else subject_of(found.id, self.node)
+        return read_notes(self.store, [subject]).get(subject, [])
+
+    def moves(self) -> list[Move]:
+        """The history of the tag that was named, or else of all that have named it."""
+        tag, object_id = self.whole.tag, self.whole.id
+        files = [TagFile(tag, self.whole.history)] if tag else readable_files(self.store)
+        moves = []
+        for file in sorted(files, key=lambda file: file.name):
+            if any(event.id == object_id for event in file.events):
+                events = whole_history(self.store, file.name, file.events)
+                before = [None, *(event.id for event in events)]
+                moves += [Move(file.name, *pair) for pair in zip(events, before, strict=False)][::-1]
+        return moves
+
+    def entries(self, folder: str, containing: str = "") -> Collection[Entry]:
+        """Return a folder's entries, or those with `containing` in their names."""
+        entries, wanted = self._contents.entries(folder).values(), containing.casefold()
+        return [entry for entry in entries if wanted in entry.name.casefold()] if wanted else entries
+
+    def absent(self, ids: Set[str]) -> dict[str, str]:
+        """Map each of `ids` that is not in the store to a word for why, such as `evicted`."""
+        nodes = self._contents.reader.locate(ids)
+        return {key: node.kind for key, node in nodes.items() if node.size is None}
