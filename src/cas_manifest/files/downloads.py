@@ -1,5 +1,6 @@
 """A stored file or folder as one stream of known length, which is never complete if damaged."""
 
+import re
 import tarfile
 import time
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from cas_manifest.support.streams import Chunk
 
 ENTRIES_OF_AN_ARCHIVE = 20_000
 """An archive's files are read one after another, so `casm get` is far quicker for more."""
+_BYTES_OF_A_NAME = 200
 _TAR_TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "symlink": tarfile.SYMTYPE}
 
 
@@ -61,6 +63,14 @@ def folder_download(store: Store, folder_id: str, name: str) -> Download:
 
     data = sum((file.size or 0) + len(_padding(file)) for file in files)
     return Download(sum(map(len, headers)) + data + 2 * tarfile.BLOCKSIZE, chunks())
+
+
+def safe_name(name: str) -> str:
+    """Return a file name that no system takes for a path, an option or a hidden file."""
+    plain = "".join(char if char.isprintable() else "_" for char in name)
+    plain = re.sub(r'[/\\:*?"<>|]', "_", plain)
+    end = plain.encode()[-_BYTES_OF_A_NAME:].decode(errors="ignore")  # It has the extension.
+    return end.lstrip(".- ").rstrip(". ") or "download"
 
 
 def _header(path: str, entry: Entry) -> bytes:

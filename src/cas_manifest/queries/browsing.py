@@ -1,23 +1,24 @@
 """Looking at an artifact, or a path in it, one page after another."""
 
 import threading
-from functools import cached_property
 from collections.abc import Collection, Set
+from functools import cached_property
 from typing import NamedTuple
 
 from cas_manifest.errors import ManifestError, NotFoundError
+from cas_manifest.files.downloads import safe_name
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import Link, Manifest
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import EXTENSIONS, Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Resolved, split
+from cas_manifest.graph.notes import subject_of
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.queries.open_runs import Unfinished, unfinished_run
 from cas_manifest.queries.show import ShowReport, show_stored, show_unfinished
-from cas_manifest.store.store import Store
-from cas_manifest.graph.notes import subject_of
 from cas_manifest.store.notes import Note, read_notes
+from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import TagEvent, TagFile, readable_files
 from cas_manifest.store.tags.history import whole_history
 
@@ -157,8 +158,8 @@ class Visit:
     def file_name(self) -> str:
         """The entry's own name, or else one made from the tag or id, with its class's extension."""
         if self.entry and self.entry.name:
-            return str(self.entry.name)
-        stem = self.whole.tag or short(self.whole.id)
+            return safe_name(self.entry.name)
+        stem = safe_name(self.whole.tag or short(self.whole.id))
         if self.in_source:
             return f"{stem}-source"
         return stem + EXTENSIONS.get(self.shape(self.value_id).type, "" if self.entry else ".json")
@@ -187,13 +188,17 @@ class Visit:
             if any(event.id == object_id for event in file.events):
                 events = whole_history(self.store, file.name, file.events)
                 before = [None, *(event.id for event in events)]
-                moves += [Move(file.name, *pair) for pair in zip(events, before, strict=False)][::-1]
+                moves += [Move(file.name, *pair) for pair in zip(events, before, strict=False)][
+                    ::-1
+                ]
         return moves
 
     def entries(self, folder: str, containing: str = "") -> Collection[Entry]:
         """Return a folder's entries, or those with `containing` in their names."""
         entries, wanted = self._contents.entries(folder).values(), containing.casefold()
-        return [entry for entry in entries if wanted in entry.name.casefold()] if wanted else entries
+        return (
+            [entry for entry in entries if wanted in entry.name.casefold()] if wanted else entries
+        )
 
     def absent(self, ids: Set[str]) -> dict[str, str]:
         """Map each of `ids` that is not in the store to a word for why, such as `evicted`."""

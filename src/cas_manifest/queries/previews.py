@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -50,6 +51,8 @@ class Preview(NamedTuple):
     types: Sequence[str] = ()
     """The type of each column, if the file says."""
     lines: Sequence[str] = ()
+    is_unchecked: bool = False
+    """Whether it comes from bytes that were not checked against their hash."""
 
 
 def preview(store: Store, blob_id: str, file_name: str) -> Preview:
@@ -57,19 +60,26 @@ def preview(store: Store, blob_id: str, file_name: str) -> Preview:
 
     Raise if it is absent, or is found to be damaged.
     """
-    size = store.locate(blob_id).size  # A manifest could understate it.
-    extension = os.path.splitext(file_name)[1].lower()
-    with Blobs(store, cached=False).open(BlobRef(blob_id, size), verify=False) as file:
-        head = file.read(HEAD_BYTES)
+    stored = store.locate(blob_id)  # A manifest could understate its size.
+    with Blobs(store, cached=False).open(BlobRef(blob_id, stored.size), verify=False) as file:
         try:
-            if head.startswith(b"PAR1"):
-                return _parquet(file, size)
-            if head.startswith(b"\x93NUMPY"):
-                return _array(head)
-            if head[8:9] == b"{" and 0 < int.from_bytes(head[:8], "little") <= size:
-                return _tensors(file, int.from_bytes(head[:8], "little"))
+            found = _by_kind(file, stored.size, os.path.splitext(file_name)[1].lower())
         except InvalidInputError as error:
-            return Preview("none", str(error))
+            found = Preview("none", str(error))
+    if found.kind == "image":  # A browser would show a damaged one as a blank, with no reason.
+        deque(store.objects.chunks(stored), maxlen=0)
+        return found
+    return found._replace(is_unchecked=stored.size > HEAD_BYTES and not stored.packed)
+
+
+def _by_kind(file: BinaryIO, size: int, extension: str) -> Preview:
+    head = file.read(HEAD_BYTES)
+    if head.startswith(b"PAR1"):
+        return _parquet(file, size)
+    if head.startswith(b"\x93NUMPY"):
+        return _array(head)
+    if head[8:9] == b"{" and 0 < (length := int.from_bytes(head[:8], "little")) <= size:
+        return _tensors(file, length)
     if image_type(head):
         if size > LARGEST_IMAGE:
             return Preview("none", f"An image over {format_bytes(LARGEST_IMAGE)} is not shown.")

@@ -12,13 +12,16 @@ from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from cas_manifest.errors import CasError
+from cas_manifest.queries.browsing import LargeFolders
 from cas_manifest.store.store import Store
-from cas_manifest.web import pages, tags
+from cas_manifest.web import artifact, pages, stored_bytes, tags
 from cas_manifest.web.guard import Guard
 
 # A screen's endpoints are plain functions, which Starlette calls on worker threads.
 SCREENS: list[BaseRoute] = [
     *tags.ROUTES,
+    *artifact.ROUTES,
+    *stored_bytes.ROUTES,
 ]
 
 
@@ -36,6 +39,7 @@ def create_app(store: Store, token: str) -> Starlette:
         ),
     )
     app.state.store = store
+    app.state.large_folders = LargeFolders()
     return app
 
 

@@ -168,9 +168,9 @@ def _folder(request: Request, visit: Visit, folder: Entry) -> Values:
 
 
 def _lineage(request: Request, visit: Visit) -> Values:
-    ancestors = find_upstream(visit.store, visit.resolved).ancestors[1:]
+    own, *ancestors = find_upstream(visit.store, visit.resolved).ancestors
     page = Pager.of(request, len(ancestors))
-    return {"ancestors": ancestors[page.rows], "page": page}
+    return {"ancestors": ancestors[page.rows], "page": page, "gaps": own.gaps}
 
 
 def _impact(request: Request, visit: Visit) -> Values:
@@ -210,8 +210,12 @@ def _diff(request: Request, visit: Visit) -> Values:
 
 
 def _output(request: Request, visit: Visit) -> Values:
-    has_output = visit.run.is_command or visit.run.console or visit.unfinished
-    lines = lines_of(console_of(visit.store, visit.whole.id)) if has_output else []
+    try:
+        lines = lines_of(console_of(visit.store, visit.whole.id))
+    except InvalidInputError:
+        if visit.run.is_command:
+            raise
+        lines = []  # Only `casm run` keeps output.
     return {"lines": lines[-_LINES_OF_OUTPUT:], "line_count": len(lines)}
 
 

@@ -1,6 +1,5 @@
 """The only two ways in which stored bytes reach a browser: as an attachment, or a raster image."""
 
-import re
 from collections.abc import Iterator
 from itertools import chain
 from urllib.parse import quote
@@ -16,13 +15,12 @@ from cas_manifest.web.artifact import visit_of
 from cas_manifest.web.pages import query_of, store_of
 
 _SANDBOX = {"Content-Security-Policy": "sandbox; default-src 'none'"}
-_BYTES_OF_A_NAME = 200
 
 
 def download(request: Request) -> Response:
     """Send a file, or a folder as a tar archive, or else the manifest itself."""
     visit = visit_of(request)
-    entry, name = visit.entry, safe_name(visit.file_name)
+    entry, name = visit.entry, visit.file_name
     if entry and entry.kind == "folder":
         size, chunks = folder_download(visit.store, entry.target, name)
         name += ".tar"
@@ -49,14 +47,6 @@ def _stream(
 ) -> Response:
     headers = _SANDBOX | {"Content-Length": str(size), "Content-Disposition": disposition}
     return StreamingResponse(() if request.method == "HEAD" else chunks, 200, headers, media_type)
-
-
-def safe_name(name: str) -> str:
-    """Return a file name that no system takes for a path, an option or a hidden file."""
-    plain = "".join(char if char.isprintable() else "_" for char in name)
-    plain = re.sub(r'[/\\:*?"<>|]', "_", plain)
-    end = plain.encode()[-_BYTES_OF_A_NAME:].decode(errors="ignore")  # It has the extension.
-    return end.lstrip(".- ").rstrip(". ") or "download"
 
 
 ROUTES = [Route("/artifact/download", download), Route("/artifact/image", image)]
