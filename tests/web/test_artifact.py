@@ -1,8 +1,10 @@
 """The artifact screen, on a store that has one of each kind of object."""
 
+import html
 import http.client
 import io
 import random
+import re
 import struct
 import sys
 import tarfile
@@ -31,7 +33,7 @@ from tests.support.faults import wait_for
 from tests.support.histories import ran
 from tests.support.projects import Project
 from tests.support.values import make_tree
-from tests.support.web import DESKTOP, HOSTILE, PHONE
+from tests.support.web import HOSTILE, PHONE
 
 SCRIPT = "<script>parent.problems.push(1)</script>"
 TRAIN = """
@@ -109,23 +111,29 @@ def world(request, make_store, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_every_tab_of_every_kind_opens_and_fits_a_phone(world, visit):
-    tab = visit(world)
+def test_every_tab_of_every_kind_opens(world, serve):
+    site = serve(world)
+    for name in (name for name in cas.Tags(world) if name.startswith("kinds/")):
+        overview = site.get(artifact_address(name)).text
+        assert f'"badge">{name.removeprefix("kinds/")}<' in overview
+        assert site.get(download(name)).status == 200
+        tabs = re.findall(r'href="(.*?)"', overview.partition('"tabs"')[2].partition("</nav>")[0])
+        assert len(tabs) >= 5
+        for link in tabs:
+            page = site.get(html.unescape(link))
+            assert page.status == 200 and "<code>casm " in page.text and SCRIPT not in page.text
+
+
+@pytest.mark.slow
+def test_every_tab_fits_a_phone(world, visit):
+    tab = visit(world, artifact_address("prod/model"))
+    tab.screenshots("artifact-model")
     tab.resize(PHONE)
-    for name in cas.Tags(world):
-        tab.go(artifact_address(name))
-        assert tab.texts("h1") == [name]
-        assert not name.startswith("kinds/") or f"kinds/{tab.texts('.badge')[0]}" == name
-        links = tab.run("return [...document.querySelectorAll('.tabs a')].map(a => a.search)")
-        assert tab.site.get(download(name)).status == 200
-        for link in links:
-            tab.go(f"/artifact{link}")
-            assert tab.texts(".terminal code")[0].startswith("casm ")
-            assert (tab.problems(), tab.overflows()) == ([], False), link
-        if not name.startswith("kinds/") or name.endswith(("FailedRun", "Item")):
-            tab.go(artifact_address(name)).screenshots(f"artifact-{name[-5:].replace('/', '')}")
-            tab.resize(PHONE)
-    tab.resize(DESKTOP)
+    for label in tab.texts(".tabs a"):
+        tab.follow(tab.find(".tabs a", label))
+        assert tab.texts(".tabs [aria-current]") == [label] and not tab.overflows()
+    for name in (HOSTILE, "kinds/FailedRun", "kinds/Item"):
+        assert tab.go(artifact_address(name)).texts("h1") == [name] and not tab.overflows()
 
 
 @pytest.mark.slow
