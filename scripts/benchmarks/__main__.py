@@ -56,6 +56,7 @@ WORK = {
     "project-small": project_work.small_files,
     "project-large": project_work.large_file,
     "age": age_work.age,
+    "small-writes": age_work.small_writes,
     "scale-s3": scale_work.scale_s3,
     "million-plain": million_work.million_plain,
 }

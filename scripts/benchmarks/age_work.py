@@ -1,4 +1,4 @@
-"""Everyday commands on a store that is years old, beside the same on a new one."""
+"""Everyday commands on a store that has had many small writes."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import cas_manifest as cas
-from benchmarks.harness import CASM, Bench, Sample, command, print_verdict, random_file
+from benchmarks.harness import CASM, Bench, Sample, command, print_verdict, random_file, run
+from benchmarks.wire import counted
 
 _STEPS, _DELETED_TAGS, _STEPS_WHEN_NEW = 10_000, 5_000, 3
 
@@ -59,3 +60,26 @@ def age(bench: Bench) -> None:
         store = cas.open_store(old)
         print(f"\nPins: {sum(1 for _ in store.backend.list('.cas/pins/')):,} keys")
         print(f"gc: {command(CASM, 'gc', '--yes', '--store', old).seconds:.0f} s")
+
+
+def small_writes(bench: Bench) -> None:
+    def requests(*words: str) -> int:
+        bench.use_cold_cache()
+        with counted(bench.server.endpoint) as traffic:
+            run(CASM, "gc", *words, "--store", store.location)
+        return len(traffic.requests)
+
+    def packs() -> int:
+        return sum(1 for _ in store.backend.list(".cas/packs/"))
+
+    bucket, dumps = bench.server.new_bucket(), bench.sized(1000)
+    store = cas.open_store(f"s3://{bucket}/{bench.unique()}", create=True, packed=True)
+    for number in range(dumps):
+        ref = cas.Json.dump({"number": number}, store)
+        if number % 2 == 0:
+            cas.Tags(store)[f"dump/{number}"] = ref
+    print(f"\n{dumps:,} dumps to a packed bucket, half of them tagged. Requests, from a cold cache")
+    print(f"  A dry run, with {packs():,} packs: {requests('--dry-run'):,}")
+    print(f"  gc: {requests('--yes'):,}, which leaves {packs():,} packs")
+    print(f"  A second gc: {requests('--yes'):,}")
+    print_verdict("A dry run after gc", requests("--dry-run"), 99, digits=0)

@@ -35,6 +35,7 @@ from cas_manifest.store.absences import REASONS, Absence
 from cas_manifest.store.lease import leased_cache
 from cas_manifest.store.objects import Listing, Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.summary import Outline
 from cas_manifest.support.ids import IdList, IdMap
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
@@ -121,6 +122,8 @@ class Reader:
     visit: Callable[[str, bytes, Manifest | None], None] | None = None
     """Called with the id, verified bytes and manifest of each object that is read whole."""
     meter: Meter = SILENT
+    outlines: dict[str, Outline] = field(default_factory=dict)
+    """Listed files that need not be read, by id and extension. See `store/summary.py`."""
 
     def __post_init__(self) -> None:
         self.errors: dict[str, CasError] = {}
@@ -203,6 +206,8 @@ class Reader:
     def _read_file(self, cautious: bool, stored: Stored) -> Node | None:
         if stored.packed:  # Nothing that may be a manifest is ever packed.
             return Node("blob", None, stored.size)
+        if self.outlines and (outline := self.outlines.get(stored.id + stored.extension)):
+            return Node("blob" if outline[0] is None else "manifest", *outline)
         return self._read(stored.id, stored.extension, cautious)
 
     def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:

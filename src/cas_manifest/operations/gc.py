@@ -26,6 +26,7 @@ from cas_manifest.store.hints import drop_hints
 from cas_manifest.store.notes import NOTES, noted_ids
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.summary import Outline, Summary, SummaryWriter, read_summary
 from cas_manifest.store.tags.files import ids_of, survey_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
@@ -93,6 +94,7 @@ def collect_garbage(
     kept = resolve_wholes(store, [keep])
     collection = _Collection(store, kept, keep_last, allow_missing, only, progress)
     if dry_run:
+        collection.summary = read_summary(store)
         return replace(collection.report(collection.plan(Survey.begin(store, grace))), dry_run=True)
     collector = Collector(store, "gc cannot run inside a write to the same store.", progress)
     with stopping_gc():
@@ -119,10 +121,12 @@ class _Collection:
     allow_missing: bool
     only: Collection[str] | None
     progress: ProgressCallback | None
+    summary: Summary = field(default_factory=lambda: Summary({}, {}))
+    """What the last gc read. Only a dry run may rely on it."""
 
     def read_tags(self, store: BaseStore) -> dict[str, str]:
         """Return {tag: id}. Raise if a tag is unreadable, or if gc would keep nothing at all."""
-        self._tag_files, errors = survey_files(store, deleted=True)
+        self._tag_files, errors = survey_files(store, deleted=True, known=self.summary.tags)
         if errors:  # An unreadable tag could point at anything.
             raise errors[min(errors)]
         tags = ids_of(self._tag_files)
@@ -136,7 +140,7 @@ class _Collection:
             )
         return tags
 
-    def plan(self, survey: Survey) -> Nodes:
+    def plan(self, survey: Survey, next_summary: SummaryWriter | None = None) -> Nodes:
         """Return the candidates for deletion: the objects that no root reaches now.
 
         `run` checks them again, because a writer may start to use some in the meantime.
@@ -147,6 +151,8 @@ class _Collection:
         there = self.store.objects.metadata_among(RECORDS, NOTES)
         self._records = self.store.objects.absences.records() if RECORDS in there else []
         self._listing = listing = survey.inventory.listing
+        if next_summary:
+            next_summary.note_versions(len(listing))
         self._recorded = {blob for record in self._records for blob in record.ids}
         # Notes on an absent object end as its record of absence does, once nothing refers to it.
         self._noted = noted_ids(self.store) if NOTES in there else set()
@@ -155,6 +161,7 @@ class _Collection:
         self._spared = survey.recent(listing)
         meter = Meter(self.progress, "Reading", len(listing))
         self._reader = Reader(self.store, listing=dict(listing), remember=True, meter=meter)
+        self._reader.outlines = self.summary.objects
         with stopping_gc():
             candidates = self._unreachable(listing)
             survey.plan(candidates)
@@ -164,7 +171,8 @@ class _Collection:
 
     def run(self, collector: Collector, survey: Survey) -> GcReport:
         """Find the garbage, check it again with writers locked out, delete it, and report."""
-        candidates, garbage = self.plan(survey), self._reader.new_nodes()
+        summary = SummaryWriter(self.store)
+        candidates, garbage = self.plan(survey, summary), self._reader.new_nodes()
         doomed = [*candidates, *self._unneeded_absences]
         written = collector.prepare(survey, doomed, self._tag_files)
         if written is not None:
@@ -180,8 +188,21 @@ class _Collection:
             collector.confirm()
             ended = (self._recorded & self._listing.keys()) | self._unneeded_absences
             self.store.objects.absences.fold(self._records, ended)
+        summary.write(self._outlines(summary.versions, garbage), self._tag_files)
         tidied, report = collector.tidy(survey, self._tag_files), self.report(garbage)
         return replace(report, leftovers=tidied.leftovers, notes=(*report.notes, *tidied.notes))
+
+    def _outlines(
+        self, names: Iterable[str], garbage: Collection[str]
+    ) -> Iterator[tuple[str, Outline]]:
+        """Yield what was read of the files `names` that stay. A name is an id and an extension."""
+        for name in names:
+            object_id = name.partition(".")[0]
+            node, files = self._reader.known.get(object_id), self._listing.get(object_id)
+            # Of an object with several files, only the first was read.
+            is_read = files and not files[0].packed and object_id + files[0].extension == name
+            if is_read and node and node.size is not None and object_id not in garbage:
+                yield name, (node.type, node.size, node.refs, tuple(node.blobs))
 
     def _unreachable(self, ids: Iterable[str]) -> Nodes:
         """Reread the tags and other roots, and return the `ids` that no root reaches."""

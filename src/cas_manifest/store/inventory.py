@@ -59,7 +59,7 @@ class Inventory:
     def plan(self, dead: Collection[str], cutoff: float, pinned: Set[str]) -> None:
         """Choose the packs to rewrite or delete to free `dead`. A plain store has nothing to do.
 
-        Packs written after `cutoff` are left alone.
+        Packs written after `cutoff` lose nothing, though small ones may be merged.
         """
 
     def include_leftovers(self, dead: Collection[str]) -> None:

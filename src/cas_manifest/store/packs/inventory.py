@@ -23,6 +23,7 @@ from cas_manifest.support.progress import Meter, ProgressCallback
 _TOLERATED_WASTE = 0.1
 _SMALL_PACK_BYTES = 1024 * 1024
 _SMALL_PACKS_TO_MERGE = 8
+_YOUNG_PACKS_TO_MERGE = 32
 _AT_ONCE = 1000
 _WINDOWS_AHEAD = 4
 
@@ -108,9 +109,24 @@ class PackedInventory(Inventory):
             self._doomed = self._holding(unneeded, free)
             return
         self._doomed = {pack for pack in free if self._is_wasteful(pack, self._wasted[pack])}
-        small = [pack for pack in free if self._packs[pack].size < _SMALL_PACK_BYTES]
-        if len(small) >= _SMALL_PACKS_TO_MERGE:
-            self._doomed.update(small)
+        self._doomed.update(self._worth_merging(free, _SMALL_PACKS_TO_MERGE))
+        # A young pack must lose nothing. Merging restarts its blobs' grace period, so it is rare.
+        full = (pack for pack in self._rows if not self._wasted[pack])
+        unused = [pack for pack in full if pin_name(pack) not in pinned]
+        self._doomed.update(self._worth_merging(unused, _YOUNG_PACKS_TO_MERGE))
+
+    def _worth_merging(self, packs: Iterable[bytes], fewest: int) -> list[bytes]:
+        """Return the small ones among `packs`, if there are at least `fewest`.
+
+        A pack that outweighs all smaller ones together is left out. So a merge at least doubles
+        the pack that a chunk lies in, and no gc rewrites what the last one did for little gain.
+        """
+        sizes = {pack: self._packs[pack].size for pack in packs}
+        small = sorted((p for p in sizes if sizes[p] < _SMALL_PACK_BYTES), key=sizes.__getitem__)
+        total = sum(sizes[pack] for pack in small)
+        while small and 2 * sizes[small[-1]] > total:
+            total -= sizes[small.pop()]
+        return small if len(small) >= fewest else []
 
     def include_leftovers(self, dead: Collection[str]) -> None:
         if unknown := [blob for blob in dead if blob not in self._dead_chunks]:

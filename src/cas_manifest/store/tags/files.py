@@ -9,7 +9,7 @@ import json
 import re
 import string
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -185,16 +185,24 @@ def ids_of(files: Iterable[TagFile]) -> dict[str, str]:
 
 
 def survey_files(
-    store: BaseStore, *, deleted: bool, locks: bool = True
+    store: BaseStore,
+    *,
+    deleted: bool,
+    locks: bool = True,
+    known: Mapping[str, TagFile] | None = None,
 ) -> tuple[list[TagFile], dict[str, CasError]]:
     """Read the store's tag files. Return (readable files, {key: error} for the others).
 
     If `deleted` is False, the files of deleted tags may be left out. If `locks` is False, the tags
-    of projects' lock files are left out, since there may be thousands.
+    of projects' lock files are left out, since there may be thousands. A file in `known`, by
+    key, is not read again if the listing shows the same version.
     """
     errors: dict[str, CasError] = {}
 
     def read(key: str) -> TagFile | None:
+        file, entry = (known or {}).get(key), listed[key]
+        if file and file.version == entry.version and entry.archived is False:
+            return file
         try:
             return read_file(store, key)
         except UnreachableError:
