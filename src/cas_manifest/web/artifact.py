@@ -1,5 +1,6 @@
 """The screen of one artifact, run or file. Each of its tabs is a function and a template."""
 
+import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -113,12 +114,15 @@ def _overview(request: Request, visit: Visit) -> Values:
     shape = visit.shape(visit.value_id if manifest else None)
     links = manifest.links if manifest and not (shape.is_data or shape.is_run) else []
     fields = dict(report.content or {})
-    if shape.is_folder or (visit.path and fields):
+    if shape.is_folder or visit.path:
         fields.pop("entries", None)
+    params = {name: spelled(value) for name, value in run.chosen_params.items()}
+    if run.is_command:
+        params["command"] = shlex.join(map(str, run.command))
     return {
         "report": report,
         "run": run,
-        "params": {name: spelled(value) for name, value in run.chosen_params.items()},
+        "params": params,
         "inputs": [(name, target) for name, target in inputs if target],
         "links": links[:_MOST_LINKS],
         "link_count": len(links),

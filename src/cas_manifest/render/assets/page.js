@@ -132,6 +132,8 @@ addEventListener("keydown", (event) => {
   event.preventDefault();
 });
 
+// In `casm ui`, the page around this one has the title and sets the theme.
+if (address) document.querySelector("h1").hidden = byId("theme").hidden = true;
 // The legend names only what this picture has.
 for (const key of document.querySelectorAll(".key")) key.hidden = !svg.querySelector(`.fill-${key.classList[1]}-fill`);
 openAt(cards.find((card) => card.root) ?? cards.at(-1));
