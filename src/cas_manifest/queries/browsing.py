@@ -202,5 +202,5 @@ class Visit:
 
     def absent(self, ids: Set[str]) -> dict[str, str]:
         """Map each of `ids` that is not in the store to a word for why, such as `evicted`."""
-        nodes = self._contents.reader.locate(ids)
-        return {key: node.kind for key, node in nodes.items() if node.size is None}
+        lacking = ids - self.store.objects.find(ids).keys()
+        return {key: self._contents.reader.absent(key).kind for key in lacking}
