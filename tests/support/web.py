@@ -86,6 +86,11 @@ class Tab(Page):
         cells = "[...row.cells].map(cell => cell.textContent.trim().replace(/\\s+/g, ' '))"
         return self.run(f"return {rows}.map(row => {cells})", selector)
 
+    def wait_until_loaded(self):
+        """Waits for the parts that the page fetches after it has opened."""
+        done = "return document.readyState == 'complete' && !document.querySelector('.loading')"
+        self.wait_for(lambda: self.run(done))
+
     def overflows(self):
         return self.run("return document.documentElement.scrollWidth > innerWidth")
 

@@ -50,6 +50,8 @@ class FolderBackend(Backend):
     workers = 1  # Python itself limits the speed for small files, so threads would not help.
     flushes_early = True
     """Whether large files go to disk while they are written, which shortens a later sync."""
+    probes_clock = True
+    """Whether `now` asks the file system for its time, which takes a temporary file."""
 
     def __init__(self, root: str, file_mode: int | None = None, folder_mode: int | None = None):
         self.location = root
@@ -298,6 +300,8 @@ class FolderBackend(Backend):
                 raise explain(error, "delete", self.path(key)) from error
 
     def now(self) -> float:
+        if not self.probes_clock:
+            return time.time()
         try:
             probe = self.stage([])  # A file server's clock may differ from this machine's.
         except OSError:

@@ -43,10 +43,14 @@ class _SourceChanges(NamedTuple):
 class Checkout:
     """Compares Runs with the current project, which may not be the clone that they ran in."""
 
-    def __init__(self, shapes: ShapeReader, progress: ProgressCallback | None = None) -> None:
+    def __init__(
+        self, shapes: ShapeReader, progress: ProgressCallback | None = None, offline: bool = False
+    ) -> None:
         self._store = shapes.reader.store
         self._shapes = shapes
-        self.fingerprint = cache(Workspace(self._store, "/", "/", progress).fingerprint)
+        self._offline = offline
+        anywhere = Workspace(self._store, "/", "/", progress, offline=offline)
+        self.fingerprint = cache(anywhere.fingerprint)
         """Returns the current fingerprint of a tag or a data location. Cached across Runs."""
         self._source_changes = cache(self._compare_source)
 
@@ -61,7 +65,8 @@ class Checkout:
         # With no git and no pyproject.toml, only the Run can tell where the project begins.
         if not self._marked_root and is_near and run.project != "/" and os.path.isdir(then):
             root = run.project
-        return Workspace(self._store, root, os.path.normpath(os.path.join(root, run.folder)))
+        folder = os.path.normpath(os.path.join(root, run.folder))
+        return Workspace(self._store, root, folder, offline=self._offline)
 
     def moved(self, run: StoredRun, location: Dependency) -> Dependency:
         """Translate a path in the Run's project to this checkout. Other paths are unchanged."""

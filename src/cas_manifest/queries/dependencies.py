@@ -91,6 +91,8 @@ class Dependency(NamedTuple):
     def fingerprint(self, workspace: "Workspace") -> str | None:
         """Return the current fingerprint, or None if there is none, which counts as changed."""
         store, name = workspace.store, self.name
+        if workspace.offline and self.kind in (Kind.LOCATION, *PATH_KINDS) and is_on_s3(name):
+            raise IncomparableError("It is on S3, where only `casm status` looks.")
         match self.kind:
             case Kind.FILE | Kind.LISTING | Kind.PRESENCE | Kind.PRELOADED:
                 return self._of_path(store, workspace.path_of(name))
@@ -161,6 +163,8 @@ class Workspace(NamedTuple):
     progress: ProgressCallback | None = None
     inspect_python: Callable[[Dependency], str | None] | None = None
     """Takes the fingerprints of code and packages. A query has none, since it imports no code."""
+    offline: bool = False
+    """Whether to leave data on S3 uncompared, so that only the store itself gets requests."""
 
     def fingerprint(self, dependency: Dependency) -> str | None:
         return dependency.fingerprint(self)

@@ -80,9 +80,15 @@ def status_of(
     roots: list[Resolved],
     progress: ProgressCallback | None,
     tags: dict[str, str] | None = None,
+    *,
+    offline: bool = False,
 ) -> StatusReport:
-    """Like `status`, for resolved names. Pass all the store's `tags` if they are already loaded."""
-    history, found = History(store, progress, tags), dict[str, tuple[str, Finding] | None]()
+    """Like `status`, for resolved names. Pass all the store's `tags` if they are already loaded.
+
+    With `offline`, a step that read data on S3 outside the store is in the state "unknown".
+    """
+    history = History(store, progress, tags, offline)
+    found: dict[str, tuple[str, Finding] | None] = {}
     for root in roots:
         if root.tag is None and history.node(root.id).kind == "missing":
             raise store.objects.absences.error(root.id)
@@ -125,12 +131,13 @@ class History(ShapeReader):
         store: Store,
         progress: ProgressCallback | None = None,
         tags: dict[str, str] | None = None,
+        offline: bool = False,
     ) -> None:
         """Pass the store's `tags` as {name: id} if they are already loaded, to save lookups."""
         super().__init__(store, Meter(progress, "Reading"))
         self._folders = Folders(store)
         self._tags = tags
-        self.checkout = Checkout(self, progress)
+        self.checkout = Checkout(self, progress, offline)
 
     def tag(self, name: str) -> str | None:
         if self._tags is None or name.startswith("git:"):

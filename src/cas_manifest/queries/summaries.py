@@ -64,7 +64,7 @@ def summarize(
 
     A summary's time is when its run ended, or else when it was first tagged, or else stored.
     """
-    node_of = node_of or _read_ahead(store, ids)
+    node_of = node_of or read_ahead(store, ids)
     names, times = names_and_times(tags)
     found = {key: _summary(key, node_of, store.layout.digest_length) for key in ids}
     if absences is None:
@@ -86,7 +86,7 @@ def of_tags(store: Store, tags: Sequence[TagFile]) -> list[Summary]:
     live = {file: file.id for file in tags if file.id}
     found = summarize(store, set(live.values()), tags)
     return [
-        found[key]._replace(name=file.name, time=_aware(file.events[-1].time))
+        found[key]._replace(name=file.name, time=aware(file.events[-1].time))
         for file, key in live.items()
     ]
 
@@ -104,7 +104,7 @@ def names_and_times(tags: Iterable[TagFile]) -> tuple[dict[str, list[str]], dict
     for file in sorted((file for file in tags if file.id), key=lambda file: file.name):
         own = takewhile(lambda event: not event.is_history_only, reversed(file.events))
         for back, event in enumerate(event for event in own if event.id):
-            target, time = event.id or "", _aware(event.time)
+            target, time = event.id or "", aware(event.time)
             times[target] = min(time, times.get(target, time))
             if not back:
                 now.setdefault(target, []).append(file.name)
@@ -113,7 +113,7 @@ def names_and_times(tags: Iterable[TagFile]) -> tuple[dict[str, list[str]], dict
     return before | now, times
 
 
-def _read_ahead(store: Store, ids: Collection[str]) -> NodeOf:
+def read_ahead(store: Store, ids: Collection[str]) -> NodeOf:
     """Prefetch in bulk the nodes needed to summarize `ids`, and return a lookup function."""
     reader = Reader(store, keep_manifests=True, remember=True)
     nodes = reader.read(ids)
@@ -137,7 +137,7 @@ def _summary(object_id: str, node_of: NodeOf, digest_length: int) -> Summary:
         return Summary(object_id, own.name, title, size, "", {}, None)
     time = None
     with suppress(ValueError):
-        time = _aware(datetime.fromisoformat(run.as_run.finished or ""))
+        time = aware(datetime.fromisoformat(run.as_run.finished or ""))
     name = "" if own.is_run else own.name
     name = next((f"(was {tag})" for tag in run.as_run.tags_of_output(name)), name)
     return Summary(object_id, name, title, size, run.name, run.as_run.metrics, time)
@@ -171,7 +171,7 @@ def _absent(object_id: str, node_of: NodeOf, absences: Mapping[str, Absence]) ->
     return worst if reasons.count(worst) == len(blobs) else f"partly {worst}"
 
 
-def _aware(time: datetime) -> datetime:
+def aware(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 

@@ -212,6 +212,11 @@ class BaseStore(HashFS):
         if self._objects.remote and not check_config(self._objects.backend, self.layout).version:
             self._objects.backend.require_conditional_writes()
 
+    def use_local_clock(self) -> None:
+        """Never write a temporary file to learn a folder's time. Only for those who just read."""
+        if isinstance(folder := self._objects.backend, FolderBackend):
+            folder.probes_clock = False
+
     def flush(self) -> None:
         """Sync the store to disk, so that everything in it survives a power cut."""
         with operating(self.guard, self.objects) as operation:

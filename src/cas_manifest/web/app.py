@@ -5,16 +5,16 @@ from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import FileResponse
 from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
 
 from cas_manifest.errors import CasError
 from cas_manifest.queries.browsing import LargeFolders
 from cas_manifest.store.store import Store
-from cas_manifest.web import artifact, pages, stored_bytes, tags
+from cas_manifest.web import artifact, pages, space, stored_bytes, tags
 from cas_manifest.web.guard import Guard
 
 # A screen's endpoints are plain functions, which Starlette calls on worker threads.
@@ -22,10 +22,11 @@ SCREENS: list[BaseRoute] = [
     *tags.ROUTES,
     *artifact.ROUTES,
     *stored_bytes.ROUTES,
+    *space.ROUTES,
 ]
 
 
-def create_app(store: Store, token: str) -> Starlette:
+def create_app(store: Store, token: str) -> ASGIApp:
     """Return the application that shows `store` to whoever has `token`."""
     app = Starlette(
         routes=[
@@ -33,14 +34,15 @@ def create_app(store: Store, token: str) -> Starlette:
             Route("/static/plotly.min.js", _plotly),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],
-        middleware=[Middleware(Guard, token=token)],
         exception_handlers=dict.fromkeys(
             (CasError, OSError, HTTPException, Exception), pages.error_page
         ),
     )
+    store.use_local_clock()
     app.state.store = store
     app.state.large_folders = LargeFolders()
-    return app
+    app.state.known_tags = {}
+    return Guard(app, token)  # Outermost, so that the page for a crash has its headers too.
 
 
 def _plotly(request: Request) -> FileResponse:

@@ -47,6 +47,10 @@ _STATUSES: list[tuple[type[Exception], int, str]] = [
 def store_of(request: Request) -> Store:
     """Return the store that is being served."""
     store: Store = request.app.state.store
+    # Since the last request it may have been packed, or have had its first erasure or rule.
+    if not hasattr(request.state, "is_refreshed"):
+        request.state.is_refreshed = True
+        store.refresh()
     return store
 
 
@@ -56,7 +60,7 @@ def query_of(request: Request) -> QueryParams:
     try:
         return QueryParams(parse_qsl(text, keep_blank_values=True, errors="surrogatepass"))
     except UnicodeDecodeError:
-        raise errors.InvalidInputError("The address holds bytes that are not UTF-8.") from None
+        return QueryParams(parse_qsl(text, keep_blank_values=True, errors="surrogateescape"))
 
 
 def address(path: str, /, **query: object) -> str:
@@ -71,10 +75,10 @@ def address(path: str, /, **query: object) -> str:
     return f"{path}?{text}" if text else path
 
 
-def address_with(request: Request, /, **changes: object) -> str:
-    """Return the request's own address with some parameters replaced, or removed by None."""
+def address_with(request: Request, path: str | None = None, /, **changes: object) -> str:
+    """Return the request's address, or its query at `path`, with changes. None removes one."""
     query = query_of(request)
-    path = "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name a host.
+    path = path or "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name a host.
     return address(path, **{name: query.getlist(name) for name in query} | changes)
 
 
@@ -134,13 +138,16 @@ class Pager:
 
 
 def render(request: Request, template: str, /, status: int = 200, **values: Any) -> HTMLResponse:
-    """Render a template. It also gets `request`, `query`, `store`, `here` and `command`."""
-    store = store_of(request)
+    """Render a template. It also gets `request`, `query`, `store`, `here` and `command`.
+
+    For a part that another page fetches, `links_to` is that page's path, which `here` then uses.
+    """
+    store, links_to = store_of(request), values.get("links_to")
     shared = {
         "request": request,
         "query": query_of(request),
         "store": store,
-        "here": lambda **changes: address_with(request, **changes),
+        "here": lambda path=links_to, /, **new: address_with(request, path, **new),
         "command": lambda *words, options=(): command_line(store, *words, options=options),
     }
     return HTMLResponse(_templates.get_template(template).render(shared | values), status)

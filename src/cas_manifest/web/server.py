@@ -1,6 +1,7 @@
 """Serving the application on loopback."""
 
 import errno
+import os
 import secrets
 import socket
 from collections.abc import Callable
@@ -14,10 +15,17 @@ from cas_manifest.web.app import create_app
 HOST = "127.0.0.1"
 # Bookmarks need the same port each time. A second store gets the next one.
 _USUAL_PORTS = range(8642, 8662)
+_BY_SIGNAL = 128
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: object) -> None:
+        # A clean exit would wait for every query under way. They only read, so nothing is lost.
+        os._exit(_BY_SIGNAL + sig)
 
 
 def serve(store: Store, port: int | None, announce: Callable[[str, int], None]) -> None:
-    """Serve `store` until interrupted. `announce` gets the full address and the port."""
+    """Serve `store` until a signal. `announce` gets the full address and the port."""
     token = secrets.token_urlsafe(24)
     with listen(port) as listener:
         server = server_of(store, token)
@@ -37,7 +45,7 @@ def server_of(store: Store, token: str) -> uvicorn.Server:
         server_header=False,
         timeout_graceful_shutdown=1,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def listen(port: int | None) -> socket.socket:
@@ -46,5 +54,9 @@ def listen(port: int | None) -> socket.socket:
         try:
             return socket.create_server((HOST, candidate))
         except OSError as error:
-            reason = "is in use" if error.errno == errno.EADDRINUSE else f"was refused ({error})"
+            reason = (
+                "is in use"
+                if error.errno == errno.EADDRINUSE
+                else f"was refused ({error.strerror})"
+            )
     raise InvalidInputError(f"Port {candidate} {reason}. Give another --port, or leave it out.")

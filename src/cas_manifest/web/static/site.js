@@ -1,4 +1,4 @@
-// What every screen has: `/` for the search field, and buttons that copy a command.
+// What every screen has: `/` for search, buttons that copy a command, and parts that load later.
 "use strict";
 
 addEventListener("keydown", (event) => {
@@ -20,3 +20,24 @@ addEventListener("click", async (event) => {
   button.textContent = await copying.then(() => "Copied", () => "Selected");
   setTimeout(() => (button.textContent = "Copy"), 1500);
 });
+
+async function load(placeholder) {
+  let reason = "casm ui does not answer. Is it still running?";
+  const response = await fetch(placeholder.dataset.load).catch(() => null);
+  const text = await response?.text().catch(() => null);
+  if (text) {
+    const parts = new DOMParser().parseFromString(text, "text/html");
+    if (response.ok) {
+      for (const part of [...parts.body.children]) document.getElementById(part.id)?.replaceWith(part);
+      return;
+    }
+    reason = parts.getElementById("error")?.textContent ?? response.statusText;
+  }
+  placeholder.className = "notice bad";
+  placeholder.textContent = reason;
+}
+
+// One after another, so that the first is not slowed by the work for the second.
+(async () => {
+  for (const placeholder of document.querySelectorAll("[data-load]")) await load(placeholder);
+})();

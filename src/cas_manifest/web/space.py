@@ -1,0 +1,45 @@
+"""The screen of what takes room. Measuring reads the whole store, so the page fetches it later."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.graph.roots import DEFAULT_GRACE
+from cas_manifest.operations.gc import collect_garbage
+from cas_manifest.operations.retain import Retention
+from cas_manifest.queries.du import du
+from cas_manifest.store.tags.files import readable_tags
+from cas_manifest.web.pages import Pager, query_of, render, store_of
+
+_SORT_FIELDS = {"size": "bytes", "objects": "objects", "frees": "frees"}
+
+
+def space(request: Request) -> Response:
+    return render(request, "space.html", rules=Retention(store_of(request)).rules())
+
+
+def usage(request: Request) -> Response:
+    query = query_of(request)
+    if (by := query.get("sort") or "size") not in ("name", *_SORT_FIELDS):
+        raise InvalidInputError(f"Sort by name, size, objects or frees, not by {by!r:.40}.")
+    report = du(store_of(request))
+    names = sorted(report.tags)
+    if by != "name":
+        names.sort(key=lambda name: -getattr(report.tags[name], _SORT_FIELDS[by]))
+    if query.get("reverse"):
+        names.reverse()
+    page = Pager.of(request, len(names))
+    values = {"report": report, "names": names[page.rows], "page": page, "by": by}
+    return render(request, "space_usage.html", links_to="/space", **values)
+
+
+def garbage(request: Request) -> Response:
+    store = store_of(request)
+    # gc refuses a store that has nothing to keep, which is no fault of a new one.
+    has_roots = readable_tags(store) or Retention(store).rules()
+    plan = collect_garbage(store, dry_run=True) if has_roots else None
+    return render(request, "space_garbage.html", plan=plan, days=DEFAULT_GRACE.days)
+
+
+ROUTES = [Route("/space", space), Route("/space/usage", usage), Route("/space/garbage", garbage)]
