@@ -1,5 +1,6 @@
 """The main job, end to end. Run it with `scripts/demo [FOLDER]`."""
 
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import cas_manifest as cas
+from demo_digits import sweep
 from support.s3_server import point_boto3_at, running_s3_server
 
 
@@ -102,11 +104,19 @@ def main(output: Path) -> None:
     ship(store)
     prune(store, abandoned)
     picture = cas.draw(cas.walk(store, "prod/model", "baseline"), output / "lineage.svg")
-    print(f"\nStore:   {output / 'store'}\nPicture: {picture}")
+    print("\nTraining six small networks on handwritten digits.", flush=True)
+    sweep(store)
+    count = ["--in", "data=digits/data", "--step", "count", "--tag", "digits/count"]
+    casm(
+        store, "run", *count, "--", "sh", "-c", "cd {data} && wc -l digits.csv && ls images | wc -l"
+    )
+    casm(store, "runs", "train", "--sort", "accuracy")
+    browse = shlex.join([str(Path(sys.executable).with_name("casm")), "ui", "-s", store.location])
+    print(f"\nStore:   {output / 'store'}\nPicture: {picture}\nTo see it in a browser: {browse}")
 
 
 def casm(store: cas.Store, *words: str) -> None:
-    print(f"\n$ casm {' '.join(words)}", flush=True)
+    print(f"\n$ casm {shlex.join(words)}", flush=True)
     command = [sys.executable, "-m", "cas_manifest", "--store", store.location, *words]
     subprocess.run(command, check=True, cwd=Path(__file__).parent)
 

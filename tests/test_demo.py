@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from cas_manifest import Tags, find, open_store, verify
+from cas_manifest import Tags, curves, find, open_store, verify
 from demo import claim
 
 DEMO = Path(__file__).parent.parent / "scripts" / "demo.py"
@@ -28,8 +28,13 @@ def test_the_demo_does_the_main_job_and_leaves_other_files_alone(tmp_path):
     assert done.stdout.count("Running fit") == 3
     assert "prod/model" in (tmp_path / "lineage.svg").read_text()
     store = open_store(tmp_path / "store")
-    assert list(Tags(store)) == ["baseline", "data/raw", "prod/model"] and verify(store).ok
-    assert [run.name for run in find(store, "Run")] == ["fit", "fit", "split"]
+    assert done.stdout.endswith(f"casm ui -s {store.location}\n")
+    tags = [name for name in Tags(store) if not name.startswith("digits/")]
+    assert tags == ["baseline", "data/raw", "prod/model"] and verify(store).ok
+    steps = [run.name for run in find(store, "Run")]
+    assert steps == ["count", "fit", "fit", "split", *["train"] * 5]
+    assert len(find(store, "FailedRun")) == 1 and len(Tags(store).history("digits/best")) > 1
+    assert len(curves(store, "digits/best")) == 3 * 40
 
     claim(tmp_path)  # as the next run begins
     assert not list((tmp_path / "store").glob("*/*"))

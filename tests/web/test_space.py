@@ -1,11 +1,11 @@
 """The space screen, in a real browser."""
 
-import os
-from pathlib import Path
+import time
 
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.support.text import format_bytes
 from tests.support.artifacts import blob, item
 from tests.support.web import HOSTILE, PHONE
@@ -22,7 +22,7 @@ def test_it_agrees_with_du(store, visit):
     blob(store, b"unused")
     report, tab = cas.du(store), visit(store, "/space")
     tab.wait_until_loaded()
-    assert [(row[0], row[1], row[-2]) for row in tab.rows("#usage")] == [
+    assert [tuple(row[:3]) for row in tab.rows("#usage")] == [
         (name, format_bytes(report.tags[name].bytes), format_bytes(report.tags[name].frees))
         for name in ("prod/model", HOSTILE)
     ]
@@ -36,7 +36,7 @@ def test_it_agrees_with_du(store, visit):
     assert not tab.overflows()
 
 
-def test_it_shows_what_gc_would_free_and_why_it_would_refuse(local, visit):
+def test_it_shows_what_gc_would_free_and_why_it_would_refuse(local, visit, monkeypatch):
     tab = visit(local, "/space")
     tab.wait_until_loaded()
     assert "no tags to measure" in tab.texts("#usage")[0]
@@ -44,8 +44,7 @@ def test_it_shows_what_gc_would_free_and_why_it_would_refuse(local, visit):
     tab.screenshots("space-empty")
 
     old, part = blob(local, b"x" * 2048), blob(local, b"part")
-    for path in Path(local.location).rglob("*"):
-        os.utime(path, (1, 1))
+    monkeypatch.setattr(FolderBackend, "now", lambda _: time.time() + 8 * 86400)
     cas.Tags(local)["kept"] = item(local, "kept", part)
     tab.go("/space").wait_until_loaded()
     assert tab.rows("#garbage") == [["blob", "2.0 KiB", "1"]] and local.exists(old)

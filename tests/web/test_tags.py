@@ -78,7 +78,7 @@ def test_each_state_is_shown(store, make_store, visit):
     for name in ("whole", "evicted", "erased", "lost", "broken", "raw"):
         put(store, name, name.encode())
     left_out = put(other, "omitted", b"omitted")
-    cas.copy_closure(other, store, item(other, "parent", left_out), without=["omitted"])
+    cas.copy_closure(other, store, item(other, "parent", left_out), without=["parts"])
     cas.Tags(store)["omitted"] = left_out
     cas.copy_closure(store, other, "evicted")
     cas.evict(store, "evicted", kept_in=other)
@@ -91,16 +91,19 @@ def test_each_state_is_shown(store, make_store, visit):
         run.log({"auc\x1b\u202e": 0.5})
     put(store, "raw", b"newer")
     tab = visit(store)
-    states = column(tab, 1)
-    assert states.pop("broken").startswith("damaged")
+    tab.wait_until_loaded()
+    tab.find("summary", "out of date").click()
+    cells = tab.driver.find_elements("css selector", "tbody td:nth-child(2)")
+    states = dict(zip(column(tab, 0), (" ".join(cell.text.split()) for cell in cells), strict=True))
     assert states == {
-        "raw": "",
-        "whole": "",
+        "raw": "up to date",
+        "whole": "up to date",
         "model": f"out of date {HOSTILE}: the tag raw has moved",
         "omitted": "omitted",
         "evicted": "evicted",
         "erased": "erased",
         "lost": "damaged",
+        "broken": "damaged",
     }
     assert column(tab, 3)["model"] == f"{HOSTILE} auc\\x1b\\u202e=0.5"
     tab.screenshots("tags-states")
@@ -144,7 +147,7 @@ def test_the_files_of_a_large_folder_are_not_walked(local, serve, monkeypatch):
     cas.Tags(local)["tree"] = cas.Directory.dump("tree", local)
     local.delete(id_of(b"3"))
     site = serve(local)
-    assert "up to 2." in site.get("/").text and "damaged" not in site.get("/tags/details").text
+    assert "up to 2 files" in site.get("/").text and "damaged" not in site.get("/tags/details").text
     monkeypatch.setattr(tag_list, "MOST_FILES_TO_CHECK", 6)
     assert "damaged" in site.get("/tags/details").text
 
