@@ -106,11 +106,10 @@ def main(output: Path) -> None:
     picture = cas.draw(cas.walk(store, "prod/model", "baseline"), output / "lineage.svg")
     print("\nTraining six small networks on handwritten digits.", flush=True)
     sweep(store)
-    count = ["--in", "data=digits/data", "--step", "count", "--tag", "digits/count"]
+    count = ["--in", "data=digits/data", "--step", "count", "--no-source", "--tag", "digits/count"]
     casm(
         store, "run", *count, "--", "sh", "-c", "cd {data} && wc -l digits.csv && ls images | wc -l"
     )
-    casm(store, "runs", "train", "--sort", "accuracy")
     browse = shlex.join([str(Path(sys.executable).with_name("casm")), "ui", "-s", store.location])
     print(f"\nStore:   {output / 'store'}\nPicture: {picture}\nTo see it in a browser: {browse}")
 

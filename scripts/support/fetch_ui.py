@@ -7,6 +7,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 
 PAGES = {
     "/": "name=data",
+    "/artifact?name=data&tab=contents": "kept.txt",
     "/space": "Retention rules",
     "/static/plotly.min.js": "plotly.js v",
 }

@@ -12,6 +12,8 @@ from cas_manifest.web import pages, tags
 from tests.support.web import TOKEN
 
 SCREENS = ["/", "/tags/details", "/tags/status", "/space", "/space/usage", "/space/garbage"]
+SCREENS += [f"/artifact?name=model&tab={tab}" for tab in ("overview", "impact", "notes", "history")]
+SCREENS += ["/artifact/picture?name=model", "/artifact/download?name=data"]
 
 
 @pytest.fixture
