@@ -30,8 +30,10 @@ def usage(request: Request) -> Response:
     if query.get("reverse"):
         names.reverse()
     page = Pager.of(request, len(names))
-    values = {"report": report, "names": names[page.rows], "page": page, "by": by}
-    return render(request, "space_usage.html", links_to="/space", **values)
+    shown = names[page.rows]
+    return render(
+        request, "space_usage.html", links_to="/space", report=report, names=shown, page=page, by=by
+    )
 
 
 def garbage(request: Request) -> Response:
