@@ -8,6 +8,10 @@ from cas_manifest.files.keeping import local_path as local_path
 from cas_manifest.graph.walker import walk as walk
 from cas_manifest.operations.copy import CopyReport as CopyReport
 from cas_manifest.operations.copy import copy_closure as copy_closure
+from cas_manifest.operations.editing.edit import FolderEdit as FolderEdit
+from cas_manifest.operations.editing.edit import edit as edit
+from cas_manifest.operations.editing.merge import merge as merge
+from cas_manifest.operations.editing.publishing import EditReport as EditReport
 from cas_manifest.operations.erase import EraseReport as EraseReport
 from cas_manifest.operations.erase import erase as erase
 from cas_manifest.operations.evict import EvictReport as EvictReport

@@ -3,6 +3,8 @@
 Each also derives from the built-in type that a caller would catch without knowing this package.
 """
 
+from collections.abc import Sequence
+
 
 class CasError(Exception):
     """Base class of all errors of this package."""
@@ -69,6 +71,14 @@ class UnknownTagError(CasError, KeyError):
 
 class TagConflictError(CasError):
     """A tag that does not hold the value that an update expected."""
+
+
+class PathConflictError(TagConflictError):
+    """Two changes to the same `paths` of a folder, of which only one can be kept."""
+
+    def __init__(self, message: str, paths: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.paths = tuple(paths)
 
 
 class IntegrityError(CasError, OSError, ValueError):

@@ -18,6 +18,7 @@ from cas_manifest.cli.commands import (
     auditing,
     basics,
     browsing,
+    editing,
     pinning,
     reading,
     sharing,
@@ -52,6 +53,7 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         reading.diff,
         browsing.ui,
     ],
+    "Change a stored folder": [editing.edit, editing.merge],
     "Record and trace": [
         tracing.run,
         tracing.runs,

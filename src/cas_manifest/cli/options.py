@@ -175,6 +175,11 @@ def was_given(ctx: typer.Context, flag: str) -> bool:
     return f"{__name__}.{flag}" in ctx.meta
 
 
+def in_order(ctx: typer.Context) -> list[str]:
+    """Return the parameter's name for each option and argument, in the order they were typed."""
+    return list(ctx.meta[f"{__name__}.order"])
+
+
 def _note_options(command: Any, ctx: Any, args: list[str]) -> None:
     """Raise if `args` gives two different values to an option that takes only one.
 
@@ -189,7 +194,8 @@ def _note_options(command: Any, ctx: Any, args: list[str]) -> None:
     ]
     for option in single:
         option.multiple = True
-    values, _, _ = lenient.make_parser(ctx).parse_args(list(args))
+    values, _, order = lenient.make_parser(ctx).parse_args(list(args))
+    ctx.meta[f"{__name__}.order"] = [param.name for param in order]
     for option in single:
         for value in values.get(option.name, ()):
             note_value(ctx, max(option.opts, key=len), value)

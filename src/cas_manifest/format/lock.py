@@ -81,7 +81,8 @@ def parse_lock(data: bytes, source: str = LOCK_FILE) -> dict[str, str]:
         if first.setdefault(path, (number, value))[1] != value:
             raise InvalidInputError(
                 f"{source}, lines {first[path][0]} and {number}: {path!r} has two values, as when "
-                "both sides of a merge changed it. Delete the line that you do not want."
+                "both sides of a merge changed it. Delete the line that you do not want, "
+                "or combine them with `casm merge PATH`."
             )
     pins = {path: value for path, (_, value) in sorted(first.items()) if value != _REMOVED}
     for path in pins:
@@ -130,6 +131,21 @@ def edit_lock(data: bytes, changes: Mapping[str, str | None]) -> bytes:
     edited = "".join(f"{line}\n" for line in lines).encode()
     parse_lock(edited)
     return edited
+
+
+def values_of(data: bytes, path: str) -> list[str | None]:
+    """Return the different ids that a lock has for `path`, in order. None stands for `removed`."""
+    found = _numbered(lines_of(data, LOCK_FILE), LOCK_FILE)
+    values = dict.fromkeys(pin.id for _, pin in found if pin.path == path)
+    return [None if value == _REMOVED else value for value in values]
+
+
+def settle_lock(data: bytes, path: str, target: str | None) -> bytes:
+    """Return a lock's text with one line for `path`. Other paths may still have several."""
+    lines = lines_of(data, LOCK_FILE)
+    first, *others = (number for number, pin in _numbered(lines, LOCK_FILE) if pin.path == path)
+    lines[first - 1] = _line(path, target or _REMOVED)
+    return "\n".join(line for number, line in enumerate(lines, 1) if number not in others).encode()
 
 
 def _line(path: str, value: str) -> str:

@@ -12,6 +12,8 @@ TRACE_GAP = "<what it was seen to read>"
 
 Release 1.1.0 cannot check what such a run read. This entry stops it from calling it up to date.
 """
+EDIT_STEP, MERGE_STEP = "casm edit", "casm merge"
+"""The steps that carry an Output's lineage on through an edit or a merge."""
 DEFAULTS = "defaults"
 """The key in a Run's `params` for the dict of settings that were left at their defaults."""
 RECORD_SEGMENT, SOURCE_SEGMENT, CONSOLE_SEGMENT = "record", "source", "console"
@@ -148,6 +150,11 @@ class StoredRun:
     def is_command(self) -> bool:
         """Whether `casm run` recorded this run, with the details needed to repeat it."""
         return bool(self._recipe)
+
+    @property
+    def is_edit(self) -> bool:
+        """Whether this records an edit or a merge, which runs no code and reads only its inputs."""
+        return self.step in (EDIT_STEP, MERGE_STEP) and not self.fields.get("invocation")
 
     @property
     def written_paths(self) -> list[str]:

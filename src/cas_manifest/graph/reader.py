@@ -204,24 +204,30 @@ class Reader:
         return None
 
     def _read_file(self, cautious: bool, stored: Stored) -> Node | None:
-        if stored.packed:  # Nothing that may be a manifest is ever packed.
+        if stored.is_packed_manifest:
+            return self._read(stored.id, stored.extension, cautious, stored)
+        if stored.packed:  # Nothing else that may be a manifest is ever packed.
             return Node("blob", None, stored.size)
         if self.outlines and (outline := self.outlines.get(stored.id + stored.extension)):
             return Node("blob" if outline[0] is None else "manifest", *outline)
         return self._read(stored.id, stored.extension, cautious)
 
-    def _read(self, object_id: str, extension: str, cautious: bool) -> Node | None:
+    def _read(
+        self, object_id: str, extension: str, cautious: bool, packed: Stored | None = None
+    ) -> Node | None:
         try:
             held = self._cache and self._cache.held(Stored(object_id, "", HEAD_BYTES))
-            if held:
+            if packed:
+                data, size = b"", packed.size
+            elif held:
                 data, size = held, len(held)
             elif head := self._objects.range(object_id, extension, 0, HEAD_BYTES):
                 data, size = head.data, head.size
             else:
                 return None
             if size > HEAD_BYTES:
-                stored = Stored(object_id, extension, size)
-                if not opens_like_manifest(data):
+                stored = packed or Stored(object_id, extension, size)
+                if not packed and not opens_like_manifest(data):
                     if not data.strip(b"\0"):  # A crash can leave zeros, so check the hash.
                         deque(self._objects.chunks(stored), maxlen=0)
                     return Node("blob", None, size)
@@ -328,8 +334,9 @@ def scan_for_refs(reader: Reader, object_id: str) -> Node:
     refs: set[str] = set()
     blobs: set[str] = set()
     head = objects.range(stored.id, stored.extension, 0, len(_OWN_MANIFEST_START))
+    is_own = stored.is_packed_manifest or (head and head.data == _OWN_MANIFEST_START)
     window = b""
-    for chunk in objects.chunks(stored) if head and head.data == _OWN_MANIFEST_START else ():
+    for chunk in objects.chunks(stored) if is_own else ():
         window = window[-_LONGEST_REF:] + chunk
         for text, sized in _REF.findall(window):
             if target := objects.layout.digest_of(text.decode(errors="replace")):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from cas_manifest.errors import TagConflictError, UnknownNameError, UnknownTagError
 from cas_manifest.format.manifest import encode_manifest
@@ -99,15 +99,7 @@ class Tags(MutableMapping[str, Ref]):
         None means no tag: as `expected` it creates one, and as `target` it deletes one.
         """
         expected_id = None if expected is None else resolve(self._store, expected).id
-
-        def must_match(current: str | None) -> None:
-            if current != expected_id:
-                raise TagConflictError(
-                    f"The tag {name!r} in {self._store.location} is {current or 'not set'}, but "
-                    f"was expected to be {expected_id or 'not set'}. It was left as it is."
-                )
-
-        self._change(name, target, must_match, message)
+        self._change(name, target, partial(_must_match, self._store, name, expected_id), message)
 
     def _change(
         self,
@@ -136,6 +128,21 @@ class Tags(MutableMapping[str, Ref]):
 
     def _unknown(self, name: str) -> UnknownTagError:
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")
+
+
+def require_value(store: Store, name: str, expected: Name | None) -> str | None:
+    """Return the id of `expected`, or raise if the tag is not at that. None expects no tag."""
+    expected_id = None if expected is None else resolve(store, expected).id
+    _must_match(store, name, expected_id, read_tag(store, name).id)
+    return expected_id
+
+
+def _must_match(store: Store, name: str, expected: str | None, current: str | None) -> None:
+    if current != expected:
+        raise TagConflictError(
+            f"The tag {name!r} in {store.location} is {current or 'not set'}, but "
+            f"was expected to be {expected or 'not set'}. It was left as it is."
+        )
 
 
 def change_tag(

@@ -184,7 +184,9 @@ class _Check:
         nodes, _ = read_listed(reader, list(listing))
         opaque = {blob for node in nodes.values() for blob in node.blobs}
         # Nor is a packed blob that nothing refers to: it is waste, which may outlast a gc.
-        opaque.update(oid for oid, files in listing.items() if all(file.packed for file in files))
+        opaque.update(
+            oid for oid, files in listing.items() if all(file.as_a_file().packed for file in files)
+        )
         return find_closure(reader, [*tags, *map(Resolved, listing.keys() - opaque)])
 
     def _named(self) -> tuple[dict[str, str], dict[str, str]]:

@@ -96,11 +96,15 @@ class Project:
             pins = parse_lock(after)
             keep(self.store, self.name, map(Pin._make, pins.items()))
             if after != before:
-                staged = self.own_folder() / LOCK_FILE
-                staged.unlink(missing_ok=True)
-                staged.write_bytes(after)
-                staged.replace(path)
+                self.write_lock(after)
         return pins
+
+    def write_lock(self, data: bytes) -> None:
+        """Replace `casm.lock` in one step. Call this inside `exclusively`."""
+        staged = self.own_folder() / LOCK_FILE
+        staged.unlink(missing_ok=True)
+        staged.write_bytes(data)
+        staged.replace(self.root / LOCK_FILE)
 
 
 def keep(store: Store, project: str, pins: Iterable[Pin]) -> set[Pin]:

@@ -151,8 +151,8 @@ def _whole(remote: Store, wanted: Callable[[str], Tree], paths: Iterable[str]) -
     # All paths are looked up together, or each would cost several requests.
     entries = {place: entry for tree in trees.values() for place, entry in tree.items()}
     folders = {place: entry.target for place, entry in entries.items() if entry.kind == "folder"}
-    present = remote.objects.find(set(folders.values()), loose=True)
-    lacking = {place for place, target in folders.items() if target not in present}
+    absent = remote.objects.lacking(ids := set(folders.values()), likely_loose=ids)
+    lacking = {place for place, target in folders.items() if target in absent}
     lacking.update(lacking_blobs(remote, blobs_of(entries)))
     return {path for path, tree in trees.items() if lacking.isdisjoint(tree)}
 

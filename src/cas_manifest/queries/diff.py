@@ -294,6 +294,8 @@ def _both(*names: str) -> str:
 def _unknown_code(step: str, a: StoredRun, b: StoredRun, digest_length: int) -> Iterator[str]:
     """Yield a message if too little was recorded to tell whether two runs had the same code."""
     lacking = [side for side, run in (("a", a), ("b", b)) if not run.source(digest_length)]
+    if a.is_edit and b.is_edit:
+        return
     if lacking and not (_is_committed(a) and _is_committed(b)):
         which = "neither run" if len(lacking) > 1 else f"only {'b' if 'a' in lacking else 'a'}"
         yield f"Cannot tell whether the code of {step} differs: {which} recorded its source."

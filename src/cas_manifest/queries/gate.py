@@ -85,7 +85,8 @@ def check_lineage(
         for key, values in allowed.items()
         for ancestor, problem, reason in _Requirement(upstream, notes, key, values).problems()
     ]
-    unwatched = sum(not run.is_traced for run in upstream.with_role("run"))
+    untraced = (run for run in upstream.with_role("run") if not run.is_traced)
+    unwatched = sum(not upstream.shape(run.id).as_run.is_edit for run in untraced)
     originals = len(upstream.with_role("original"))
     return GateReport(not violations, allowed, originals, violations, unwatched)
 

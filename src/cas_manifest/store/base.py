@@ -180,13 +180,20 @@ class BaseStore(HashFS):
             self._raise_format(Format(WITH_PACKS_OR_ERASURES))
 
     def allow_rules(self) -> None:
-        """Upgrade to format 3 to lock out the releases whose gc knows no retention rules."""
+        """Upgrade to format 3, to lock out each gc that knows no rules and no packed manifests."""
         if self.format < WITH_RULES:
             self._raise_format(Format(WITH_RULES))
             log.warning(
                 "%s is raised to format 3, which cas-manifest 1.2 and earlier do not open.",
                 self.location,
             )
+
+    def may_pack_manifests(self) -> bool:
+        """Whether a large manifest may be stored as chunks now.
+
+        A gc that is running may be an earlier release's, which began before the format was raised.
+        """
+        return self.packed and self.format >= WITH_RULES and self.guard.holder() is None
 
     @property
     def may_have_rules(self) -> bool:

@@ -27,6 +27,8 @@ from cas_manifest.support.streams import Chunk
 
 _IDS_PER_SEARCH = 50_000
 LARGE_BYTES = 256 * 1024
+PACKED_MANIFEST = ".cas-manifest"
+"""The extension of a large manifest that is stored as chunks. Nothing else in packs has Refs."""
 
 
 class Stored(NamedTuple):
@@ -38,6 +40,14 @@ class Stored(NamedTuple):
     modified: float = 0.0
     packed: bool = False
     """Whether the bytes are in packs. In a request, True means that either form will do."""
+
+    @property
+    def is_packed_manifest(self) -> bool:
+        return self.packed and self.extension == PACKED_MANIFEST and self.size > LARGE_BYTES
+
+    def as_a_file(self) -> "Stored":
+        """Return a packed manifest's plain form, which every release reads. Leave others alone."""
+        return self._replace(extension="", packed=False) if self.is_packed_manifest else self
 
 
 Files = dict[str, tuple[Stored, ...]]
@@ -194,7 +204,7 @@ class Objects:
     def known_blobs(self, ids: Collection[str]) -> Files:
         """Return the files of those `ids` that are in packs. A plain store has none.
 
-        Manifests are never packed, so the caller need not read these to look for Refs.
+        Packed manifests are left out, so the caller need not read these to look for Refs.
         """
         return {}
 
@@ -316,7 +326,7 @@ def holds(files: Files, wanted: Stored) -> bool:
     return any(
         stored.size == wanted.size
         and (wanted.packed or (stored.extension == wanted.extension and not stored.packed))
-        for stored in files.get(wanted.id, ())
+        for stored in map(Stored.as_a_file, files.get(wanted.id, ()))
     )
 
 

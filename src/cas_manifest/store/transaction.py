@@ -7,14 +7,14 @@ what is missing. A manifest or tag is written only after everything that it refe
 import io
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
-from cas_manifest.errors import MissingObjectError
+from cas_manifest.errors import AccessDeniedError, MissingObjectError
 from cas_manifest.format.manifest import Link
 from cas_manifest.store.absences import ERASED
 from cas_manifest.store.base import BaseStore
-from cas_manifest.store.objects import Files, Stored, Use
+from cas_manifest.store.objects import PACKED_MANIFEST, Files, Stored, Use
 from cas_manifest.store.operation import Operation
 from cas_manifest.store.tags.changing import Decide, change_tag
 from cas_manifest.store.writer import ObjectWriter, ReadEach
@@ -25,6 +25,8 @@ from cas_manifest.support.streams import ChunkStream, Source, can_be_read_twice,
 
 DEFERRED_BYTES = 64 * 1024
 """The largest blob whose write can be queued. It is not packed, which saves requests."""
+LARGEST_WHOLE_VERSION = 1536 * 1024
+"""The largest edited manifest that a packed store keeps in its own file: about 9,000 entries."""
 Levels = Sequence[Mapping[Stored, bytes]]
 """Manifests in groups, in writing order: each refers only to manifests of earlier groups."""
 
@@ -164,6 +166,46 @@ class Transaction:
         contents = [{key: partial(iter, [level[key]]) for key in level} for level in levels]
         self._writer.write_lacking(contents, lambda stored: meter.add(1))
 
+    def put_next_version(self, data: bytes, previous: str | None) -> str:
+        """Store a manifest that is a changed copy of the manifest `previous`, and return its id.
+
+        This transaction must already protect `previous` and all that `data` refers to. In a packed
+        store a very large one is stored as chunks, which it shares with `previous`. That raises the
+        store to format 3.
+        """
+        store = self._store
+        stored = Stored(store.layout.new_hash(data).hexdigest(), "", len(data))
+        if (
+            previous
+            and len(data) > LARGEST_WHOLE_VERSION
+            and store.packed
+            and store.foreign is None
+        ):
+            store.allow_rules()
+            if store.may_pack_manifests():
+                self._pack_manifest(previous)
+                if self.missing([stored.id], allow_omitted=False):
+                    self.put_objects(
+                        [_chunked(stored)], lambda _, use: use(0, read_source(io.BytesIO(data)))
+                    )
+                return stored.id
+        self.put_manifests([{stored: data}])
+        return stored.id
+
+    def _pack_manifest(self, object_id: str) -> None:
+        """Move a manifest from its own file into packs, if it has one and is very large."""
+        objects = self._store.objects
+        files = self._claims.claim([object_id], loose=True).get(object_id, ())
+        if not files or files[0].extension or files[0].size <= LARGEST_WHOLE_VERSION:
+            return
+        packed = _chunked(files[0])
+        self.put_objects([packed], lambda _, use: use(0, objects.chunks(files[0])))
+        self._operation.flush()
+        if objects.sound({object_id: (packed,)}):  # The file goes only once its copy is read back.
+            self._claims.confirm()
+            with suppress(AccessDeniedError):
+                objects.delete(files[:1])
+
     def put_tree(self, blobs: Mapping[Stored, bytes], levels: Levels) -> None:
         """Store a small folder whose files (`blobs`) and manifests (`levels`) are in memory.
 
@@ -242,3 +284,7 @@ class Transaction:
     def write_deferred(self) -> None:
         """Make the deferred writes now, so that the caller sees their errors."""
         self._operation.write_waiting()
+
+
+def _chunked(manifest: Stored) -> Stored:
+    return Stored(manifest.id, PACKED_MANIFEST, manifest.size, packed=True)

@@ -213,6 +213,8 @@ class ObjectWriter:
                 write_loose(stored, meter.counting(chunks))
 
         store, loose, packed_bytes = self._store, list[Stored](), 0
+        if any(stored.is_packed_manifest for stored in files) and not store.may_pack_manifests():
+            files = [stored.as_a_file() for stored in files]
         for batch in _rounds(files, lambda file: file.size) if store.packed else [files]:
             packs = store.packed and any(stored.packed for stored in batch)
             try:

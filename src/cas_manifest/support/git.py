@@ -56,6 +56,11 @@ class Repository(NamedTuple):
     def is_shallow(self) -> bool:
         return self.words("rev-parse", "--is-shallow-repository") == ["true"]
 
+    def merge_bases(self, one: str, other: str) -> list[str]:
+        """Return the ids of the latest commits that two commits, given by id, both descend from."""
+        # `merge-base` would fail where there is none. This lists them with a leading `^`.
+        return [word[1:] for word in self.words("rev-parse", f"{one}...{other}") if word[0] == "^"]
+
     def ids(self, names: Sequence[str]) -> list[str | None]:
         """Return git's id for each name, such as `HEAD:casm.lock`, or None if it has none."""
         if bad := [name for name in names if set(name) & set("\0\n\r")]:

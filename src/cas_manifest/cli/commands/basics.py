@@ -79,6 +79,9 @@ def put(
     exclude: list[str] | None = repeatable(
         "--exclude", "PATTERN", "Leave this out, as .gitignore would."
     ),
+    expect: str | None = option(
+        "--expect", "NAME", "Fail unless the tag is still at this. '' expects no tag."
+    ),
     rehash: bool = flag("--rehash", "Read every file, and heal its stored copy."),
     restore_erased: bool = options.RESTORE_ERASED,
 ) -> None:
@@ -93,6 +96,7 @@ def put(
     """
     from cas_manifest.files.copies import note_copy
     from cas_manifest.graph.names import check_settable
+    from cas_manifest.operations.tag import change_tag, require_value
     from cas_manifest.serializers import File, put_path
     from cas_manifest.support.local_paths import local_path
     from cas_manifest.support.streams import ChunkStream
@@ -105,10 +109,14 @@ def put(
         raise typer.BadParameter("only a folder has things to leave out.", param_hint="--exclude")
     if path == _STDIN and sys.stdin is None:
         raise typer.BadParameter("standard input is closed.", param_hint="PATH")
+    if expect is not None and len(set(tags)) != 1:
+        raise typer.BadParameter("it guards exactly one --tag.", param_hint="--expect")
     share_one_heap()
     store = session.store
     for tag in tags:
         check_settable(store, tag, dict.fromkeys(tags if is_folder else (), path))
+    if expect is not None:  # A put that is bound to fail should do so before it uploads.
+        expect = require_value(store, tags[0], expect or None) or ""
 
     writing = store.transaction(sync=True, tags=tags, heal=rehash, restore_erased=restore_erased)
     with writing, output.saying_warnings(), output.progress_bar() as progress:
@@ -128,7 +136,7 @@ def put(
                 rehash=rehash,
             )
         for tag in dict.fromkeys(tags):
-            cas.Tags(store)[tag] = address
+            change_tag(store, tag, address, expect)
     if path != _STDIN:
         note_copy(store, path, address.id)
     facts = {"id": address.id, "tag": tags[-1] if tags else None, "tags": [*dict.fromkeys(tags)]}

@@ -66,6 +66,8 @@ def describe(history: History, run_id: str) -> tuple[Step, Command | None]:
     """
     run = history.run(run_id)
     step = Step(run.step, run_id, "", run.folder, [], "planned")
+    if run.is_edit:
+        return step._replace(state="manual", detail="it was a change by hand"), None
     try:
         command = command_of(Run.model_validate(run.fields))
     except ValueError as error:

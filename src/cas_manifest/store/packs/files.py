@@ -8,7 +8,7 @@ from cas_manifest.errors import IntegrityError
 from cas_manifest.format.hashing import HOW_TO_HEAL
 from cas_manifest.format.layout import PACKS, RECIPES, Layout
 from cas_manifest.store.guards.pins import PACK_SUFFIX
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.objects import PACKED_MANIFEST, Stored
 from cas_manifest.store.packs.table import (
     PACK_NAME_BYTES,
     DamagedError,
@@ -84,17 +84,19 @@ def _by_name(entries: Iterable[KeyEntry]) -> dict[bytes, KeyEntry]:
 class Recipes:
     """Reads and writes recipes: the files that list the chunks of a large blob.
 
-    A recipe's key is made of the blob's id and size.
+    A recipe's key is made of the blob's id and size. That of a manifest has an extension too.
     """
 
     def __init__(self, backend: Backend, layout: Layout) -> None:
         self._backend = backend
         self._row = row_format(layout)
         digits = layout.digest_length - 2
-        self._pattern = re.compile(rf"([0-9a-f]{{2}})/([0-9a-f]{{{digits}}})\.([1-9]\d{{0,18}})")
+        stem = rf"([0-9a-f]{{2}})/([0-9a-f]{{{digits}}})"
+        self._pattern = re.compile(rf"{stem}\.([1-9]\d{{0,18}})((?:{re.escape(PACKED_MANIFEST)})?)")
 
     def key(self, stored: Stored) -> str:
-        return f"{RECIPES}{_stem(stored.id)}.{stored.size}"
+        extension = PACKED_MANIFEST if stored.is_packed_manifest else ""
+        return f"{RECIPES}{_stem(stored.id)}.{stored.size}{extension}"
 
     def scan(self, id_prefix: str = "") -> Iterator[tuple[Stored, int]]:
         """Yield (blob, size of its chunk-list file) for each blob that is split into chunks."""
@@ -130,7 +132,7 @@ class Recipes:
     def _parsed(self, entries: Iterable[KeyEntry]) -> Iterator[tuple[Stored, int]]:
         for key, size, modified, _, _ in entries:
             if match := self._pattern.fullmatch(key, len(RECIPES)):
-                yield Stored(match[1] + match[2], "", int(match[3]), modified, True), size
+                yield Stored(match[1] + match[2], match[4], int(match[3]), modified, True), size
 
 
 def _stem(object_id: str) -> str:

@@ -100,7 +100,8 @@ class PackedObjects(Objects):
 
     def known_blobs(self, ids: Collection[str]) -> Files:
         found: Files = grouped(self._indexed(ids), {})
-        return grouped(self.recipes.find(blob for blob in ids if blob not in found), found)
+        large = self.recipes.find(blob for blob in ids if blob not in found)
+        return grouped((stored for stored in large if not stored.is_packed_manifest), found)
 
     def lacking(self, blobs: Collection[str], likely_loose: Collection[str] = ()) -> set[str]:
         if not (rest := set(blobs) - self.find(likely_loose, loose=True).keys()):

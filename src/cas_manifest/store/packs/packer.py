@@ -18,7 +18,7 @@ from cas_manifest.store.absences import size_as_head
 from cas_manifest.store.claims import Claims
 from cas_manifest.store.config import check_config
 from cas_manifest.store.guards.pins import stalled_writer_error
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.objects import PACKED_MANIFEST, Stored
 from cas_manifest.store.packs.codec import Encoder, cut
 from cas_manifest.store.packs.files import pack_key, pin_name
 from cas_manifest.store.packs.filling import Encoded, PackFiller
@@ -89,8 +89,8 @@ class Packer:
     ) -> Stored | None:
         """Add a blob to the packs, and return it as a `Stored`.
 
-        Data that looks like a manifest must not be packed. For such data, pass the bytes to
-        `otherwise` and return None.
+        Data that looks like a manifest is packed only if `source` is a packed manifest's `Stored`.
+        For other such data, pass the bytes to `otherwise` and return None.
         """
         rest, start, size = iter(chunks), [], 0
         for chunk in rest:
@@ -98,7 +98,10 @@ class Packer:
             if (size := size + len(chunk)) > MAX_CHUNK_BYTES:
                 break
         head = b"".join(start)
-        if may_be_manifest(head):
+        extension = (
+            PACKED_MANIFEST if isinstance(source, Stored) and source.is_packed_manifest else ""
+        )
+        if not extension and may_be_manifest(head):
             otherwise(itertools.chain([head], rest))
             return None
         if size <= MAX_CHUNK_BYTES:
@@ -113,7 +116,7 @@ class Packer:
             hashed = Hashed(whole, self._objects.layout)
             pieces = [self._queue(b"", piece, len(piece)) for piece in cut(hashed)]
             self._claims.admit(hashed.id, source)
-            stored = Stored(hashed.id, "", hashed.size, packed=True)
+            stored = Stored(hashed.id, extension, hashed.size, packed=True)
             self._recipes[stored] = pieces
         self._ids.append(stored.id)
         return stored

@@ -1,0 +1,53 @@
+"""Finding the version that two tags both came from, by their histories."""
+
+from collections.abc import Callable, Sequence
+
+from cas_manifest.store.tags.files import TagEvent
+
+History = Sequence[TagEvent]
+
+
+def line_of_descent(history: History) -> History:
+    """Return the events that a tag's value follows from.
+
+    A deletion ends that line, and so does a forced copy, which replaces the tag's own values.
+    """
+    start, own = 0, None
+    for at, event in enumerate(history):
+        if event.id is None:
+            start = at + 1
+        elif len(event.marks) > 1 and event.is_history_only:
+            start = at  # It was forced elsewhere, so which earlier values it replaced is unknown.
+        elif len(event.marks) > 1 and own is not None and history[own].id != event.id:
+            start = max(start, own + 1)
+        own = own if event.is_history_only else at
+    return history[start:]
+
+
+def common_version(ours: History, theirs: History) -> str | None:
+    """Return the latest value in both lines of descent, or None if they do not agree on one.
+
+    A tag may return to an earlier value, so events that a merge or a copy shared count first.
+    """
+    if shared := _latest_in_both(ours, theirs, lambda event: event.marks[0]):
+        ours, theirs = ours[shared[0] :], theirs[shared[1] :]
+    equal = _latest_in_both(ours, theirs, lambda event: event.id)
+    return ours[equal[0]].id if equal else None
+
+
+def _latest_in_both(
+    ours: History, theirs: History, key: Callable[[TagEvent], object]
+) -> tuple[int, int] | None:
+    """Return the positions of the shared `key` that comes last in both, if one does."""
+    here, there = ({key(event): at for at, event in enumerate(side)} for side in (ours, theirs))
+    shared = here.keys() & there.keys()
+    latest = {max(shared, key=side.__getitem__) for side in (here, there) if shared}
+    return next(((here[last], there[last]) for last in latest), None) if len(latest) == 1 else None
+
+
+def unknown_to(history: History, *others: History) -> list[TagEvent]:
+    """Return the events of `others` that `history` lacks, in order."""
+    known = {event.marks[0] for event in history}
+    events = {event.marks[0]: event for other in others for event in other}
+    # With its own mark alone, a forced copy's event does not end the line that it joins.
+    return [event._replace(token=mark) for mark, event in events.items() if mark not in known]

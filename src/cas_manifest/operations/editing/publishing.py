@@ -1,0 +1,154 @@
+"""Making a changed folder a tag's next value, with a Run if it has a lineage to carry on."""
+
+import platform
+import random
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import count
+from typing import Any
+
+from cas_manifest.errors import TagConflictError
+from cas_manifest.format.manifest import encode_manifest
+from cas_manifest.format.runs import RUN_INPUTS
+from cas_manifest.format.shapes import OUTPUT, OUTPUT_RUN, OUTPUT_VALUE, RUN
+from cas_manifest.graph.notes import values_in
+from cas_manifest.operations.note import fit_to_store
+from cas_manifest.operations.tag import MAX_MESSAGE_CHARACTERS
+from cas_manifest.store.notes import in_force, read_notes
+from cas_manifest.store.objects import Stored
+from cas_manifest.store.rules import dated_by_store
+from cas_manifest.store.store import Store
+from cas_manifest.store.tags.files import TagEvent, TagFile
+from cas_manifest.store.transaction import Transaction
+from cas_manifest.support.pickles import public
+from cas_manifest.support.text import Report, TextTable, some_of
+from cas_manifest.support.waiting import log
+
+_OUTPUT_NAME = "folder"
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+@public
+@dataclass(frozen=True)
+class EditReport(Report):
+    """The result of an edit or a merge."""
+
+    id: str
+    """The new version: a folder, or an Output that holds it."""
+    folder: str
+    """The id that a put of the same files gives."""
+    changed: bool
+    """Whether the files differ from those of the version that was edited, or merged into."""
+    tag: str | None = None
+    base: str | None = None
+    """The version that was edited, or the one that both sides of a merge came from."""
+    settled: tuple[str, ...] = ()
+    """The paths of a merge's conflicts that `prefer` settled."""
+
+    def table(self) -> TextTable:
+        return (), [(self.tag or "id", self.id), *(("settled", path) for path in self.settled)]
+
+
+def checked_message(message: str | None) -> str:
+    return "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
+
+
+def attempts() -> Iterator[None]:
+    """Yield for ever, with ever longer random pauses. A race is lost only when another is won."""
+    for lost in count():
+        yield
+        time.sleep(random.SystemRandom().uniform(0, min(_FIRST_PAUSE * (lost + 1), _LONGEST_PAUSE)))
+
+
+def move_tag(
+    store: Store,
+    tag: str,
+    expected: str | None,
+    target: str,
+    message: str,
+    merged: Sequence[TagEvent] = (),
+) -> bool:
+    """Point a tag at `target` if it is still at `expected`, and return whether it was.
+
+    `merged` are events of other tags whose values are now part of this one. They join its history
+    as values that it never had, where a later merge finds its base.
+    """
+
+    def decide(file: TagFile) -> list[TagEvent]:
+        if file.id != expected:
+            raise TagConflictError(tag)
+        event = dated_by_store(store, TagEvent.new(target, message=message))
+        return [*(earlier.as_history_only() for earlier in merged), event]
+
+    if target == expected and not merged:
+        if message:
+            log.warning("The tag %r did not move, so the message is not recorded.", tag)
+        return True
+    try:
+        with store.transaction() as tx:
+            tx.set_tag(tag, target, decide)
+    except TagConflictError:
+        return False
+    return True
+
+
+def record_step(
+    store: Store,
+    tx: Transaction,
+    folder: str,
+    *,
+    step: str,
+    params: dict[str, Any],
+    inputs: Mapping[str, tuple[str, str]],
+    tag: str | None,
+) -> str:
+    """Store a Run that made `folder`, and return the id of its Output.
+
+    `inputs` maps a name to an artifact that `tx` protects, and the path that was taken from it.
+    Their tags are not recorded: an edit is not out of date because a branch has moved on.
+    """
+    now = datetime.now(UTC).isoformat()
+    fields = {
+        "step": step,
+        "params": params,
+        "metrics": {},
+        RUN_INPUTS: {name: {"hash_str": target} for name, (target, _) in inputs.items()},
+        "code": None,
+        "environment": {
+            "python": platform.python_version(),
+            "host": platform.node(),
+            "packages": {},
+        },
+        "times": {"started": now, "finished": now},
+        "source_gaps": {},  # It ran none of the user's code, so none is lacking.
+        "input_tags": {},
+        "input_parts": {name: part for name, (_, part) in inputs.items() if part},
+        "output_tags": {_OUTPUT_NAME: [tag] if tag else []},
+    }
+    run = identified(store, run_data := encode_manifest(RUN, fields))
+    refs = {OUTPUT_VALUE: {"hash_str": folder}, OUTPUT_RUN: {"hash_str": run.id}}
+    output = identified(store, data := encode_manifest(OUTPUT, refs | {"name": _OUTPUT_NAME}))
+    tx.put_manifests([{run: run_data}, {output: data}])
+    return output.id
+
+
+def identified(store: Store, manifest: bytes) -> Stored:
+    return Stored(store.layout.new_hash(manifest).hexdigest(), "", len(manifest))
+
+
+def warn_of_notes_left(store: Store, earlier: set[str], folder: str) -> None:
+    """Say which notes of the `earlier` folders the new one lacks, as it has no lineage to them.
+
+    They are not copied: a licence of the old files says nothing of the new ones.
+    """
+    notes = read_notes(store, earlier)
+    if keys := {key for said in notes.values() for key in values_in(in_force(said))}:
+        own = read_notes(store, {folder}).get(folder, ())
+        if lacking := sorted(keys.difference(values_in(in_force(own)))):
+            log.warning(
+                "The new version has no note %s. Notes stay with the version that they are on, "
+                "so add those that still hold with `casm note`.",
+                some_of(lacking),
+            )
