@@ -1,4 +1,4 @@
-"""Four writers and a collector that also erases and evicts, on one store, killed at random."""
+"""Four writers that also edit and merge, and a gc that also erases and evicts, killed at random."""
 
 import argparse
 import math
@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 from cas_manifest import Retention, Tags, collect_garbage, open_store
-from support import invariants
+from support import invariants, stress_edits
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
 from support.stress_packed import dump_folder
@@ -70,6 +70,7 @@ class Stress:
         self._journal.note("trying", "anchor", anchor)
         Tags(self._store)["anchor"] = anchor
         self._journal.note("acknowledged", "anchor", anchor)
+        stress_edits.begin(self._store, scratch)
         Retention(self._store).add("retained/*", forever=True)
 
     def run(self) -> list[str]:
@@ -144,7 +145,12 @@ class Stress:
     def _check(self, collected: bool = False) -> list[str]:
         snapshot = self._snapshot()
         histories = invariants.tag_histories(snapshot)
-        found = [*invariants.violations(snapshot), *self._journal.violations(histories)]
+        # The id that an edit gives is not known beforehand, so those tags are checked by content.
+        chosen = {
+            tag: ids for tag, ids in histories.items() if not tag.startswith(stress_edits.PREFIX)
+        }
+        found = [*invariants.violations(snapshot), *self._journal.violations(chosen)]
+        found += stress_edits.lost_edits(snapshot, self._journal)
         found += invariants.unretained(snapshot, self._journal.entries("retained"))
         if collected:
             found += invariants.unerased(snapshot)

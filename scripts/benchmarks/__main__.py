@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import (
     age_work,
+    edit_work,
     graph_work,
     memory_work,
     million_work,
@@ -55,6 +56,7 @@ WORK = {
     "put-large-again": reading_work.put_large_again,
     "project-small": project_work.small_files,
     "project-large": project_work.large_file,
+    "edit": edit_work.edit,
     "age": age_work.age,
     "small-writes": age_work.small_writes,
     "scale-s3": scale_work.scale_s3,

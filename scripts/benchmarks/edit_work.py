@@ -40,7 +40,10 @@ def _build(store: cas.Store, count: int) -> None:
             tx.put_objects(list(blobs), partial(read, blobs))
         parts = [_directory(store, some, len(some)) for some in batched(files, _FILES_PER_FOLDER)]
         folders = [Entry(f"{at:04}", "folder", part.id) for at, (part, _) in enumerate(parts)]
-        tops = {"nested": _directory(store, folders, count), "flat": _directory(store, files, count)}
+        tops = {
+            "nested": _directory(store, folders, count),
+            "flat": _directory(store, files, count),
+        }
         tx.put_manifests([dict(parts), dict(tops.values())])
         for tag, (top, _) in tops.items():
             cas.Tags(store)[tag] = top.id

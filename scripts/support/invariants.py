@@ -12,7 +12,7 @@ from support import raw_packs
 _OBJECT = re.compile(r"([0-9a-f]{2})/([0-9a-f]{62})(\.[^/]*)?")
 _REF = re.compile(rb'"hash_str": "([0-9a-f]{64})"')
 _PACK = re.compile(r"\.cas/packs/[0-9a-f]{24}")
-_RECIPE = re.compile(r"\.cas/recipes/([0-9a-f]{2})/([0-9a-f]{62})\.(\d+)")
+_RECIPE = re.compile(r"\.cas/recipes/([0-9a-f]{2})/([0-9a-f]{62})\.(\d+)(\.cas-manifest)?")
 _TAG = re.compile(r"\.cas/(tags/[^.].*|history/.+)")
 _ABSENCES = re.compile(r"\.cas/(omitted/.+|erased)\.json")
 _NOTES = re.compile(r"\.cas/notes/[0-9a-f]")
@@ -57,15 +57,22 @@ def _on_record(snapshot: Snapshot, start: str) -> set[str]:
     return {each for key in keys for each in json.loads(snapshot[key])["ids"]}
 
 
+def _loose(snapshot: Snapshot) -> list[tuple[str, bytes]]:
+    matches = filter(None, map(_OBJECT.fullmatch, snapshot))
+    return [(match[1] + match[2], snapshot[match[0]]) for match in matches]
+
+
+def readable_objects(snapshot: Snapshot) -> dict[str, bytes]:
+    """The bytes of each object that may be a manifest."""
+    list(_packed_violations(snapshot, set(), objects := _loose(snapshot)))
+    return dict(objects)
+
+
 def violations(snapshot: Snapshot) -> Iterator[str]:
     """Bytes that are not their id's, and recipes, manifests and tags that lack a part."""
-    objects = [
-        (match[1] + match[2], data)
-        for key, data in snapshot.items()
-        if (match := _OBJECT.fullmatch(key))
-    ]
+    objects = _loose(snapshot)
     present = {object_id for object_id, _ in objects}
-    yield from _packed_violations(snapshot, present)
+    yield from _packed_violations(snapshot, present, objects)
     present |= _on_record(snapshot, "")
     for object_id, data in objects:
         if hashlib.sha256(data).hexdigest() != object_id:
@@ -93,13 +100,15 @@ def unretained(snapshot: Snapshot, retained: Iterable[Sequence[str]]) -> Iterato
 def unerased(snapshot: Snapshot) -> Iterator[str]:
     """Erased blobs that are still there. After a gc with no writer beside it, there are none."""
     present = {match[1] + match[2] for match in filter(None, map(_OBJECT.fullmatch, snapshot))}
-    list(_packed_violations(snapshot, present))
+    list(_packed_violations(snapshot, present, []))
     for each in present & _on_record(snapshot, ".cas/erased"):
         yield f"the erased blob {each} is still there"
 
 
-def _packed_violations(snapshot: Snapshot, present: set[str]) -> Iterator[str]:
-    """It adds the packed blobs to `present`."""
+def _packed_violations(
+    snapshot: Snapshot, present: set[str], manifests: list[tuple[str, bytes]]
+) -> Iterator[str]:
+    """It adds the packed objects to `present`, and the manifests among them to `manifests`."""
     chunks: dict[tuple[bytes, bytes], bytes] = {}
     for key in filter(_PACK.fullmatch, snapshot):
         try:
@@ -123,3 +132,5 @@ def _packed_violations(snapshot: Snapshot, present: set[str]) -> Iterator[str]:
         else:
             if (hashlib.sha256(data).hexdigest(), len(data)) != (object_id, int(match[3])):
                 yield f"the bytes of {object_id} do not hash to it"
+            elif match[4]:
+                manifests.append((object_id, data))

@@ -59,9 +59,12 @@ def merge(store: cas.Store, journal: Journal, chance: random.Random, slot: int) 
 
 def lost_edits(snapshot: invariants.Snapshot, journal: Journal) -> Iterator[str]:
     """The acknowledged files that the shared tag lacks, by the store's raw keys."""
-    objects, files = dict(invariants.readable_objects(snapshot)), {}
+    objects, files = invariants.readable_objects(snapshot), {}
     pending = [("", invariants.tag_histories(snapshot)[_SHARED][-1])]
     for prefix, folder in pending:
+        if folder not in objects:
+            yield f"the edited folder {folder} is lost"
+            continue
         for entry in json.loads(objects[folder])["value"]["entries"]:
             if entry["kind"] == "folder":
                 pending.append((f"{prefix}{entry['name']}/", entry["ref"]["hash_str"]))

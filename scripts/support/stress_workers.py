@@ -30,6 +30,7 @@ from cas_manifest.errors import (
 )
 from cas_manifest.store.guards import bucket as s3_guard
 from cas_manifest.store.guards import folder as local_guard
+from support import stress_edits
 from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
 from support.stress_packed import dump_folder, read_folder
@@ -173,6 +174,8 @@ def writer(job: Job) -> None:
     if job.unprotected:
         s3_guard._Pinning.announce = lambda self, ids: None
         local_guard.FolderGuard._lock_shared = lambda self: None
+    if job.slot % 2:  # gc hardly ever rests here, so some writers must pack manifests beside it.
+        cas.Store.may_pack_manifests = lambda self: self.packed and self.format >= 3
     job.repeat(_Writer(job).step)
 
 
@@ -184,7 +187,13 @@ class _Writer:
     def step(self, store: cas.Store) -> None:
         name = f"writer-{self._job.slot}/{self._chance.randrange(_TAGS_PER_WRITER)}"
         moves = [self._dump_and_tag, self._dump_then_tag, self._copy, self._revive, self._untag]
-        self._chance.choice(moves)(store, name)
+        self._chance.choice([*moves, self._edit, self._merge])(store, name)
+
+    def _edit(self, store: cas.Store, name: str) -> None:
+        stress_edits.edit(store, self._job.journal, self._chance)
+
+    def _merge(self, store: cas.Store, name: str) -> None:
+        stress_edits.merge(store, self._job.journal, self._chance, self._job.slot)
         if self._chance.random() < _SHARE_OF_AUDITS:
             self._note_and_retain(store)
 

@@ -1,5 +1,6 @@
 """The short form of `scripts/stress`, and that its checks can fail."""
 
+import random
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import pytest
 
 from cas_manifest import Tags
 from cas_manifest.format.layout import PACKS, RECIPES
-from support import invariants, raw_packs
+from support import invariants, raw_packs, stress_edits
 from support.stress_journal import Journal
 from support.stress_packed import dump_folder
 from tests.support.artifacts import blob, flip_a_byte, item
@@ -90,3 +91,16 @@ def test_the_journal_finds_a_lost_or_invented_tag(tmp_path, history, words):
     journal.note("trying", "model", "unanswered")
     found = list(journal.violations({"model": history}))
     assert [words in each for each in found] == ([True] if words else [])
+
+
+def test_the_checker_finds_a_lost_edit(local, tmp_path):
+    def found():
+        return list(stress_edits.lost_edits(invariants.folder_snapshot(local.root), journal))
+
+    journal, chance = Journal(tmp_path / "journal"), random.Random(0)
+    stress_edits.begin(local, tmp_path)
+    stress_edits.edit(local, journal, chance)
+    stress_edits.merge(local, journal, chance, 0)
+    assert found() == []
+    Tags(local)["edited/by-all"] = "edited/by-all~1"
+    assert found() == [f"the acknowledged edit of {journal.entries('edited')[1][0]} is lost"]

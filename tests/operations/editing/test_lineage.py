@@ -45,9 +45,10 @@ def test_an_edit_is_as_current_as_what_it_changed_and_redo_leaves_it_be(local, m
     put(local, {"a": b"other"}, "raw")
     [standing] = cas.status(local, "data").artifacts
     assert (standing.state, standing.step, standing.upstream) == ("outdated", "clean", True)
-    for latest in (["--latest"], []):
-        said = casm("redo", "data", "--yes", *latest, store=local, code=1).output
-        assert "a change by hand" in said
+    said = casm("redo", "data", "--yes", store=local).output
+    assert "casm edit: not run (it was a change by hand)" in said
+    said = casm("redo", "data", "--yes", "--latest", store=local, code=1).output
+    assert "a change by hand" in said
     assert value(local, "data") == edited
 
 

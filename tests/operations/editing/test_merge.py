@@ -146,10 +146,11 @@ def forced_over(store, other):
 
 
 def crossed(store, _):
-    cas.Tags(store)["before"] = "data"
-    cas.merge(store, "data", "mine", tag="data")
-    change(store, "before", c=b"")
-    cas.merge(store, "mine", "before", tag="mine")
+    """Each takes the other's version, and they settle a conflict in different ways."""
+    change(store, "data", b=b"2")
+    cas.merge(store, "data", "data", tag="before")
+    cas.merge(store, "data", "mine", tag="data", prefer="ours")
+    cas.merge(store, "mine", "before", tag="mine", prefer="ours")
 
 
 def made_anew(store, _):

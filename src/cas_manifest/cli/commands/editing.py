@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import typer
 
@@ -103,15 +103,16 @@ def merge(
     if theirs is not None and tag is None:
         raise typer.BadParameter("say which tag gets the result.", param_hint="--tag")
     side, source = cast("Side | None", prefer), None if from_ is None else open_location(from_)
-    shared = partial(output.with_progress, base=base, prefer=side, source=source)
+    shared: dict[str, Any] = {"base": base, "prefer": side, "source": source}
     with _reporting(session):
         if theirs is not None:
-            _say(session, shared(cas.merge, session.store, ours, theirs, tag=tag, message=message))
+            merging = partial(cas.merge, tag=tag, message=message, **shared)
+            _say(session, output.with_progress(merging, session.store, ours, theirs))
             return
         from cas_manifest.project.merge import settle
 
         path = session.project.pinned_form(ours)
-        target, settled = shared(settle, session.project, path)
+        target, settled = output.with_progress(settle, session.project, path, **shared)
     _say_settled(settled)
     session.result({"id": target, "path": path, "settled": settled}, target or "removed")
     output.warn("casm.lock has the result. Run `casm checkout`, and commit the lock.")

@@ -29,20 +29,22 @@ def common_version(ours: History, theirs: History) -> str | None:
 
     A tag may return to an earlier value, so events that a merge or a copy shared count first.
     """
-    if shared := _latest_in_both(ours, theirs, lambda event: event.marks[0]):
-        ours, theirs = ours[shared[0] :], theirs[shared[1] :]
-    equal = _latest_in_both(ours, theirs, lambda event: event.id)
-    return ours[equal[0]].id if equal else None
+    if shared := _last_shared(ours, theirs, lambda event: event.marks[0]):
+        here, there = shared
+        # If each has merged the other, neither of those events is a base, but a later value may be.
+        crossed = ours[here].marks[0] != theirs[there].marks[0]
+        ours, theirs = ours[here + crossed :], theirs[there + crossed :]
+    equal = _last_shared(ours, theirs, lambda event: event.id)
+    return ours[equal[0]].id if equal and ours[equal[0]].id == theirs[equal[1]].id else None
 
 
-def _latest_in_both(
+def _last_shared(
     ours: History, theirs: History, key: Callable[[TagEvent], object]
 ) -> tuple[int, int] | None:
-    """Return the positions of the shared `key` that comes last in both, if one does."""
+    """Return the position in each history of its last event whose `key` the other has too."""
     here, there = ({key(event): at for at, event in enumerate(side)} for side in (ours, theirs))
     shared = here.keys() & there.keys()
-    latest = {max(shared, key=side.__getitem__) for side in (here, there) if shared}
-    return next(((here[last], there[last]) for last in latest), None) if len(latest) == 1 else None
+    return (max(here[at] for at in shared), max(there[at] for at in shared)) if shared else None
 
 
 def unknown_to(history: History, *others: History) -> list[TagEvent]:

@@ -150,5 +150,5 @@ def warn_of_notes_left(store: Store, earlier: set[str], folder: str) -> None:
             log.warning(
                 "The new version has no note %s. Notes stay with the version that they are on, "
                 "so add those that still hold with `casm note`.",
-                some_of(lacking),
+                some_of(list(map(repr, lacking))),
             )
