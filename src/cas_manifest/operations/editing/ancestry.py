@@ -30,10 +30,13 @@ def common_version(ours: History, theirs: History) -> str | None:
     A tag may return to an earlier value, so events that a merge or a copy shared count first.
     """
     if shared := _last_shared(ours, theirs, lambda event: event.marks[0]):
-        here, there = shared
-        # If each has merged the other, neither of those events is a base, but a later value may be.
-        crossed = ours[here].marks[0] != theirs[there].marks[0]
-        ours, theirs = ours[here + crossed :], theirs[there + crossed :]
+        ours, theirs = ours[shared[0] :], theirs[shared[1] :]
+        if ours[0].marks[0] != theirs[0].marks[0]:
+            # Each has merged the other, so only a value that both have had since is a base.
+            ours, theirs = (
+                [event for event in side[1:] if not event.is_history_only]
+                for side in (ours, theirs)
+            )
     equal = _last_shared(ours, theirs, lambda event: event.id)
     return ours[equal[0]].id if equal and ours[equal[0]].id == theirs[equal[1]].id else None
 
