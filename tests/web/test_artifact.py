@@ -275,6 +275,8 @@ def test_absent_and_damaged_bytes_are_named(fresh, make_store, serve, tmp_path):
     cas.erase(fresh, "mixed:secret", reason="request 7")
     cas.copy_closure(fresh, archive := make_store("local"), "old")
     cas.evict(fresh, "old", kept_in=archive)
+    cas.Tags(archive)["thin"] = cas.Json.dump([1], archive)
+    cas.copy_closure(archive, fresh, "thin", without=["data"])
     flip_a_byte(fresh, id_of(b"rotten"))
     site = serve(fresh)
     assert "partly erased" in site.get(artifact_address("mixed")).text
@@ -288,6 +290,8 @@ def test_absent_and_damaged_bytes_are_named(fresh, make_store, serve, tmp_path):
             page = site.get(path)
             assert page.status == status and words in page.text
     assert site.get(download("mixed")).status == 410
+    for tab in ("overview", "contents"):
+        assert "left out of a thin copy" in site.get(artifact_address("thin", tab=tab)).text
 
 
 @pytest.mark.slow
