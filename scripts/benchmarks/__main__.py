@@ -20,6 +20,7 @@ from benchmarks import (
     scale_work,
     step_work,
     tracking_work,
+    ui_work,
     watching_work,
 )
 from benchmarks.harness import Bench
@@ -38,6 +39,7 @@ WORK = {
     "tracing": step_work.tracing,
     "tracking": tracking_work.tracking,
     "watching": watching_work.watching,
+    "ui": ui_work.ui,
     "memory": memory_work.memory,
     "scale": scale_work.scale,
     "packed-small": packed_speed_work.small_files,
@@ -84,7 +86,7 @@ def main() -> None:
         type=int,
         default=1,
         metavar="N",
-        help="try million, packed, project, tracking or watching work at 1/N size",
+        help="try million, packed, project, tracking, ui or watching work at 1/N size",
     )
     options = parser.parse_args()
     if unknown := set(options.work) - set(WORK):

@@ -56,14 +56,16 @@ class Filter:
             return None
         return {path: fields.plain(item) for path, item in found.items()}
 
-    def note_unseen_fields(self, nothing: str) -> None:
+    def note_unseen_fields(self, nothing: str) -> str | None:
         """Warn of a field in `where` that no tested manifest had, as it may be a typo.
 
-        `nothing` starts the warning, as in "No run".
+        `nothing` starts the warning, as in "No run". The warning is also returned.
         """
-        if self._unseen:
-            message = "%s has the field %r. A field is a whole path, such as metrics.auc."
-            log.warning(message, nothing, min(self._unseen))
+        if not self._unseen:
+            return None
+        hint = "A field is a whole path, such as metrics.auc."
+        log.warning("%s", warning := f"{nothing} has the field {min(self._unseen)!r}. {hint}")
+        return warning
 
 
 class _NoteText(str):

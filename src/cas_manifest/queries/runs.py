@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -28,14 +29,15 @@ from cas_manifest.store.tags.files import ids_of, readable_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback
-from cas_manifest.support.text import TextTable, age, columns_of, printable, some_of, spell
+from cas_manifest.support.text import TextTable, age, columns_of, counted, printable, some_of, spell
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = ["state", "step", "tags", "started", "seconds", "error"]
-_PARAMS, _METRICS = "params", "metrics"
+PARAMS, METRICS = "params", "metrics"
 _LONGEST_CELL = 40
+_QUOTED_KEY = re.compile(r'\[("(?:[^"\\]|\\.)*")\]')
 
 
 class RunRow(NamedTuple):
@@ -61,11 +63,12 @@ class RunTable:
         self, rows: Sequence[RunRow], runs: dict[str, StoredRun | Unfinished], length: int
     ) -> None:
         self.rows, self.runs = list(rows), runs
+        self.warnings: list[str] = []
         self._asked: set[str] = set()
         self.cells = {
             row.id: row._asdict()
-            | dict(flattened(row.params, _PARAMS, length))
-            | dict(flattened(row.metrics, _METRICS, length))
+            | dict(flattened(row.params, PARAMS, length))
+            | dict(flattened(row.metrics, METRICS, length))
             for row in rows
         }
         found = {column: None for cells in self.cells.values() for column in cells}
@@ -74,7 +77,7 @@ class RunTable:
             key: run.run if isinstance(run, Unfinished) else run for key, run in runs.items()
         }
         chosen = {
-            key: dict(flattened(records[key].chosen_params, _PARAMS, length)) for key in records
+            key: dict(flattened(records[key].chosen_params, PARAMS, length)) for key in records
         }
         self._shown = self._differing(chosen) if len(rows) > 1 else set().union(*chosen.values())
 
@@ -87,7 +90,7 @@ class RunTable:
         for row in self.rows:
             by_step[row.step].append(row.id)
             for column, value in self.cells[row.id].items():
-                if column.startswith(_PARAMS):
+                if column.startswith(PARAMS):
                     values[column].add(json.dumps(value))
         differing = {column for column in values if len(values[column]) > 1}
         for ids in by_step.values():
@@ -98,15 +101,27 @@ class RunTable:
     @property
     def columns(self) -> list[str]:
         """The fixed columns, the parameters that are shown, and all metrics."""
-        params = [name for name in self._known if name.startswith(_PARAMS) and name in self._shown]
-        return [*_COLUMNS, *params, *(name for name in self._known if name.startswith(_METRICS))]
+        return [*_COLUMNS, *self.params, *self.metrics]
+
+    @property
+    def params(self) -> list[str]:
+        return [name for name in self._known if name.startswith(PARAMS) and name in self._shown]
+
+    @property
+    def other_params(self) -> list[str]:
+        """The parameters that do not tell the runs apart."""
+        return [name for name in self._known if name.startswith(PARAMS) and name not in self._shown]
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self._known if name.startswith(METRICS)]
 
     def column_named(self, name: str) -> str | None:
         """Return the full column name for `name`, such as `metrics.loss` for `loss`, or None.
 
         The table then shows that column, even if it would have been hidden.
         """
-        names = (name, f"{_METRICS}.{name}", f"{_PARAMS}.{name}")
+        names = (name, f"{METRICS}.{name}", f"{PARAMS}.{name}")
         known = {_dotted(column): column for column in self._known}
         known |= {column: column for column in (*_COLUMNS, *self._known)}
         if column := next((known[name] for name in names if name in known), None):
@@ -117,7 +132,7 @@ class RunTable:
     def sort(self, by: str, *, reverse: bool) -> None:
         """Put the newest or highest first, or text from A to Z. Blanks and NaN come last."""
         if not (column := "started" if by == "age" else self.column_named(by)) and self.rows:
-            names = some_of([_dotted(name).partition(".")[2] for name in self._known[::-1]])
+            names = some_of([label_of(name) for name in self._known[::-1]])
             raise InvalidInputError(
                 f"No run listed has {by!r}. Sort by age, seconds, state, step, or a metric or "
                 f"parameter{f': {names}' if names else ''}."
@@ -148,7 +163,7 @@ class RunTable:
         A column that would be empty is left out. One that was sorted or filtered by always stays.
         """
         values = self.columns[len(_COLUMNS) :]
-        names = [_dotted(column).partition(".")[2] for column in values]
+        names = [label_of(column) for column in values]
         taken = ["id", "state", "step", "tags", "age", "took", "error"]
         everything = [name.lower() for name in (*taken, *names)]
         names = [
@@ -157,11 +172,11 @@ class RunTable:
         ]
         rows = [
             [
-                *(short(row.id), row.state, _cell(row.step), _cell(", ".join(row.tags))),
+                *(short(row.id), row.state, cell_text(row.step), cell_text(", ".join(row.tags))),
                 age(row.started) if row.started else "",
                 "" if row.seconds is None else timedelta(seconds=round(row.seconds)),
-                *(_cell(self.cells[row.id].get(column, "")) for column in values),
-                _cell((row.error or "").partition("\n")[0], _LONGEST_CELL * (1 if width else 2)),
+                *(cell_text(self.cells[row.id].get(column, "")) for column in values),
+                cell_text((row.error or "").partition("\n")[0], _LONGEST_CELL * (1 if width else 2)),
             ]
             for row in self.rows
         ]
@@ -185,10 +200,15 @@ class RunTable:
 
 def _dotted(column: str) -> str:
     """Write `metrics["eval/loss"]` as `metrics.eval/loss`."""
-    return column.replace('["', ".").replace('"]', "")
+    return _QUOTED_KEY.sub(lambda key: f".{json.loads(key[1])}", column)
 
 
-def _cell(value: Any, length: int = _LONGEST_CELL) -> str:
+def label_of(column: str) -> str:
+    """Write `metrics["eval/loss"]` as `eval/loss`."""
+    return _dotted(column).partition(".")[2]
+
+
+def cell_text(value: Any, length: int = _LONGEST_CELL) -> str:
     is_words = isinstance(value, list) and all(isinstance(word, str) for word in value)
     text = spell(value) if isinstance(value, float) else spelled(value)
     text = " ".join(value) if is_words and value else text
@@ -239,7 +259,7 @@ def list_runs(
         # A run that was tagged as lost, and has since gone on, has not ended.
         ended = {(run.step, run.started) for _, run in every if run.error != WAS_LOST}
         every += [
-            (_row(key, live.state, live.run, [], live.heard), live.run)
+            (row_of(key, live.state, live.run, [], live.heard), live.run)
             for key, live in unfinished.items()
             if (live.run.step, live.run.started) not in ended
         ]
@@ -251,9 +271,12 @@ def list_runs(
                 if wanted.values_if_met(index, row.id, fields) is not None:
                     rows.append(row)
                     found[row.id] = unfinished.get(row.id, run)
-    if every:
-        wanted.note_unseen_fields("No run")
     table = RunTable(sorted(rows, key=lambda row: row.id), found, store.layout.digest_length)
+    if every and (warning := wanted.note_unseen_fields("No run")):
+        table.warnings.append(warning)
+    if damaged := index.unreadable:
+        count = counted(len(damaged), "object")
+        table.warnings.append(f"Runs may be missing: {count} cannot be read. {damaged[min(damaged)]}")
     for path in wanted.paths:
         table.column_named(path)
     table.sort("age", reverse=False)
@@ -270,14 +293,14 @@ def _stored_runs(index: Index, tags: dict[str, list[str]]) -> Iterator[tuple[Run
             tagged = (parent for parent, _ in index.referrers(run_id) if parent in tags)
             own = (key for key in tagged if shape_of(index.node(key).manifest).is_output)
             names = sorted(name for key in (run_id, *own) for name in tags.get(key, ()))
-            state = FAILED if shape.is_failed_run else FINISHED
-            yield _row(run_id, state, run, names, _time(run.finished)), run
+            yield row_of(run_id, FAILED if shape.is_failed_run else FINISHED, run, names), run
 
 
-def _row(
-    run_id: str, state: str, run: StoredRun, tags: Iterable[str], until: datetime | None
+def row_of(
+    run_id: str, state: str, run: StoredRun, tags: Iterable[str], heard: datetime | None = None
 ) -> RunRow:
-    started = _time(run.started)
+    """Return a run's row. `heard` is when an unfinished run last wrote."""
+    started, until = _time(run.started), heard or _time(run.finished)
     seconds = max((until - started).total_seconds(), 0.0) if started and until else None
     facts = started, seconds, run.error or None, run.all_params, run.metrics
     return RunRow(run_id, state, run.step, list(tags), *facts)

@@ -1,6 +1,5 @@
 """The web application: its screens, its static files and its error pages."""
 
-from importlib.resources import files
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -14,7 +13,7 @@ from starlette.types import ASGIApp
 from cas_manifest.errors import CasError
 from cas_manifest.queries.browsing import LargeFolders
 from cas_manifest.store.store import Store
-from cas_manifest.web import artifact, pages, space, stored_bytes, tags
+from cas_manifest.web import artifact, charts, compare, pages, runs, space, stored_bytes, tags
 from cas_manifest.web.guard import Guard
 
 # A screen's endpoints are plain functions, which Starlette calls on worker threads.
@@ -23,6 +22,8 @@ SCREENS: list[BaseRoute] = [
     *artifact.ROUTES,
     *stored_bytes.ROUTES,
     *space.ROUTES,
+    *runs.ROUTES,
+    *compare.ROUTES,
 ]
 
 
@@ -46,5 +47,4 @@ def create_app(store: Store, token: str) -> ASGIApp:
 
 
 def _plotly(request: Request) -> FileResponse:
-    script = files("plotly") / "package_data" / "plotly.min.js"
-    return FileResponse(str(script), media_type="text/javascript")
+    return FileResponse(str(charts.plotly_script()), media_type="text/javascript")

@@ -1,0 +1,186 @@
+"""How long `casm ui` and `mlflow ui` take to show the same runs, in Chromium.
+
+A time runs from the start of the navigation until the frame that has the content. A first load has
+a new server, a new browser and no cache of ours. A later load opens the same address again.
+"""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlencode
+
+from benchmarks.harness import CASM, OURS, TOOLS, Bench, print_verdict, run
+from benchmarks.ui_runs import LONG_CURVES
+
+if TYPE_CHECKING:
+    from selenium.webdriver import Chrome
+
+_RUNS, _POINTS, _LATER_LOADS, _PATIENCE = 5_000, 100_000, 3, 300
+_MLFLOW, _MLFLOW_WORKERS = TOOLS / "mlflow/bin", 4
+_TABLE, _CURVES = "The table", "Ten curves"
+_CHROMIUM_FLAGS = [
+    *("--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--window-size=1600,1400"),
+    *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+_WATCH = """
+window.drawn = new Promise((resolve) => {
+  const timer = setInterval(() => {
+    if (!(%s)) return;
+    clearInterval(timer);
+    requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
+  }, 20);
+});
+"""
+# Both tools draw with Plotly.
+_HAS_CURVES = f"""[...document.querySelectorAll(".js-plotly-plot")].some((plot) =>
+  [...plot.querySelectorAll(".js-line")].filter((line) => line.getAttribute("d")?.length > 500)
+    .length >= {LONG_CURVES})"""
+
+
+class Screen(NamedTuple):
+    path: str
+    is_drawn: str
+    """An expression in JavaScript."""
+
+
+Server = Callable[[], AbstractContextManager[str]]
+"""Starts a server, and gives its address once it answers. A path goes in place of `{}`."""
+
+
+def ui(bench: Bench) -> None:
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
+    os.environ.update(MLFLOW_MODEL_CATALOG_URI="", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    os.environ.update(MLFLOW_ENABLE_ASSISTANT_SANDBOX="false")
+    runs, points = max(bench.sized(_RUNS), LONG_CURVES), bench.sized(_POINTS)
+    kept = bench.folder.with_name(f"ui-{runs}-runs-{points}-points")
+    store, ours = _filled(kept / "ours", sys.executable, runs, points)
+    database, theirs = _filled(kept / "mlflow", _MLFLOW / "python", runs, points)
+
+    def has_last_run(rows: str) -> str:
+        texts = f"[...document.querySelectorAll({rows!r})].map((row) => row.textContent)"
+        return f"{texts}.some((text) => text.includes('sweep/{runs - 1}'))"
+
+    def casm() -> AbstractContextManager[str]:
+        bench.use_cold_cache()
+        return _casm_ui(store)
+
+    def mlflow() -> AbstractContextManager[str]:
+        return _mlflow_ui(database)
+
+    chosen = {"runs": json.dumps(theirs), "metric": '"loss"', "experiments": '["1"]'}
+    metric_page = "#/metric?" + urlencode(chosen | {"plot_metric_keys": '["loss"]'})
+    table, chart_view = "#/experiments/1/runs", "#/experiments/1/runs?compareRunsMode=CHART"
+    contenders: dict[tuple[str, str], tuple[Server, Screen]] = {
+        (_TABLE, OURS): (casm, Screen("runs?", has_last_run("tbody tr"))),
+        (_TABLE, "MLflow"): (mlflow, Screen(table, has_last_run(".ag-row"))),
+        (_CURVES, OURS): (casm, Screen(f"compare?{urlencode({'run': ours}, True)}&", _HAS_CURVES)),
+        (_CURVES, "MLflow, chart view"): (mlflow, Screen(chart_view, _HAS_CURVES)),
+        (_CURVES, "MLflow, metric page"): (mlflow, Screen(metric_page, _HAS_CURVES)),
+    }
+    samples = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
+    for _ in range(bench.repeats):
+        for (title, name), (server, screen) in contenders.items():
+            if name not in bench.skipped:
+                bench.warm(kept)
+                first, *later = _loads(server, screen)
+                samples[f"{title}, first load"][name].append(first)
+                samples[f"{title}, later loads"][name] += later
+    print(f"\n{runs:,} runs, ten of them with {points:,} points. MLflow reads a local SQLite file.")
+    for title, times in samples.items():
+        print(title)
+        medians = {name: statistics.median(taken) for name, taken in times.items()}
+        for name, taken in times.items():
+            print(f"  {name:<20}{medians[name]:9.3f} s  ({min(taken):.3f} to {max(taken):.3f})")
+        if (own := medians.pop(OURS, None)) and medians:
+            print_verdict("ours / MLflow's quickest", own / min(medians.values()), 0.5)
+
+
+def _filled(folder: Path, python: object, runs: int, points: int) -> tuple[Path, list[str]]:
+    """Return a tool's data, and the runs that have curves. Filling takes minutes, so it is kept."""
+    data, ids = folder / "data", folder / "ids"
+    if not ids.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        ids.write_text(run(python, "-m", "benchmarks.ui_runs", folder.name, data, runs, points))
+    return data, ids.read_text().split()
+
+
+def _loads(server: Server, screen: Screen) -> Iterator[float]:
+    with server() as address, _browser() as browser:
+        source = _WATCH % screen.is_drawn
+        browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
+        for _ in range(1 + _LATER_LOADS):
+            browser.get("about:blank")
+            time.sleep(2)  # The browser and the server finish what they were doing.
+            browser.get(address.format(screen.path))
+            yield browser.execute_async_script("drawn.then(arguments[0])") / 1000
+
+
+def _browser() -> "Chrome":
+    from selenium import webdriver
+
+    programs = [shutil.which(name) for name in ("chromium", "chromedriver")]
+    if not (programs[0] and programs[1]):
+        sys.exit("This needs chromium and chromedriver.")
+    options = webdriver.ChromeOptions()
+    options.binary_location = programs[0]
+    options.timeouts = {"script": _PATIENCE * 1000}
+    for flag in _CHROMIUM_FLAGS:
+        options.add_argument(flag)
+    browser = webdriver.Chrome(options, webdriver.ChromeService(programs[1]))
+    browser.command_executor.client_config.timeout = _PATIENCE + 10  # type: ignore[union-attr]
+    return browser
+
+
+@contextmanager
+def _started(words: Sequence[object], folder: Path, ready: str, times: int = 1) -> Iterator[str]:
+    """Run a server. Give its log, once that has said `ready` so many `times`."""
+    path, deadline = folder / "server.log", time.monotonic() + _PATIENCE
+    with (
+        path.open("wb") as log,
+        subprocess.Popen(
+            list(map(str, words)), cwd=folder, stdout=log, stderr=log, start_new_session=True
+        ) as process,
+    ):
+        try:
+            while path.read_text().count(ready) < times:
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{words} did not start. See {path}.")
+                time.sleep(0.1)
+            yield path.read_text()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+@contextmanager
+def _casm_ui(store: Path) -> Iterator[str]:
+    port = _free_port()
+    with _started([CASM, "ui", "--store", store, "--port", port], store.parent, "Ctrl-C") as log:
+        token = log.partition("token=")[2].split()[0]
+        yield f"http://127.0.0.1:{port}/{{}}token={token}"
+
+
+@contextmanager
+def _mlflow_ui(database: Path) -> Iterator[str]:
+    port, uri = _free_port(), f"sqlite:///{database}"
+    words = [_MLFLOW / "mlflow", "ui", "--backend-store-uri", uri, "--host", "127.0.0.1"]
+    with _started([*words, "--port", port], database.parent, "startup complete", _MLFLOW_WORKERS):
+        yield f"http://127.0.0.1:{port}/{{}}"

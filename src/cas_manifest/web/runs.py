@@ -1,0 +1,55 @@
+"""The table of runs, to filter, sort and choose from."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from cas_manifest.errors import FormatError, InvalidInputError, UnknownNameError
+from cas_manifest.queries.chosen_runs import MOST_RUNS, is_number, lasting_name
+from cas_manifest.queries.open_runs import FAILED, FINISHED, LOST, RUNNING
+from cas_manifest.queries.runs import RunTable, cell_text, label_of, list_runs
+from cas_manifest.web.pages import Pager, query_of, render, store_of
+
+CELL_HELPERS = {"cell_text": cell_text, "label_of": label_of, "is_number": is_number}
+
+
+def runs(request: Request) -> Response:
+    store, query = store_of(request), query_of(request)
+    pattern, sort = query.get("pattern", "").strip(), query.get("sort") or "age"
+    typed = [text for text in dict.fromkeys(query.getlist("where")) if text.strip()]
+    where = typed + [f"state={state}" for state in query.getlist("state") if state]
+    reverse, problem = bool(query.get("reverse")), None
+    try:
+        table = list_runs(store, pattern or None, where)
+    except FormatError:
+        raise
+    except (InvalidInputError, UnknownNameError) as error:  # The filters stay, to be corrected.
+        table, problem = RunTable([], {}, store.layout.digest_length), str(error)
+    try:
+        table.sort(sort, reverse=reverse)
+    except InvalidInputError as error:  # A new filter may leave no run that has this column.
+        table.warnings.append(str(error))
+        sort, reverse = "age", False
+    page = Pager.of(request, len(table.rows))
+    rows = {lasting_name(row.id, table.runs[row.id]): row for row in table.rows[page.rows]}
+    options = [word for text in where for word in ("--where", text)]
+    options += ["--sort", sort] * (sort != "age") + ["--reverse"] * reverse
+    return render(
+        request,
+        "runs.html",
+        400 if problem else 200,
+        table=table,
+        rows=rows,
+        page=page,
+        pattern=pattern,
+        conditions=typed,
+        states=(RUNNING, FINISHED, FAILED, LOST),
+        sort=sort,
+        problem=problem,
+        options=options,
+        most_runs=MOST_RUNS,
+        **CELL_HELPERS,
+    )
+
+
+ROUTES = [Route("/runs", runs)]
