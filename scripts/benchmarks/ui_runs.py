@@ -81,7 +81,12 @@ def fill_mlflow(place: str, sweep: Iterator[Trial]) -> Iterator[str]:
             insert(models.SqlParam, [{"key": k, "value": str(v)} for k, v in trial.params.items()])
             step = max(len(trial.losses) - 1, 0)
             last = [
-                {"key": metric, "value": value, "timestamp": when, "step": step * (metric == "loss")}
+                {
+                    "key": metric,
+                    "value": value,
+                    "timestamp": when,
+                    "step": step * (metric == "loss"),
+                }
                 for metric, value in trial.metrics.items()
             ]
             earlier = [

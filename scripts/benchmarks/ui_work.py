@@ -62,7 +62,6 @@ Server = Callable[[], AbstractContextManager[str]]
 def ui(bench: Bench) -> None:
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
     os.environ.update(MLFLOW_MODEL_CATALOG_URI="", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
-    os.environ.update(MLFLOW_ENABLE_ASSISTANT_SANDBOX="false")
     runs, points = max(bench.sized(_RUNS), LONG_CURVES), bench.sized(_POINTS)
     kept = bench.folder.with_name(f"ui-{runs}-runs-{points}-points")
     store, ours = _filled(kept / "ours", sys.executable, runs, points)
@@ -181,6 +180,8 @@ def _casm_ui(store: Path) -> Iterator[str]:
 @contextmanager
 def _mlflow_ui(database: Path) -> Iterator[str]:
     port, uri = _free_port(), f"sqlite:///{database}"
-    words = [_MLFLOW / "mlflow", "ui", "--backend-store-uri", uri, "--host", "127.0.0.1"]
+    # As it starts, it clears its files in TMPDIR, and its containers if Docker is on PATH.
+    words = ["env", f"PATH={_MLFLOW}", f"TMPDIR={database.parent}", _MLFLOW / "mlflow", "ui"]
+    words += ["--backend-store-uri", uri, "--host", "127.0.0.1"]
     with _started([*words, "--port", port], database.parent, "startup complete", _MLFLOW_WORKERS):
         yield f"http://127.0.0.1:{port}/{{}}"

@@ -70,21 +70,22 @@ def test_a_bad_address_is_explained(store, serve):
 @pytest.mark.parametrize("fate", ["left out", "evicted", "erased", "damaged"])
 def test_curves_that_cannot_be_read_say_why(store, make_store, visit, fate):
     source = make_store("local") if fate == "left out" else store
-    tracked(source, "a", loss=[1, 2])
+    # A tag here would need the curves, which could then not be evicted.
+    with cas.record_run(source, "train", source=False) as run:
+        run.track(loss=1)
     tracked(store, "b", loss=[3, 4])
-    blob, run = blob_of(source, "a"), cas.Tags(source)["a"].hash_str
+    blob = blob_of(source, run.ref)
     if fate == "left out":
-        cas.copy_closure(source, store, "a", without=["curves"])
+        cas.copy_closure(source, store, run.ref, without=["curves"])
     elif fate == "evicted":
-        cas.copy_closure(store, archive := make_store("local"), "a")
-        del cas.Tags(store)["a"]  # Or else the tag would need the curves.
+        cas.copy_closure(store, archive := make_store("local"), run.ref)
         cas.evict(store, blob, kept_in=archive)
     elif fate == "erased":
         cas.erase(store, blob, reason="a test")
     else:
         flip_a_byte(store, blob.hash_str)
 
-    tab = settled(visit(store, f"/compare?run={run}&run=b"))
+    tab = settled(visit(store, f"/compare?run={run.ref.hash_str}&run=b"))
 
     assert lines(tab) == [{0: 3, 1: 4}]
     assert fate in tab.texts("#problems")[0]

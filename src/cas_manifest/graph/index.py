@@ -5,6 +5,7 @@ no lock, writers cannot disturb each other, and a checksum can cover every byte.
 not notice a flipped bit in a row, and would give a wrong answer.
 """
 
+import json
 import os
 import sqlite3
 import tempfile
@@ -14,11 +15,11 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from cas_manifest.errors import CasError
 from cas_manifest.format.layout import is_hex
-from cas_manifest.format.manifest import parse_manifest
+from cas_manifest.format.manifest import as_dict, parse_manifest
 from cas_manifest.graph.closure import breadth_first
 from cas_manifest.graph.reader import Node, Reader
 
@@ -53,6 +54,12 @@ class Index:
             return Node("unreadable") if unreadable else self._reader.absent(object_id)
         size, data = row
         return Node.of(parse_manifest(data, len(object_id)) if data else None, size)
+
+    def fields(self, manifest_id: str) -> dict[str, Any]:
+        """Return the fields of an indexed manifest. Unlike `node`, this looks for no Refs."""
+        query = "SELECT manifest FROM objects WHERE id = ?"
+        [data] = self._database.execute(query, [key_of(manifest_id)]).fetchone()
+        return as_dict(json.loads(data.decode())["value"])
 
     def objects(self) -> Iterator[tuple[str, str | None, int]]:
         """Yield (id, class name, size) for every readable object. A blob's class name is None."""

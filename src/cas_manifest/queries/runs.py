@@ -8,16 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import flattened, spelled
 from cas_manifest.format.runs import StoredRun
-from cas_manifest.format.shapes import Shape, shape_of
+from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import matches
+from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.graph.walker import names_by_id
 from cas_manifest.queries.conditions import Filter, Where
 from cas_manifest.queries.frames import frame_of
@@ -65,37 +67,37 @@ class RunTable:
         self.rows, self.runs = list(rows), runs
         self.warnings: list[str] = []
         self._asked: set[str] = set()
-        self.cells = {
-            row.id: row._asdict()
-            | dict(flattened(row.params, PARAMS, length))
-            | dict(flattened(row.metrics, METRICS, length))
-            for row in rows
-        }
-        found = {column: None for cells in self.cells.values() for column in cells}
+        self._length = length
+        self.cells = {row.id: row._asdict() for row in rows}
+        for row in rows:
+            self.cells[row.id].update(flattened(row.params, PARAMS, length))
+            self.cells[row.id].update(flattened(row.metrics, METRICS, length))
+        found = dict.fromkeys(chain.from_iterable(self.cells.values()))
         self._known = [column for column in found if column not in RunRow._fields]
-        records = {
-            key: run.run if isinstance(run, Unfinished) else run for key, run in runs.items()
-        }
-        chosen = {
-            key: dict(flattened(records[key].chosen_params, PARAMS, length)) for key in records
-        }
-        self._shown = self._differing(chosen) if len(rows) > 1 else set().union(*chosen.values())
+        self._shown = self._differing() if len(rows) > 1 else self._chosen(self.cells)
 
-    def _differing(self, chosen: dict[str, dict[str, Any]]) -> set[str]:
+    def _chosen(self, ids: Iterable[str]) -> set[str]:
+        """Return the parameter columns that any of these runs set, as more than a default."""
+        runs = (self.runs[key] for key in ids)
+        params = ((run.run if isinstance(run, Unfinished) else run).chosen_params for run in runs)
+        return {column for own in params for column, _ in flattened(own, PARAMS, self._length)}
+
+    def _differing(self) -> set[str]:
         """Return the parameter columns that tell runs apart.
 
         These have several values, or are set by only some runs of one step.
         """
-        values, by_step = defaultdict[str, set[str]](set), defaultdict[str, list[str]](list)
+        params = {column for column in self._known if column.startswith(PARAMS)}
+        alike, first, by_step = set(params), dict[str, str](), defaultdict[str, list[str]](list)
         for row in self.rows:
             by_step[row.step].append(row.id)
-            for column, value in self.cells[row.id].items():
-                if column.startswith(PARAMS):
-                    values[column].add(json.dumps(value))
-        differing = {column for column in values if len(values[column]) > 1}
+            for column in alike.intersection(cells := self.cells[row.id]):
+                if first.setdefault(column, text := repr(cells[column])) != text:
+                    alike.remove(column)
+        differing = params - alike
         for ids in by_step.values():
-            columns = {column for key in ids for column in chosen[key]} - differing
-            differing |= {name for name in columns if any(name not in self.cells[k] for k in ids)}
+            if lacking := {name for key in ids for name in alike.difference(self.cells[key])}:
+                differing |= lacking & self._chosen(ids)
         return differing
 
     @property
@@ -176,7 +178,9 @@ class RunTable:
                 age(row.started) if row.started else "",
                 "" if row.seconds is None else timedelta(seconds=round(row.seconds)),
                 *(cell_text(self.cells[row.id].get(column, "")) for column in values),
-                cell_text((row.error or "").partition("\n")[0], _LONGEST_CELL * (1 if width else 2)),
+                cell_text(
+                    (row.error or "").partition("\n")[0], _LONGEST_CELL * (1 if width else 2)
+                ),
             ]
             for row in self.rows
         ]
@@ -237,6 +241,7 @@ def runs(
     return frame.assign(started=pd.to_datetime(frame["started"], utc=True))
 
 
+@cycle_collector_paused()
 def list_runs(
     store: Store,
     pattern: str | None,
@@ -257,41 +262,49 @@ def list_runs(
     with open_index(store, tags, progress) as index:
         every = list(_stored_runs(index, tags))
         # A run that was tagged as lost, and has since gone on, has not ended.
-        ended = {(run.step, run.started) for _, run in every if run.error != WAS_LOST}
+        ended = {(row.step, run.started) for row, run in every if row.error != WAS_LOST}
         every += [
             (row_of(key, live.state, live.run, [], live.heard), live.run)
             for key, live in unfinished.items()
             if (live.run.step, live.run.started) not in ended
         ]
         for row, run in every:
-            names = (row.step, *row.tags, *run.given_tags, *run.unset_tags)
-            if pattern is None or any(matches(name, pattern) for name in names):
+            if pattern is not None:
+                names = (row.step, *row.tags, *run.given_tags, *run.unset_tags)
+                if not any(matches(name, pattern) for name in names):
+                    continue
+            if wanted.paths:
                 started = {"started": run.started, "error": row.error or ""}
                 fields = run.fields | row._asdict() | started
-                if wanted.values_if_met(index, row.id, fields) is not None:
-                    rows.append(row)
-                    found[row.id] = unfinished.get(row.id, run)
+                if wanted.values_if_met(index, row.id, fields) is None:
+                    continue
+            rows.append(row)
+            found[row.id] = unfinished.get(row.id, run)
     table = RunTable(sorted(rows, key=lambda row: row.id), found, store.layout.digest_length)
     if every and (warning := wanted.note_unseen_fields("No run")):
         table.warnings.append(warning)
     if damaged := index.unreadable:
         count = counted(len(damaged), "object")
-        table.warnings.append(f"Runs may be missing: {count} cannot be read. {damaged[min(damaged)]}")
+        table.warnings.append(
+            f"Runs may be missing: {count} cannot be read. {damaged[min(damaged)]}"
+        )
     for path in wanted.paths:
         table.column_named(path)
     table.sort("age", reverse=False)
-    table.sort(sort, reverse=reverse)
+    if (sort, reverse) != ("age", False):
+        table.sort(sort, reverse=reverse)
     return table
 
 
 def _stored_runs(index: Index, tags: dict[str, list[str]]) -> Iterator[tuple[RunRow, StoredRun]]:
-    for run_id, title, _ in index.objects():
+    titles = {object_id: title for object_id, title, _ in index.objects()}
+    for run_id, title in titles.items():
         if not Shape(title).is_run or index.is_opaque(run_id, tags):
             continue
-        shape = shape_of(index.node(run_id).manifest)
+        shape = Shape(title, index.fields(run_id))
         if not (run := shape.as_run).is_checkpoint:
             tagged = (parent for parent, _ in index.referrers(run_id) if parent in tags)
-            own = (key for key in tagged if shape_of(index.node(key).manifest).is_output)
+            own = (key for key in tagged if Shape(titles[key]).is_output)
             names = sorted(name for key in (run_id, *own) for name in tags.get(key, ()))
             yield row_of(run_id, FAILED if shape.is_failed_run else FINISHED, run, names), run
 

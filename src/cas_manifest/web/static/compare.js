@@ -149,7 +149,7 @@ function drawScatter({ x, y, categories, points }) {
     if (!point || (logX && point[0] <= 0) || (logY && point[1] <= 0)) return [];
     const { name, color } = styleOf(run);
     const words = `${literal(x)}: ${literal(categories[point[0]] ?? String(point[0]))}`;
-    const text = [`<b>${name}</b><br>${words}<br>${literal(y)}: ${point[1]}`];
+    const text = [`${name}<br>${words}<br>${literal(y)}: ${point[1]}`];
     const marker = { color, size: 11, opacity: 0.85 };
     return { x: [point[0]], y: [point[1]], text, hoverinfo: "text", mode: "markers", marker };
   });
