@@ -39,6 +39,7 @@ def test_a_bad_filter_or_order_is_explained(store, serve):
 
     refused = site.get("/runs?where=lr")
     assert refused.status == 400 and "is no condition" in refused.text
+    assert 'type="search" name="where" value="lr"' in refused.text
     assert "No run has the field &#39;lr&#39;" in site.get("/runs?where=lr=1").text
     unsorted = site.get("/runs?sort=auc").text
     assert "No run listed has &#39;auc&#39;" in unsorted and "sweep/1" in unsorted

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from cas_manifest.errors import CasError, InvalidInputError, UnknownNameError
+from cas_manifest.errors import CasError, InvalidInputError, StoreError, UnknownNameError
 from cas_manifest.files.getting import find_run
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import spelled
@@ -60,6 +60,8 @@ def choose_runs(store: Store, names: Sequence[str]) -> tuple[list[ChosenRun], di
     def choose(name: str) -> ChosenRun | None:
         try:
             return _choose(store, name)
+        except StoreError:  # That says nothing of this run.
+            raise
         except CasError as error:
             errors[name] = error
             return None
