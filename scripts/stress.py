@@ -17,6 +17,7 @@ from pathlib import Path
 
 from cas_manifest import Retention, Tags, collect_garbage, open_store
 from support import invariants, stress_edits
+from support.azure_server import point_azure_at, running_azurite
 from support.fault_proxy import FaultProxy, at_random
 from support.s3_server import point_boto3_at, running_s3_server
 from support.stress_packed import dump_folder
@@ -175,6 +176,13 @@ def stress(backend: str, options: argparse.Namespace) -> bool:
             point_boto3_at(server.endpoint)
             title, location = server.kind, f"s3://{server.new_bucket('stress')}/store"
             snapshot = partial(invariants.bucket_snapshot, server.client(), "stress", "store")
+        elif backend == "azure":
+            server = held.enter_context(running_azurite(folder=str(scratch)))
+            point_azure_at(server.origin)
+            container = server.new_container()
+            title, location = "Azurite", f"az://{container.container_name}/store"
+            snapshot = partial(invariants.container_snapshot, container, "store")
+        if backend != "folder":
             rules = [at_random(options.faults, (options.seed, side)) for side in range(2)]
             proxies = [held.enter_context(FaultProxy(server.endpoint, rule)) for rule in rules]
         started = time.monotonic()
@@ -191,7 +199,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/stress", description=__doc__)
     parser.add_argument("--kills", type=int, default=1000, help="on each backend")
     parser.add_argument("--minutes", type=float, default=math.inf, help="then start no new round")
-    parser.add_argument("--only", choices=["folder", "s3"], help="the one backend to run on")
+    parser.add_argument(
+        "--only", choices=["folder", "s3", "azure"], help="the one backend; azure runs only so"
+    )
     parser.add_argument("--seed", type=int, default=0, help="for all choices; timing still varies")
     parser.add_argument("--faults", type=float, default=0.02, help="the share of faulty requests")
     parser.add_argument("--folder", help="where to put the temporary stores")
@@ -207,7 +217,8 @@ def main() -> None:
     # Older Pythons do not hand sys.path to the fork server before it preloads.
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    processes.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_PACKS * options.packed)
+    azure = ["cas_manifest.backends.azure.backend"] * (options.only == "azure")
+    processes.set_forkserver_preload(_PRELOADED + azure + _PRELOADED_FOR_PACKS * options.packed)
     backends = [options.only] if options.only else ["folder", "s3"]
     results = [stress(backend, options) for backend in backends]
     sys.exit(0 if all(results) else 1)

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from cas_manifest import S3CasInfo, S3HashFS, open_store
 from cas_manifest.provenance.source import modules
 from cas_manifest.store import segments
+from support.azure_server import PROGRAM, point_azure_at, running_azurite
 from support.s3_server import point_boto3_at, running_s3_server
 from tests.support.backends import first_then, mark_repeats_slow
 from tests.support.boto import remember_what_every_client_works_out
@@ -69,9 +70,10 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
-    """No test sees the user's store, cache or AWS account, or records this checkout."""
+    """No test sees the user's store, cache or cloud accounts, or records this checkout."""
     os.chdir(tmp_path_factory.mktemp("working"))
     point_boto3_at("http://127.0.0.1:1")
+    point_azure_at("http://127.0.0.1:1")
     for name in ["CASM_STORE", "CASM_TIMEOUT", *(n for n in os.environ if "CASM_S3_" in n)]:
         os.environ.pop(name, None)
     os.environ["CASM_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
@@ -101,6 +103,24 @@ def moto_server(isolated_environment):
 
 
 @pytest.fixture(scope="session")
+def azurite(isolated_environment, tmp_path_factory):
+    if not shutil.which(PROGRAM):
+        assert not os.environ.get("CASM_TEST_REQUIRE_TOOLS"), "CI must run the tests on Azurite"
+        pytest.skip(f"the tests of Azure need {PROGRAM} on PATH: npm install --global azurite")
+    with running_azurite(folder=str(tmp_path_factory.getbasetemp())) as server:
+        point_azure_at(server.origin)
+        yield server
+
+
+@pytest.fixture
+def container(azurite):
+    """A client for a new container. Its blobs go afterwards, as Azurite scans all to find one."""
+    client = azurite.new_container()
+    yield client
+    client.delete_container()
+
+
+@pytest.fixture(scope="session")
 def s3_client(s3_server):
     return s3_server.client()
 
@@ -115,7 +135,8 @@ def bucket(s3_server):
 def make_store(request, tmp_path_factory):
     """Makes an empty store: `local`, `s3` (by URL), `boto3` (from a client) or `plain` (hashfs).
 
-    `packed` is a packed folder, and `packed-s3` a packed store in a bucket.
+    `packed` is a packed folder, and `packed-s3` a packed store in a bucket. `azure` and
+    `packed-azure` are on Azurite.
     """
     base = tmp_path_factory.mktemp("stores")
 
@@ -125,6 +146,11 @@ def make_store(request, tmp_path_factory):
             return open_store(base / name, create=True, packed=kind == "packed")
         if kind == "plain":
             return HashFS(str(base / name))
+        if kind in ("azure", "packed-azure"):
+            container = request.getfixturevalue("azurite").new_container()
+            request.addfinalizer(container.delete_container)
+            location = f"az://{container.container_name}/{name}"
+            return open_store(location, create=True, packed=kind != "azure")
         bucket = request.getfixturevalue("bucket")
         if kind in ("s3", "packed-s3"):
             return open_store(f"s3://{bucket}/{name}", create=True, packed=kind != "s3")
@@ -153,18 +179,20 @@ def s3(make_store):
     return make_store("s3")
 
 
-@pytest.fixture(params=first_then("local", "s3", "packed", "packed-s3"))
+@pytest.fixture(params=first_then("local", "s3", "packed", "packed-s3", "azure"))
 def store(request, make_store):
     """A store of each backend and kind."""
     return make_store(request.param)
 
 
-@pytest.fixture(params=first_then("packed", "packed-s3"))
+@pytest.fixture(params=first_then("packed", "packed-s3", "packed-azure"))
 def packed(request, make_store):
     return make_store(request.param)
 
 
-@pytest.fixture(params=["plain", *first_then("local", "s3", "boto3", "packed", "packed-s3")])
+@pytest.fixture(
+    params=["plain", *first_then("local", "s3", "boto3", "packed", "packed-s3", "azure")]
+)
 def fs(request, make_store):
     """Every kind of `HashFS` that the API takes."""
     return make_store(request.param)

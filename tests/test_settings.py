@@ -20,7 +20,7 @@ from cas_manifest.settings import Location, Settings
 )
 def test_only_an_s3_url_has_a_bucket(text, bucket, path):
     location = Location.parse(text)
-    assert (*location, location.is_s3) == (bucket, path, bucket is not None)
+    assert (*location, location.is_bucket) == (bucket, path, bucket is not None)
 
 
 def test_a_changed_variable_is_obeyed_by_the_next_store(packed, tmp_path, monkeypatch):

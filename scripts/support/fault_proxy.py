@@ -1,4 +1,4 @@
-"""A loopback proxy that makes an S3 server on loopback misbehave."""
+"""A loopback proxy that makes an S3 or Azure server on loopback misbehave."""
 
 import http.client
 import random

@@ -43,6 +43,14 @@ def bucket_snapshot(client: Any, bucket: str, prefix: str) -> Snapshot:
     }
 
 
+def container_snapshot(container: Any, prefix: str) -> Snapshot:
+    names = {
+        name[len(prefix) + 1 :]: name
+        for name in container.list_blob_names(name_starts_with=f"{prefix}/")
+    }
+    return {key: container.download_blob(names[key]).readall() for key in filter(matters, names)}
+
+
 def tag_histories(snapshot: Snapshot) -> dict[str, list[str | None]]:
     histories: dict[str, dict[str, str | None]] = {}
     for key in sorted(filter(_TAG.fullmatch, snapshot)):  # the segments, and then the tags' files

@@ -31,6 +31,7 @@ from cas_manifest.errors import (
 from cas_manifest.store.guards import bucket as s3_guard
 from cas_manifest.store.guards import folder as local_guard
 from support import stress_edits
+from support.azure_server import point_azure_at
 from support.s3_server import S3Server, point_boto3_at
 from support.stress_journal import Journal
 from support.stress_packed import dump_folder, read_folder
@@ -82,6 +83,7 @@ class Job:
 
     def open(self) -> cas.Store:
         point_boto3_at(self.endpoint)
+        point_azure_at(self.endpoint)
         cache = self.scratch / f"cache-{self.slot}"
         os.environ["CASM_CACHE_DIR"] = f"{cache}-tables"
         tempfile.tempdir = str(self.scratch)  # a killed reader leaves its folder behind

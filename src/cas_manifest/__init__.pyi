@@ -120,6 +120,8 @@ from cas_manifest.store.tags.files import TagEvent
 from cas_manifest.store.opening import _Guest
 from cas_manifest.backends.s3.backend import S3Backend
 from cas_manifest.backends.s3.fast import FastS3Backend
+from cas_manifest.backends.azure.backend import AzureBackend
+from cas_manifest.store.bucket import BucketStore
 from cas_manifest.settings import S3Options
 from cas_manifest.backends.s3.connection import Connection
 from cas_manifest.format.layout import Layout

@@ -1,6 +1,6 @@
 """Finding the project, and reading its `casm.toml` and `casm.local.toml`.
 
-These files may come from a stranger's repository. So an S3 endpoint or an outside folder that they
+These files may come from a stranger's repository. So an endpoint or an outside folder that they
 name is used only after the user accepts it. What the user accepted is saved outside the repository.
 """
 
@@ -25,7 +25,7 @@ _STORE_KEYS = ("location", *S3Options.__dataclass_fields__)
 
 
 class Place(NamedTuple):
-    """Where a store is, and the S3 options that a project's files give it."""
+    """Where a store is, and the bucket options that a project's files give it."""
 
     location: str
     options: Mapping[str, Any] = {}
@@ -107,7 +107,7 @@ class Config(NamedTuple):
                 "have not accepted. If you trust it with your credentials and data, run "
                 "`casm init --accept` once."
             )
-        is_folder = not Location.parse(place.location).is_s3
+        is_folder = not Location.parse(place.location).is_bucket
         if is_folder and not outside:
             _refuse_symlinks(place.location)
         return place._replace(is_own=is_folder and not outside and remote is None)
@@ -118,7 +118,7 @@ class Config(NamedTuple):
         return sorted({outside for place in places if (outside := self._outside(place))})
 
     def _resolved(self, place: Place) -> Place:
-        if Location.parse(place.location).is_s3:
+        if Location.parse(place.location).is_bucket:
             return place
         # Git work trees share the main one's store, so that removing one loses no data.
         path = in_main_work_tree(self.root) / os.path.expanduser(place.location)
@@ -127,9 +127,9 @@ class Config(NamedTuple):
     def _outside(self, place: Place) -> str | None:
         """Return what the user must accept before `place` is used, or None if nothing.
 
-        That is a custom S3 endpoint, or a folder outside the git work tree.
+        That is a custom endpoint, or a folder outside the git work tree.
         """
-        if Location.parse(place.location).is_s3:
+        if Location.parse(place.location).is_bucket:
             return str(place.options.get("endpoint", "")).rstrip("/") or None
         root, folder = in_main_work_tree(self.root), Path(place.location)
         top = work_tree(str(root)) or root
@@ -179,7 +179,7 @@ def _check_keys(table: dict[str, Any], known: tuple[str, ...]) -> None:
     if unknown := table.keys() - set(known):
         raise InvalidInputError(
             f"{min(unknown)!r} is no setting. There are {', '.join(known)}. Credentials belong in "
-            "AWS's own variables and files."
+            "the cloud's own variables and files."
         )
 
 
@@ -189,8 +189,7 @@ def _place(table: object) -> Place:
     if not isinstance(text := options.pop("location", None), str):
         raise InvalidInputError('each store needs a location, as in location = "s3://bucket/data".')
     (location := Location.parse(text)).check()
-    if S3Options(**options) != S3Options() and not location.is_s3:
-        raise InvalidInputError(f"{text} is a folder, and {min(options)} is for S3.")
+    location.check_options(S3Options(**options))
     return Place(text, options)
 
 

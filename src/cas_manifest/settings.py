@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,8 +17,7 @@ from cas_manifest.support.text import bytes_in
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
 
 CacheKind = Literal["copies", "files", "index", "keys", "names", "objects", "tables", "traces"]
-_S3 = "s3://"
-_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://|s3:/", re.IGNORECASE | re.ASCII)
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://|(s3|az|gs):/", re.IGNORECASE | re.ASCII)
 _ENCRYPTIONS = ("AES256", "aws:kms", "aws:kms:dsse")
 _SERVER_OPTIONS = {
     "endpoint": (r"https?://[\w.:\[\]/~-]+", "a URL such as https://host:9000, with no password"),
@@ -27,23 +26,69 @@ _SERVER_OPTIONS = {
 }
 
 
+class Cloud(NamedTuple):
+    """What the locations of one kind of bucket have in common."""
+
+    name: str
+    form: str
+    bucket_pattern: str
+    naming_rule: str
+    login_variables: str
+    server_variables: tuple[str, ...]
+    """The variables that decide which server a location leads to."""
+    module: str
+    """The module that has its `open_in_bucket` and `whole_bucket`."""
+
+
+CLOUDS = {
+    "s3": Cloud(
+        "S3",
+        "s3://bucket/prefix",
+        r"[A-Za-z0-9._-]+",
+        "The bucket's name has only letters, digits, dots and hyphens",
+        "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL",
+        ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE"),
+        "cas_manifest.store.s3",
+    ),
+    "az": Cloud(
+        "Azure",
+        "az://container/prefix",
+        r"[a-z0-9-]{3,63}",
+        "The container's name has 3 to 63 small letters, digits and hyphens, without the account",
+        "AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING",
+        tuple(
+            f"AZURE_STORAGE_{name}"
+            for name in ("CONNECTION_STRING", "SERVICE_ENDPOINT", "ACCOUNT", "ACCOUNT_NAME")
+        ),
+        "cas_manifest.store.azure",
+    ),
+}
+LOCATION_ADVICE = f"Give a folder, {' or '.join(cloud.form for cloud in CLOUDS.values())}."
+
+
 class Location(NamedTuple):
-    """A path on this machine, or the bucket and the path in it that an `s3://` URL names."""
+    """A path on this machine, or the bucket and the path in it that a cloud's URL names."""
 
     bucket: str | None
     path: str
+    scheme: str = ""
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Split a path or `s3://` URL into bucket and path. Call `check` to validate it."""
-        if not text.lower().startswith(_S3):
+        """Split a path or URL into bucket and path. Call `check` to validate it."""
+        scheme, separator, rest = text.partition("://")
+        if not (separator and scheme.lower() in CLOUDS):
             return cls(None, text)
-        bucket, _, path = text[len(_S3) :].partition("/")
-        return cls(bucket, path)
+        bucket, _, path = rest.partition("/")
+        return cls(bucket, path, scheme.lower())
 
     @property
-    def is_s3(self) -> bool:
+    def is_bucket(self) -> bool:
         return self.bucket is not None
+
+    @property
+    def cloud(self) -> Cloud:
+        return CLOUDS[self.scheme]
 
     @property
     def address(self) -> str:
@@ -53,29 +98,43 @@ class Location(NamedTuple):
     def check(self) -> None:
         """Raise if this is no valid store location. Errors omit URLs, which may hold secrets."""
         if self.bucket is None:
-            advice = "Give a folder or s3://bucket/prefix."
+            if self.path.lower().startswith("gs://"):
+                raise InvalidInputError(
+                    "Google Cloud Storage (gs://) is not supported: its conditional writes, which "
+                    f"tags and gc depend on, could not be tested. {LOCATION_ADVICE}"
+                )
             if scheme := _SCHEME.match(self.path):
                 raise InvalidInputError(
-                    f"A store cannot be at a location that starts with {scheme[0]!r}. {advice}"
+                    f"A store cannot be at a location that starts with {scheme[0]!r}. "
+                    f"{LOCATION_ADVICE}"
                 )
             if not self.path or "\0" in self.path:
-                raise InvalidInputError(f"{self.path!r} is no location. {advice}")
-        elif "@" in self.bucket or ":" in self.bucket:
+                raise InvalidInputError(f"{self.path!r} is no location. {LOCATION_ADVICE}")
+            return
+        cloud = self.cloud
+        form = f"An {cloud.name} location is {cloud.form}"
+        if "@" in self.bucket or ":" in self.bucket:
             raise InvalidInputError(
-                "An S3 location is s3://bucket/prefix, with no credentials or port. "
-                "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL for those."
+                f"{form}, with no credentials or port. Set {cloud.login_variables} for those."
             )
-        elif not re.fullmatch(r"[A-Za-z0-9._-]+/[^\ud800-\udfff]*", f"{self.bucket}/{self.path}"):
-            raise InvalidInputError(
-                "An S3 location is s3://bucket/prefix. The bucket's name has only letters, digits, "
-                "dots and hyphens, and the prefix is UTF-8."
-            )
+        if not re.fullmatch(
+            rf"{cloud.bucket_pattern}/[^\ud800-\udfff]*", f"{self.bucket}/{self.path}"
+        ):
+            raise InvalidInputError(f"{form}. {cloud.naming_rule}, and the prefix is UTF-8.")
+
+    def check_options(self, options: "S3Options") -> None:
+        """Raise if an option is set that means nothing here. S3 takes all, and Azure one."""
+        taken = {"endpoint"} if self.is_bucket else set()
+        unknown = {name for name, value in asdict(options).items() if value} - taken
+        if unknown and self.scheme != "s3":
+            here = self.cloud.name if self.is_bucket else "a folder"
+            raise InvalidInputError(f"Options such as {min(unknown)} are for S3, not for {here}.")
 
 
 @public
 @dataclass(frozen=True)
 class S3Options:
-    """Access and encryption options for S3 requests. `open_store` describes each one."""
+    """Access and encryption options for a bucket. `open_store` describes each one."""
 
     anonymous: bool = False
     encryption: str | None = None
@@ -119,7 +178,7 @@ class Settings:
         return self._read("CASM_STORE") or None
 
     def accepted(self) -> set[str]:
-        """Return the S3 endpoints and outside folders that the user trusts projects to use."""
+        """Return the endpoints and outside folders that the user trusts projects to use."""
         path = self._accepted_file()
         lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
         own = (self._read(name).rstrip("/") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
@@ -173,7 +232,8 @@ class Settings:
             timeout = math.nan
         if not timeout >= 0:
             raise InvalidInputError("CASM_TIMEOUT must be a number of seconds.")
-        if (bucket := Location.parse(location).bucket) is None:
+        bucket, _, scheme = Location.parse(location)
+        if bucket is None or scheme != "s3":
             return {"timeout": timeout}
         return {
             "timeout": timeout,

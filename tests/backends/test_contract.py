@@ -9,7 +9,7 @@ from cas_manifest.errors import MissingObjectError
 LARGE = os.urandom(1024) * 17 * 1024
 
 
-@pytest.fixture(params=["local", "s3", "boto3"])
+@pytest.fixture(params=["local", "s3", "boto3", "azure"])
 def backend(request, make_store):
     return make_store(request.param).backend
 

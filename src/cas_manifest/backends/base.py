@@ -65,6 +65,9 @@ class Backend(ABC):
     """The most bytes sent in one request. Larger uploads are dated from when they began."""
     impossible_version: object = object()
     """A version that no key ever has, for a `swap` that is meant to fail."""
+    old_versions = "versioning"
+    """The storage's own name for what keeps deleted bytes."""
+    freeing_old_versions = "A lifecycle rule that expires noncurrent versions frees it."
 
     @abstractmethod
     def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[KeyEntry]:
@@ -176,12 +179,10 @@ class Backend(ABC):
     def space_notes(self, *, dry_run: bool = False) -> tuple[str, ...]:
         """Return a warning if the bucket may keep old versions, so that deleting frees no space."""
         versioned, freed = self.keeps_old_versions(), "would free" if dry_run else "freed"
+        has = f"the bucket has {self.old_versions}"
         if versioned is None:
-            return (f"If the bucket has versioning (this could not be read), it {freed} no space.",)
-        note = (
-            f"The bucket has versioning, so deleting {freed} no space. "
-            "A lifecycle rule that expires noncurrent versions frees it."
-        )
+            return (f"If {has} (this could not be read), it {freed} no space.",)
+        note = f"{has.capitalize()}, so deleting {freed} no space. {self.freeing_old_versions}"
         return (note,) if versioned else ()
 
 

@@ -16,6 +16,7 @@ from typing import IO, NamedTuple
 
 from cas_manifest.backends.base import Backend, KeyEntry, has_stem
 from cas_manifest.errors import AccessDeniedError, MissingObjectError, StoreError
+from cas_manifest.settings import S3Options
 from cas_manifest.support.parallel import batched, map_parallel, stop_if_cancelled
 from cas_manifest.support.streams import Chunk
 
@@ -23,12 +24,12 @@ PAGE = 1000
 PART_BYTES = 8 * 1024 * 1024
 PARTS_AT_ONCE = 3
 ATTEMPTS_WHEN_THROTTLED = 16
-_LOOKUPS_PER_PAGE = 8
+LOOKUPS_PER_PAGE = 8
 """Listing one page takes about as long as this many single-key lookups, but is billed as one."""
 _LONGEST_PAUSE = 10.0
 _BEFORE_ALL_OBJECTS = "0"  # Listing from here skips the many keys in ".cas/".
 _Part = mmap.mmap | IO[bytes] | bytes
-_PROBE = ".cas/probe"
+PROBE = ".cas/probe"
 _PROBE_DATA = b"cas-manifest tests conditional writes on this key.\n"
 
 
@@ -46,12 +47,20 @@ class Bucket(Backend):
 
     remote = True
     keys_per_delete = 1000
+    deletes_at_once = 4
+    options = S3Options()
+    """The options that `open_store` needs to reach this bucket again."""
+    has_own_client = False
+    """Whether the user supplied the client, so that no location or option leads here."""
     lists_partial_names = False
     """Whether `scan` accepts any prefix, as on S3, and not only a folder."""
 
     @abstractmethod
     def scan(self, prefix: str, after: str) -> Iterator[KeyEntry]:
-        """Yield, in order, the keys under `prefix` that sort after `after`. Fetch them lazily."""
+        """Yield, in order, the keys under `prefix` that sort after `after`. Fetch them lazily.
+
+        Only `list` and `find` need the order, so a bucket that has none overrides those two.
+        """
 
     @abstractmethod
     def delete_batch(self, keys: Sequence[str]) -> Sequence[FailedDelete]:
@@ -86,7 +95,7 @@ class Bucket(Backend):
 
         wanted, found = set(stems), dict[str, KeyEntry]()
         unchecked = ordered = sorted(wanted)
-        if len(ordered) > _LOOKUPS_PER_PAGE:
+        if len(ordered) > LOOKUPS_PER_PAGE:
             unchecked, beyond = [], f"{folder}{ordered[-1]}/"
             for count, entry in enumerate(self.scan(folder, folder + ordered[0][:-1]), start=1):
                 if entry.key >= beyond:
@@ -95,7 +104,7 @@ class Bucket(Backend):
                 if count % PAGE == 0:
                     reached = entry.key[len(folder) :]
                     done = bisect.bisect_left(ordered, reached.partition(".")[0])
-                    listing_cost = _pages_left(ordered, reached, count) * _LOOKUPS_PER_PAGE
+                    listing_cost = _pages_left(ordered, reached, count) * LOOKUPS_PER_PAGE
                     if listing_cost > len(ordered) - done:
                         unchecked = ordered[done:]
                         break
@@ -135,7 +144,7 @@ class Bucket(Backend):
     def delete(self, keys: Sequence[str]) -> None:
         # Wait even after Ctrl-C, or writers would be let back in while a delete is on its way.
         batches = list(batched(keys, self.keys_per_delete))
-        map_parallel(self._delete_with_retries, batches, 4, patient=True)
+        map_parallel(self._delete_with_retries, batches, self.deletes_at_once, patient=True)
 
     def _delete_with_retries(self, keys: Sequence[str]) -> None:
         left, attempt = keys, 0
@@ -157,7 +166,7 @@ class Bucket(Backend):
 
     def require_deletes(self) -> None:
         """Raise unless we may delete. The test is to delete a key that never exists."""
-        self.delete([f"{_PROBE}-of-delete"])
+        self.delete([f"{PROBE}-of-delete"])
 
     def require_conditional_writes(self) -> None:
         if fault := self._conditional_write_fault():
@@ -169,18 +178,18 @@ class Bucket(Backend):
 
     def _conditional_write_fault(self) -> str | None:
         def version() -> object:
-            content = self.read(_PROBE)
+            content = self.read(PROBE)
             return content and content.version
 
         # All processes share one key. It is never removed, because writers may not delete.
         if (current := version()) is None:
-            self.write(_PROBE, [_PROBE_DATA], len(_PROBE_DATA))
+            self.write(PROBE, [_PROBE_DATA], len(_PROBE_DATA))
             current = version()
         # If the version has changed, another process is probing too, and wrote first.
-        if not self.swap(_PROBE, _PROBE_DATA, current) and version() == current:
+        if not self.swap(PROBE, _PROBE_DATA, current) and version() == current:
             return "refuses a write whose If-Match is true"
         untrue = {"If-None-Match": None, "If-Match": self.impossible_version}
-        ignored = [name for name, wrong in untrue.items() if self.swap(_PROBE, _PROBE_DATA, wrong)]
+        ignored = [name for name, wrong in untrue.items() if self.swap(PROBE, _PROBE_DATA, wrong)]
         return f"ignores {' and '.join(ignored)}" if ignored else None
 
     def sync(self) -> None:

@@ -164,10 +164,10 @@ def _before_command(
         False, "--version", callback=_show_version, is_eager=True, help="Show the version."
     ),
 ) -> None:
-    """Store datasets and models by content, trace their lineage, copy them to S3, prune the rest.
+    """Store datasets and models by content, trace their lineage, copy them, prune the rest.
 
     A NAME is a tag, an id, or the first six or more digits of an id. A LOCATION is a folder or
-    s3://bucket/prefix. Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.
+    an s3:// or az:// URL. Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.
     """
     ctx.obj = store
 

@@ -14,7 +14,7 @@ from cas_manifest.errors import CasError
 from cas_manifest.support.text import bytes_in
 
 REQUIRED = ...
-STORE_HELP = "A folder, s3://bucket/prefix or a remote.  [default: $CASM_STORE, or the project's]"
+STORE_HELP = "A folder, s3:// or az:// URL, or remote.  [default: $CASM_STORE, or the project's]"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"\d+(?:\.\d+)?"
 _AS_TYPED = SimpleNamespace(coerce=lambda value, **_: value)

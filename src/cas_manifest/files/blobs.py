@@ -41,7 +41,7 @@ class Blobs:
         self._erasures_expire = -math.inf
 
     def erasures(self) -> Mapping[str, Absence]:
-        """Return erasure records by blob id. For an S3 store, they are cached for a minute."""
+        """Return erasure records by blob id. For a bucket, they are cached for a minute."""
         objects = self.store.objects
         if not objects.remote or time.monotonic() > self._erasures_expire:
             # The cache may still hold an erased blob, so a cached read always asks the bucket.

@@ -23,7 +23,7 @@ from cas_manifest.graph.noting import note_absence, part_to_note, read_of
 from cas_manifest.ref import BlobRef
 from cas_manifest.settings import Settings
 from cas_manifest.store.journal import is_noting, note_read, unnoted
-from cas_manifest.store.opening import open_store, s3_options_of
+from cas_manifest.store.opening import bucket_options_of, open_store
 from cas_manifest.store.tags.files import has_tags_from
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
@@ -100,7 +100,7 @@ class StoreFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def to_dict(self, *, include_password: bool = True) -> dict[str, Any]:
         """Describe this file system as JSON data: the store's location, and no credentials."""
         store = self._blobs.store
-        options = s3_options_of(store) | self._options
+        options = bucket_options_of(store) | self._options
         if options.get("cache") is not None:
             options["cache"] = os.fspath(options["cache"])
         return {

@@ -30,7 +30,6 @@ from cas_manifest.support.streams import FilePath
 from cas_manifest.support.text import age
 
 _SECONDS_FOR_AN_ANSWER = 10.0
-_CHOOSE_THE_SERVER = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE")
 
 
 class Fetched(NamedTuple):
@@ -186,8 +185,8 @@ def _location(store: HashFS | FilePath) -> str:
 
 def _note(location: str, name: Name) -> Path:
     """Return the file that records what `name` pointed to when it was last fetched."""
-    if (parsed := Location.parse(location)).is_s3:
-        place = [parsed.address, *map(os.environ.get, _CHOOSE_THE_SERVER)]
+    if (parsed := Location.parse(location)).is_bucket:
+        place = [parsed.address, *map(os.environ.get, parsed.cloud.server_variables)]
     else:
         place = [os.path.realpath(os.path.expanduser(location))]
     return Path(Settings().cache_folder("names", json.dumps([*place, _text(name)])))

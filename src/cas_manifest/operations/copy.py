@@ -190,7 +190,7 @@ class Copier(NamedTuple):
         if samples - target.objects.find(samples).keys():
             raise StoreError(
                 f"What the workers wrote is not in {target.location}. Give them the same "
-                "AWS_ENDPOINT_URL as this process, or for a folder the same file system."
+                "AWS_ENDPOINT_URL or Azure account as this process, or the same file system."
             )
         return sent
 

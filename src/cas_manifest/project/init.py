@@ -35,7 +35,9 @@ def init_project(
     wanted = {name: _table(location, endpoint) for name, location in remotes.items()}
     own = _table(store or DEFAULT_STORE, endpoint)
     if endpoint and not any("endpoint" in table for table in (own, *wanted.values())):
-        raise InvalidInputError("An endpoint is for a store or remote at s3://, and none is given.")
+        raise InvalidInputError(
+            "An endpoint is for a store or remote in a bucket, and none is given."
+        )
     # Two projects that share a remote must differ in name, or one could forget the other's data.
     name = f"{re.sub(r'[^a-z0-9]+', '-', root.name.lower())[:30]}-{secrets.token_hex(3)}".lstrip(
         "-"
@@ -66,8 +68,8 @@ def init_project(
 
 
 def _table(location: str, endpoint: str | None) -> dict[str, str]:
-    is_s3 = Location.parse(location).is_s3
-    return {"location": location} | ({"endpoint": endpoint} if endpoint and is_s3 else {})
+    is_bucket = Location.parse(location).is_bucket
+    return {"location": location} | ({"endpoint": endpoint} if endpoint and is_bucket else {})
 
 
 def _lines(table: Mapping[str, str]) -> list[str]:

@@ -100,7 +100,7 @@ class Recorder(RunLifecycle):
         *,
         progress: ProgressCallback | None = None,
     ) -> Ref:
-        """Record a file, folder or S3 prefix as an input by its hash, without storing its data."""
+        """Record a file, folder or bucket prefix as an input by its hash, without storing it."""
         self._require_open()
         check_name("An input's name", name)
         found = fingerprint(self.store, location, progress)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import count
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.intake.fingerprints import full_location, is_on_s3
+from cas_manifest.files.intake.fingerprints import full_location, is_in_bucket
 from cas_manifest.format.shapes import value_of
 from cas_manifest.graph.names import resolve
 from cas_manifest.graph.reader import read_node
@@ -136,7 +136,9 @@ def _default(store: Store) -> str | None:
         text = find_place(None).location
     except CasError:
         return None
-    location = full_location(text) if is_on_s3(text) else os.path.realpath(os.path.expanduser(text))
+    location = (
+        full_location(text) if is_in_bucket(text) else os.path.realpath(os.path.expanduser(text))
+    )
     return None if location == full_location(store.location) else location
 
 

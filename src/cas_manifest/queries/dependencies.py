@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.intake.fingerprints import fingerprint, is_on_s3
+from cas_manifest.files.intake.fingerprints import fingerprint, is_in_bucket
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.git_names import id_in_git
 from cas_manifest.queries.stored_names import content_of_url, is_in_a_store
@@ -117,7 +117,7 @@ class Dependency(NamedTuple):
         return None
 
     def _of_path(self, store: Store, path: str) -> str:
-        if not is_on_s3(path) and not os.path.exists(path):
+        if not is_in_bucket(path) and not os.path.exists(path):
             return NOT_THERE
         if self.kind is Kind.PRESENCE:
             return "a folder" if os.path.isdir(path) else "a file"
@@ -183,7 +183,7 @@ class Workspace(NamedTuple):
     def path_of(self, name: str) -> str:
         if name.startswith(_PROJECT):
             return os.path.join(self.root, name.removeprefix(_PROJECT))
-        return name if is_on_s3(name) else os.path.join(self.folder, name)
+        return name if is_in_bucket(name) else os.path.join(self.folder, name)
 
 
 STATES_AFTERWARDS = Dependency(Kind.OTHER, "the random generators afterwards")

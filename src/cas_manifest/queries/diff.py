@@ -24,6 +24,7 @@ from cas_manifest.queries.differences import (
     unequal_files,
 )
 from cas_manifest.queries.subjects import Subject, identify
+from cas_manifest.settings import CLOUDS
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.support.hashfs_types import HashFS
@@ -153,7 +154,8 @@ class _Comparison(ShapeReader):
         compared.
         """
         old, new = a.field("fingerprint", str), b.field("fingerprint", str)
-        if None in (old, new) or (a.field("kind", str) == "s3") != (b.field("kind", str) == "s3"):
+        clouds = {CLOUDS.get(side.field("kind", str) or "") for side in (a, b)}
+        if None in (old, new) or len(clouds) > 1:
             message = f"Cannot tell whether {pair.path or a.name} differs: no like fingerprints."
             self.unknown[message] = None
             return a.name != b.name and self._note(pair, Unequal(pair.path, a.name, b.name))

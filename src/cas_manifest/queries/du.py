@@ -42,9 +42,9 @@ class UsageReport(Report):
     """The size of all objects in the store."""
     missing: frozenset[str] = frozenset()
     stored: Mapping[str, int] = field(default_factory=dict, compare=False)
-    """The bytes on disk or S3 for each tag's closure. Packing makes this less than its size."""
+    """The stored bytes of each tag's closure. Packing makes this less than its size."""
     stored_bytes: int = field(default=0, compare=False)
-    """The bytes that the whole store takes on disk or S3."""
+    """The bytes that the whole store takes on disk or in the bucket."""
     waste: int = field(default=0, compare=False)
     """Unneeded bytes inside pack files that gc does not yet find worth rewriting."""
     rules: Mapping[str, Usage] = field(default_factory=dict)

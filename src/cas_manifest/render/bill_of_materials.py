@@ -15,6 +15,7 @@ from cas_manifest.format.layout import Layout
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import Entry
 from cas_manifest.queries.upstream import Ancestor, Upstream, publishable
+from cas_manifest.settings import Location
 from cas_manifest.store.notes import Note
 from cas_manifest.support.text import printable
 
@@ -90,8 +91,8 @@ class _Bill:
 
     def _has_a_hash(self, ancestor: Ancestor) -> bool:
         shape = self._upstream.shape(ancestor.id)
-        if shape.is_reference:  # On S3, a fingerprint is a hash of ETags and not of the data.
-            return len(ancestor.ids) > 1 and not shape.name.startswith("s3://")
+        if shape.is_reference:  # A bucket's fingerprint is a hash of ETags, not of the data.
+            return len(ancestor.ids) > 1 and not Location.parse(shape.name).is_bucket
         return ancestor.role not in ("run", "unknown")
 
     def _hashes(self, object_id: str) -> list[Record]:

@@ -203,7 +203,7 @@ class BaseStore(HashFS):
     def erasures(self) -> Mapping[str, Absence]:
         """Return erasure records by blob id. Never serve these blobs, even if their bytes remain.
 
-        An S3 store in format 1 cannot have erasures, so no request is made for it.
+        A bucket in format 1 cannot have erasures, so no request is made for it.
         """
         has_none = self.objects.remote and self.format == FIRST
         return {} if has_none else self.objects.absences.erased()

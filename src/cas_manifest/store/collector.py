@@ -278,7 +278,7 @@ def clear_cache(store: BaseStore, blobs: Set[str]) -> list[str]:
 
 
 def running_collector(store: BaseStore) -> Holder | None:
-    """Return the process that holds the store's gc lock, if any. On S3 it may have died."""
+    """Return the process that holds the store's gc lock, if any. In a bucket it may have died."""
     return store.guard.holder()
 
 

@@ -2,16 +2,19 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from cas_manifest.backends.base import Backend
 from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.config import Config, Place, is_name, make_ignored_folder
 from cas_manifest.errors import CasError, FormatError, InvalidInputError, StoreNotFoundError
 from cas_manifest.format.layout import Layout
-from cas_manifest.settings import Location, S3Options, Settings
+from cas_manifest.settings import LOCATION_ADVICE, Location, S3Options, Settings
 from cas_manifest.store.cache import is_cache
 from cas_manifest.store.config import detect_layout, read_config
 from cas_manifest.store.kept_paths import KeptPaths
@@ -44,19 +47,21 @@ def open_store(
     region: str | None = None,
     profile: str | None = None,
 ) -> Store:
-    """Open the store in a folder or at `s3://bucket/prefix`, or a project's remote by its name.
+    """Open the store in a folder or a bucket, or a project's remote by its name.
 
+    A bucket's location is `s3://bucket/prefix` or `az://container/prefix`.
     With no location, open the one in `CASM_STORE`, or else the project's store.
 
     A missing store is an error unless `create`. With `packed`, a new store keeps its data as
     compressed chunks that versions share, and an existing store must be packed already. `cache` is
-    the local cache folder for an S3 store, whose endpoint and credentials are found as boto3 finds
+    the local cache folder for a bucket, whose credentials are found as its cloud's own tools find
     them. With `durable`, every `put` and `dump` is synced to disk. `timeout` is how many seconds a
     writer waits for gc.
 
+    `endpoint` names the S3 server or the Azure account, in place of the environment's.
     The other options are for S3 alone: `anonymous` sends no credentials, `encryption` (`AES256`,
     `aws:kms` or `aws:kms:dsse`) and `kms_key` ask the server to encrypt what is written, and
-    `requester_pays` accepts the charges. `endpoint`, `region` and `profile` replace boto3's choice.
+    `requester_pays` accepts the charges. `region` and `profile` replace boto3's choice.
     """
     place = location if isinstance(location, Place) else find_place(location, create=create)
     given = S3Options(anonymous, encryption, kms_key, requester_pays, endpoint, region, profile)
@@ -69,12 +74,10 @@ def open_store(
     store: Store | None = None
     where = Location.parse(text)
     where.check()
-    if where.is_s3:
-        from cas_manifest.store.s3 import open_s3
-
-        store = open_s3(where, create, cache, timeout, options)
-    elif options != S3Options():
-        raise InvalidInputError(f"Options such as {min(chosen)} are for S3, not for a folder.")
+    where.check_options(options)
+    if where.is_bucket:
+        opener = import_module(where.cloud.module).open_in_bucket
+        store = opener(where, create, cache, timeout, options)
     else:
         path = os.path.expanduser(text)
         folder = FolderBackend(os.path.realpath(path))
@@ -84,8 +87,8 @@ def open_store(
         if not found and (typo := _likely_typo(path)):
             # The location is not repeated, since a mistyped URL may hold a secret.
             raise (InvalidInputError if create else StoreNotFoundError)(
-                f"There is no store at that location, which {typo}. Give a folder or "
-                "s3://bucket/prefix. If a folder of just that name is meant, write it as ./NAME/."
+                f"There is no store at that location, which {typo}. {LOCATION_ADVICE} "
+                "If a folder of just that name is meant, write it as ./NAME/."
             )
         if found or create or is_cache(folder):  # For a cache, LocalStore raises an error.
             layout = found or Layout()
@@ -135,10 +138,28 @@ def is_store(path: str) -> bool:
     return os.path.isdir(path) and bool(read_config(folder) or detect_layout(folder))
 
 
-def s3_options_of(store: Store) -> dict[str, Any]:
-    """The S3 options that `open_store` needs to open this store again. A folder has none."""
-    connection = getattr(store.backend, "connection", None)
-    options = asdict(connection.options) if connection else {}
+def list_bucket(url: str) -> Iterator[tuple[str, int, str]]:
+    """Yield (key relative to `url`, size, ETag) for each object at or under a cloud's `url`."""
+    (location := Location.parse(url)).check()
+    if re.search(r"[?&]sig=", key := location.path):
+        raise InvalidInputError("A location takes no SAS token. Set AZURE_STORAGE_SAS_TOKEN.")
+    bucket: Backend = import_module(location.cloud.module).whole_bucket(location.bucket)
+    if key and not key.endswith("/"):
+        first = next(bucket.list(key), None)
+        if first and first.key == key:
+            yield "", first.size, str(first.version)
+            return
+    folder = f"{key.rstrip('/')}/" if key.rstrip("/") else ""
+    for entry in bucket.list(folder):
+        is_folder_marker = entry.key.endswith("/") and not entry.size
+        if entry.key.startswith(folder) and not is_folder_marker:
+            yield entry.key[len(folder) :], entry.size, str(entry.version)
+
+
+def bucket_options_of(store: Store) -> dict[str, Any]:
+    """The options that `open_store` needs to open this store again. A folder has none."""
+    given = getattr(store.backend, "options", None)
+    options = asdict(given) if given else {}
     unset = [name for name in ("endpoint", "region", "profile") if not options.get(name)]
     return {name: value for name, value in options.items() if name not in unset}
 
@@ -146,11 +167,10 @@ def s3_options_of(store: Store) -> dict[str, Any]:
 def is_found_by_location(store: Store) -> bool:
     """Whether the store can be reopened from its path or URL alone.
 
-    That is not so if it was opened with its own boto3 client, endpoint or profile.
+    That is not so if it was opened with its own client, endpoint or profile.
     """
-    connection = getattr(store.backend, "connection", None)
-    has_own_client = connection is not None and connection.route is None
-    return not (has_own_client or s3_options_of(store).keys() & {"endpoint", "profile"})
+    has_own_client = getattr(store.backend, "has_own_client", False)
+    return not (has_own_client or bucket_options_of(store).keys() & {"endpoint", "profile"})
 
 
 def as_store(fs: HashFS) -> Store:
@@ -205,7 +225,7 @@ class LocalStore(Store):
         folder = FolderBackend(os.path.realpath(local_path(root)), fmode, dmode)
         if is_cache(folder):
             raise FormatError(
-                f"{folder.location} is the cache of an S3 store, and may be emptied at any time. "
+                f"{folder.location} is the cache of a bucket, and may be emptied at any time. "
                 "It cannot be used as a store."
             )
         base = Layout()

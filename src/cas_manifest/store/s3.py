@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, cast
 
+from cas_manifest.backends.bucket import Bucket
 from cas_manifest.backends.s3.backend import S3Backend
 from cas_manifest.backends.s3.connection import Connection
 from cas_manifest.backends.s3.fast import FastS3Backend
 from cas_manifest.errors import (
     AccessDeniedError,
     FormatError,
-    InvalidInputError,
     StoreError,
-    StoreNotFoundError,
     UnreachableError,
 )
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import Location, S3Options
-from cas_manifest.store.cache import Cache
+from cas_manifest.store.bucket import BucketStore, refuse_mistyped_prefix
 from cas_manifest.store.config import CONFIG, detect_layout, read_config
-from cas_manifest.store.store import Store
-from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.pickles import public
 from cas_manifest.support.streams import FilePath
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
@@ -43,15 +38,13 @@ class S3CasInfo:
 
 
 @public
-class S3HashFS(Store):
+class S3HashFS(BucketStore):
     """A store in a bucket, reached through the boto3 client `s3_conn`.
 
     `local_path` is the local cache folder, which is created if need be. The paths that `put` and
     `get` return are in it. `timeout` is how many seconds a writer waits for gc. The other options
     are as for `open_store`.
     """
-
-    _MADE_BY_OPENING = Store._MADE_BY_OPENING | {"local_path"}
 
     def __init__(
         self,
@@ -70,25 +63,11 @@ class S3HashFS(Store):
         self._attach(backend, Layout(), local_path, timeout)
         self._info = s3_cas_info
 
-    @classmethod
-    def over(
-        cls, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
-    ) -> Self:
-        """Make a store from a backend. Without `cache`, it uses the user's cache folder."""
-        store = cls.__new__(cls)
-        store._attach(backend, layout, cache, timeout)
-        return store
-
     def _attach(
-        self, backend: S3Backend, layout: Layout, cache: FilePath | None, timeout: float
+        self, backend: Bucket, layout: Layout, cache: FilePath | None, timeout: float
     ) -> None:
-        cache = cache if cache is None else local_path(cache)
-        self._chosen_cache = cache if cache is None else os.path.realpath(cache)
-        super().__init__(backend, layout, cache=self._chosen_cache, timeout=timeout)
-        self.local_path = Path(self.root if cache is None else cache)
-        self._info = S3CasInfo(backend.bucket, backend.prefix.removesuffix("/"))
-        self.object_cache = Cache(self.root, layout)
-        self.object_cache.ensure()
+        super()._attach(backend, layout, cache, timeout)
+        self._info = S3CasInfo(self._s3.bucket, self._s3.prefix.removesuffix("/"))
 
     @property
     def _s3(self) -> S3Backend:
@@ -117,15 +96,8 @@ class S3HashFS(Store):
     def _move(self, backend: S3Backend) -> None:
         self._attach(backend, self.layout, self._chosen_cache, self._timeout)
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self._carried(), self._s3, self.layout, self._chosen_cache, self._timeout
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._attach(*state[1:])
-        self._receive(state[0])
-
-
-def open_s3(
+def open_in_bucket(
     location: Location, create: bool, cache: FilePath | None, timeout: float, options: S3Options
 ) -> S3HashFS | None:
     """Open the S3 store at `location`. Return None if there is none and `create` is False."""
@@ -137,45 +109,15 @@ def open_s3(
             return S3HashFS.over(exact, layout, cache, timeout)
     prefix = typed.rstrip("/")
     backend, layout = _find(FastS3Backend(connection, bucket, f"{prefix}/" if prefix else ""))
-    if layout is None and prefix and (typo := _likely_typo(prefix)):
-        # The prefix is not repeated, since what was meant as a query may hold a secret.
-        raise (InvalidInputError if create else StoreNotFoundError)(
-            f"There is no store at that prefix of the bucket {bucket}, and none can be created "
-            f"there: it has {typo}. Write the location as s3://bucket/prefix without that."
-        )
+    if layout is None:
+        refuse_mistyped_prefix(location, create)
     if layout is None and not create:
         return None
     return S3HashFS.over(backend, layout or Layout(), cache, timeout)
 
 
-def list_s3(url: str) -> Iterator[tuple[str, int, str]]:
-    """Yield (key relative to `url`, size, ETag) for each S3 object at or under `url`."""
-    (location := Location.parse(url)).check()
-    bucket, key = S3Backend(Connection.create(), str(location.bucket), ""), location.path
-    if key and not key.endswith("/"):
-        first = next(bucket.list(key), None)
-        if first and first.key == key:
-            yield "", first.size, str(first.version)
-            return
-    folder = f"{key.rstrip('/')}/" if key.rstrip("/") else ""
-    for entry in bucket.list(folder):
-        is_folder_marker = entry.key.endswith("/") and not entry.size
-        if entry.key.startswith(folder) and not is_folder_marker:
-            yield entry.key[len(folder) :], entry.size, str(entry.version)
-
-
-def _likely_typo(prefix: str) -> str | None:
-    """Say why a prefix is probably mistyped, though S3 would accept it. None if it looks right."""
-    parts = prefix.split("/")
-    if "" in parts:
-        return "two slashes in a row"
-    if "." in parts or ".." in parts:
-        return "a part that is `.` or `..`"
-    if "?" in prefix or "#" in prefix:
-        return "a `?` or `#`, and a location takes no query or fragment"
-    if not prefix.isprintable() or any(part != part.strip() for part in parts):
-        return "an unprintable character, or white space at the edge of a part"
-    return None
+def whole_bucket(name: str) -> Bucket:
+    return S3Backend(Connection.create(), name, "")
 
 
 def _find(backend: S3Backend) -> tuple[S3Backend, Layout | None]:

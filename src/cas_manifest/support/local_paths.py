@@ -8,7 +8,7 @@ from pathlib import Path
 from cas_manifest.errors import InvalidInputError
 
 # `Path` turns `s3://` into `s3:/`, so the known schemes also count with one slash.
-_URL = re.compile(r"[a-z][a-z0-9+.-]*://|(s3|gs|https?|file):/", re.IGNORECASE).match
+_URL = re.compile(r"[a-z][a-z0-9+.-]*://|(s3|az|gs|https?|file):/", re.IGNORECASE).match
 
 
 def local_path(

@@ -41,6 +41,7 @@ class S3Backend(Bucket):
                 "order or by part of a name. Use a general purpose bucket."
             )
         self.connection = connection
+        self.options, self.has_own_client = connection.options, connection.route is None
         self.bucket = bucket
         self.prefix = prefix
         url = self.url("")

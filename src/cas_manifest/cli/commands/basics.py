@@ -22,11 +22,11 @@ _STDIN_BYTES = 1024 * 1024
 
 def init(
     session: Session,
-    location: str | None = argument("LOCATION", "A folder or s3://bucket/prefix.", default=None),
+    location: str | None = argument("LOCATION", "A folder, s3:// or az:// URL.", default=None),
     packed: bool = options.PACKED,
     project: bool = flag("--project", "Start a project in this folder, or add remotes to it."),
     remotes: list[str] | None = repeatable("--remote", "NAME=LOCATION", "A remote of the project."),
-    endpoint: str | None = option("--endpoint", "URL", "The S3 server of those, if not AWS."),
+    endpoint: str | None = option("--endpoint", "URL", "Their S3 server or Azure account."),
     accept: bool = flag("--accept", "Trust the servers and folders that a cloned project names."),
 ) -> None:
     """Create a store, or start a project.

@@ -33,7 +33,7 @@ def run(
         "--use", "NAME=ARTIFACT", "An input that is recorded and not written out."
     ),
     references: list[str] | None = repeatable(
-        "--ref", "NAME=LOCATION", "A path or S3 prefix, recorded and not stored."
+        "--ref", "NAME=LOCATION", "A path or bucket URL, recorded and not stored."
     ),
     outputs: list[str] | None = repeatable(
         "--out", "NAME=PATH", "A file or folder that the command makes."
@@ -259,7 +259,7 @@ def impact(
     """List the artifacts and tags that derive from an artifact.
 
     A NAME that is no tag or id is a local file or folder, and is matched by content. It also
-    matches the runs that referred to that place, as an S3 prefix does.
+    matches the runs that referred to that place, as a bucket's URL does.
 
     \b
     Example:

@@ -105,7 +105,7 @@ def cache(
     store = session.store
     if not (local := store.object_cache if store.packed else store.own_cache()):
         fail(
-            f"{store.location} is a plain folder, and only an S3 store or a packed one has a cache."
+            f"{store.location} is a plain folder, and only a bucket or a packed store has a cache."
         )
     evicted = None if limit is None else local.trim(limit)
     usage = local.usage()
@@ -119,7 +119,7 @@ def cache(
 def unlock(session: Session, dry_run: bool = options.DRY_RUN, yes: bool = options.YES) -> None:
     """Show which gc holds the store, and release a dead one's hold.
 
-    A gc that is killed leaves its sweep in an S3 store, which stops later ones. In a folder, the
+    A gc that is killed leaves its sweep in a bucket, which stops later ones. In a folder, the
     lock frees itself.
 
     \b

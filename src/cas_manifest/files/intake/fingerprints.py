@@ -1,4 +1,4 @@
-"""Hashing a file, a folder or an S3 prefix without storing it."""
+"""Hashing a file, a folder or a bucket's prefix without storing it."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from cas_manifest.files.intake.scan import is_folder, path_text, scan_tree
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.settings import Location
 from cas_manifest.store.objects import Stored
+from cas_manifest.store.opening import list_bucket
 from cas_manifest.store.store import Store
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import read_source
@@ -20,21 +21,22 @@ from cas_manifest.support.streams import read_source
 class Fingerprint(NamedTuple):
     location: str
     kind: str
-    """`file`, `folder` or `s3`."""
+    """`file`, `folder`, or a bucket's scheme, such as `s3`."""
     fingerprint: str
-    """The id of a file's bytes or of a folder. On S3, a hash of the keys, sizes and ETags."""
+    """The id of a file's bytes or of a folder. In a bucket, a hash of the keys, sizes and ETags."""
     files: int
     size: int
 
 
-def is_on_s3(location: object) -> bool:
-    return isinstance(location, str) and Location.parse(location).is_s3
+def is_in_bucket(location: object) -> bool:
+    return isinstance(location, str) and Location.parse(location).is_bucket
 
 
 def full_location(location: object) -> str:
-    """Make a path absolute, or normalize an S3 URL, so that locations can be compared."""
-    if is_on_s3(location):
-        return f"s3://{Location.parse(str(location)).address}"
+    """Make a path absolute, or normalize a bucket's URL, so that locations can be compared."""
+    if is_in_bucket(location):
+        parsed = Location.parse(str(location))
+        return f"{parsed.scheme}://{parsed.address}"
     return os.path.abspath(path_text(location))
 
 
@@ -47,12 +49,12 @@ def fingerprint(
     exclude: Sequence[str] | None = None,
     keep: Callable[[Levels], None] | None = None,
 ) -> Fingerprint:
-    """Hash the file, folder or S3 prefix at `location`, without storing it.
+    """Hash the file, folder or bucket prefix at `location`, without storing it.
 
     By default, symlinks are followed and no file is left out. For a folder, the callback `keep`
     receives the manifests that are built to compute the hash.
     """
-    if is_on_s3(location):
+    if is_in_bucket(location):
         return _of_prefix(store, str(location))
     path, layout = full_location(location), store.layout
     known = KnownFiles(path, layout)
@@ -85,12 +87,12 @@ def fingerprint(
 
 
 def _of_prefix(store: Store, url: str) -> Fingerprint:
-    from cas_manifest.store.s3 import list_s3
-
     digest, files, size = store.layout.new_hash(b""), 0, 0
-    for key, length, etag in list_s3(url):
+    for key, length, etag in list_bucket(url):
         digest.update(json.dumps([key, length, etag]).encode())
         files, size = files + 1, size + length
     if not files:
         raise SourceError(f"There is no object at {url}, or under it.")
-    return Fingerprint(full_location(url), "s3", digest.hexdigest(), files, size)
+    return Fingerprint(
+        full_location(url), Location.parse(url).scheme, digest.hexdigest(), files, size
+    )

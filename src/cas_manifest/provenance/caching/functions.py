@@ -14,7 +14,7 @@ from cas_manifest.provenance.caching.code import CodeFingerprint, package_finger
 from cas_manifest.provenance.caching.inspection import KNOWN_PYTHONS, own_module
 from cas_manifest.provenance.caching.places import Places, is_a_pattern, with_inner_paths
 from cas_manifest.provenance.caching.preloaded import files_behind, native_libraries
-from cas_manifest.provenance.caching.reads import WORKING_FOLDER, Reads, is_an_s3_key
+from cas_manifest.provenance.caching.reads import WORKING_FOLDER, Reads, is_a_bucket_key
 from cas_manifest.provenance.caching.results import Lookup, input_fingerprints, packages_of
 from cas_manifest.provenance.caching.tracer import Tracer
 from cas_manifest.provenance.draft import Result, RunDraft
@@ -86,7 +86,7 @@ class CachedCall:
             code.add(part, value)
         listed = filter(None, map(os.environ.get, self._variables))
         self._texts = with_inner_paths({*code.texts, *listed})
-        unwatched = {*paths, *filter(is_an_s3_key, self._texts)} if _HAS_INOTIFY else self._texts
+        unwatched = {*paths, *filter(is_a_bucket_key, self._texts)} if _HAS_INOTIFY else self._texts
         self._reads = Reads(self._workspace, unwatched)
         try:
             self._reads.add_named()

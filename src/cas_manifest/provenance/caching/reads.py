@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from cas_manifest.files.ignore_files import ignore_files_above
-from cas_manifest.files.intake.fingerprints import is_on_s3
+from cas_manifest.files.intake.fingerprints import is_in_bucket
 from cas_manifest.provenance.caching.places import Places
 from cas_manifest.provenance.own_files import OwnFiles
 from cas_manifest.provenance.source.packages import is_installed
@@ -83,7 +83,7 @@ class Reads:
         return is_new
 
     def add_reference(self, location: str, fingerprint: str) -> None:
-        name = location if is_on_s3(location) else self._workspace.name_of(location, "/")
+        name = location if is_in_bucket(location) else self._workspace.name_of(location, "/")
         self.add(Dependency(Kind.FILE, name), fingerprint)
 
     def ignore(self, path: object) -> None:
@@ -160,7 +160,7 @@ class Reads:
 
     def _find_named(self) -> dict[Dependency, str]:
         workspace = self._workspace
-        paths = {Dependency(Kind.FILE, text): text for text in self._texts if is_an_s3_key(text)}
+        paths = {Dependency(Kind.FILE, text): text for text in self._texts if is_a_bucket_key(text)}
         for path in Places(workspace).matching(self._texts):
             if not self.is_ignored(path):
                 paths[Dependency(Kind.FILE, workspace.name_of(path, "/"))] = path
@@ -187,8 +187,8 @@ class Reads:
         return f"{path}/".startswith(self._ignored) or path in self._own_files or is_installed(path)
 
 
-def is_an_s3_key(text: str) -> bool:
-    return is_on_s3(text) and text.isprintable() and "/" in Location.parse(text).address
+def is_a_bucket_key(text: str) -> bool:
+    return is_in_bucket(text) and text.isprintable() and "/" in Location.parse(text).address
 
 
 def _change_times(folder: str) -> dict[str, int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.files.intake.fingerprints import is_on_s3
+from cas_manifest.files.intake.fingerprints import is_in_bucket
 from cas_manifest.format.shapes import HIDDEN
 from cas_manifest.graph.names import Name, check_settable, split
 from cas_manifest.masking.secrets import Secrets
@@ -212,7 +212,7 @@ def checked(store: Store, command: Command) -> Command:
         ),
         metrics=None if command.metrics is None else local_path(command.metrics, file=True),
         references={
-            name: location if is_on_s3(location) else local_path(location)
+            name: location if is_in_bucket(location) else local_path(location)
             for name, location in command.references.items()
         },
     )

@@ -7,7 +7,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 
 from cas_manifest.errors import CasError, InvalidInputError, UnknownNameError
-from cas_manifest.files.intake.fingerprints import is_on_s3
+from cas_manifest.files.intake.fingerprints import is_in_bucket
 from cas_manifest.files.intake.storing import store_paths
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import ref_target
@@ -194,7 +194,7 @@ class Replay:
             if location.fingerprint(checkout.workspace(run)) != then:
                 yield f"{location.change} since"
             link = Path(os.path.normpath(folder / text))
-            if not (is_on_s3(text) or link == Path(location.name) or os.path.lexists(link)):
+            if not (is_in_bucket(text) or link == Path(location.name) or os.path.lexists(link)):
                 _made_inside(project.parent, link.parent)
                 link.symlink_to(location.name)
 

@@ -1,0 +1,1 @@
+"""An Azure Blob Storage container as a backend."""
