@@ -103,10 +103,14 @@ def moto_server(isolated_environment):
 
 
 @pytest.fixture(scope="session")
-def azurite(isolated_environment, tmp_path_factory):
+def azurite_program():
     if not shutil.which(PROGRAM):
         assert not os.environ.get("CASM_TEST_REQUIRE_TOOLS"), "CI must run the tests on Azurite"
         pytest.skip(f"the tests of Azure need {PROGRAM} on PATH: npm install --global azurite")
+
+
+@pytest.fixture(scope="session")
+def azurite(azurite_program, isolated_environment, tmp_path_factory):
     with running_azurite(folder=str(tmp_path_factory.getbasetemp())) as server:
         point_azure_at(server.origin)
         yield server

@@ -13,14 +13,16 @@ from cas_manifest.settings import Location, Settings
     [
         ("s3://models/a/b/", "models", "a/b/"),
         ("S3://models", "models", ""),
+        ("AZ://models/a", "models", "a"),
+        ("gs://models/a", None, "gs://models/a"),
         ("s3://", "", ""),
         ("s3:/models", None, "s3:/models"),
         ("./s3://models", None, "./s3://models"),
     ],
 )
-def test_only_an_s3_url_has_a_bucket(text, bucket, path):
+def test_only_a_clouds_url_has_a_bucket(text, bucket, path):
     location = Location.parse(text)
-    assert (*location, location.is_bucket) == (bucket, path, bucket is not None)
+    assert (*location[:2], location.is_bucket) == (bucket, path, bucket is not None)
 
 
 def test_a_changed_variable_is_obeyed_by_the_next_store(packed, tmp_path, monkeypatch):

@@ -5,11 +5,12 @@ import os
 import pytest
 
 from cas_manifest.errors import MissingObjectError
+from tests.support.backends import slow
 
 LARGE = os.urandom(1024) * 17 * 1024
 
 
-@pytest.fixture(params=["local", "s3", "boto3", "azure"])
+@pytest.fixture(params=["local", "s3", "boto3", *slow("azure")])
 def backend(request, make_store):
     return make_store(request.param).backend
 

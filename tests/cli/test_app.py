@@ -36,7 +36,7 @@ def test_the_store_is_named_before_or_after_the_command_or_in_the_environment(lo
         (["copy", "x", "--to", "typo"], "no store at typo"),
         (["tag", "-d", "typo"], "no tag 'typo'"),
         (["gc", "--keep", "typo", "--yes"], "'typo' is no tag or id"),
-        (["cache"], "only an S3 store"),
+        (["cache"], "only a bucket"),
         (["show", "\x1b[2J"], "\\x1b[2J"),
     ],
 )

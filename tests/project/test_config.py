@@ -95,7 +95,7 @@ def test_a_store_in_a_folder_keeps_its_name_even_if_the_project_is_broken(ann):
         ("remotes = 1", "as a table"),
         ('[remotes."../x"]\nlocation = "a"', "need a name"),
         ("[store]\nlocation = 1", "needs a location"),
-        ('[store]\nlocation = "a"\nregion = "b"', "region is for S3"),
+        ('[store]\nlocation = "a"\nregion = "b"', "region are for S3, not for a folder"),
         ('[store]\nlocation = "s3://b/p"\nregion = "x.example.com/"', "region must be"),
         ('[store]\nlocation = "s3://b/p"\nsecret_access_key = "hunter2"', "Credentials belong"),
         ('store = "s3://me:hunter2@b/p"', "no credentials"),

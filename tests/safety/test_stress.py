@@ -20,10 +20,18 @@ SCRIPT = Path(__file__).parents[2] / "scripts" / "stress.py"
 
 @pytest.mark.parametrize(
     ("backend", "kills", "packed"),
-    [("folder", 25, False), ("s3", 8, False), ("folder", 12, True), ("s3", 6, True)],
+    [
+        ("folder", 25, False),
+        ("s3", 8, False),
+        ("folder", 12, True),
+        ("s3", 6, True),
+        ("azure", 8, False),
+    ],
 )
 @pytest.mark.slow
-def test_random_kills_lose_nothing(tmp_path, backend, kills, packed):
+def test_random_kills_lose_nothing(request, tmp_path, backend, kills, packed):
+    if backend == "azure":
+        request.getfixturevalue("azurite_program")
     options = ["--only", backend, "--kills", str(kills), "--seed", "1", "--folder", tmp_path]
     options += ["--packed"] * packed
     done = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)

@@ -77,7 +77,7 @@ def test_the_cache_holds_no_tags_or_pins_and_is_refused_as_a_store(s3):
     Tags(s3)["model"] = item(s3, "root")
     assert [entry.key for entry in s3.object_cache.folder.list(".cas/")] == [".cas/cache"]
     for opening in (LocalStore, open_store):
-        with pytest.raises(FormatError, match="is the cache of an S3 store"):
+        with pytest.raises(FormatError, match="is the cache of a bucket"):
             opening(s3.root)
 
 
@@ -91,7 +91,7 @@ def test_nothing_is_evicted_from_a_folder_that_was_there_before(s3, local):
 
 
 def test_the_command_refuses_a_folder_and_a_size_that_is_none(local):
-    assert "only an S3 store" in casm("cache", store=local, code=1).stderr
+    assert "only a bucket" in casm("cache", store=local, code=1).stderr
     assert "is no size" in casm("cache", "--trim", "-1", store=local, code=2).stderr
 
 

@@ -28,6 +28,8 @@ _API_VERSION = "2023-11-03"  # The library's default is its newest, which a regi
 _WHOLE = 2**50
 # The library logs every request at INFO, which would flood the log of a training script.
 _SILENT = logging.Logger(__name__, logging.CRITICAL)
+# Without a handler, Python would print its warnings about requests that are then repeated.
+logging.getLogger("azure").addHandler(logging.NullHandler())
 
 
 class Account:
