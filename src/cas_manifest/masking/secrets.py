@@ -31,6 +31,7 @@ _SHORTEST_PLAIN_SECRET = 12
 _SHORTEST_MIXED_SECRET = 6
 _SHORTEST_VARIABLE = 4
 _IS_A_NAME = re.compile(r"[A-Za-z_]+").fullmatch
+_HAS_A_SECRET_PART = re.compile(r"(?i).*(?:connection_?string|sas_token)").fullmatch
 _ALLOWED = "pragma: allowlist secret"  # The comment that detect-secrets defines.
 _FIELDS_OF_A_REF = ("hash_str", "blob_size")
 
@@ -50,6 +51,10 @@ class Secrets:
         self.learn_variables()
 
     def learn_variables(self) -> None:
+        for name in filter(_HAS_A_SECRET_PART, os.environ):
+            value = os.environ.get(name, "")
+            for start, end in find_secrets(value):
+                self._learn(value[start:end])
         for name in filter(is_a_secret_variable, os.environ):
             value = os.environ.get(name, "")
             is_a_column = naming_of(name) == Naming.KEY and _IS_A_NAME(value)

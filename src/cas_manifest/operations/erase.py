@@ -225,8 +225,9 @@ def _notes_on_limits(store: Store, sizes: Mapping[str, int | None], files: Files
     known = f", such as {some_of(sorted(places))}," if places else ""
     yield f"Other stores{known} and other users' caches and files keep their copies."
     if (versioned := store.objects.keeps_old_versions()) is not False:
-        has = "has versioning" if versioned else "may have versioning (this could not be read)"
-        yield f"The bucket {has}: old versions hold the bytes until a lifecycle rule expires them."
+        feature = store.objects.old_versions
+        has = f"has {feature}" if versioned else f"may have {feature} (this could not be read)"
+        yield f"The bucket {has}: old versions hold the bytes until they expire."
 
 
 @dataclass

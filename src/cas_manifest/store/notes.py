@@ -181,8 +181,8 @@ def drop_notes(store: BaseStore, subjects: Set[str]) -> None:
 def _warn_of_old_versions(store: BaseStore) -> None:
     if store.backend.keeps_old_versions() is not False:
         log.warning(
-            "If %s has versioning, erased text stays in the old versions of %s until they expire.",
-            *(store.location, NOTES),
+            "If %s has %s, erased text stays in the old versions of %s until they expire.",
+            *(store.location, store.backend.old_versions, NOTES),
         )
 
 

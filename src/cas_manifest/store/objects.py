@@ -118,6 +118,11 @@ class Objects:
         """Return the current time by the storage's clock, which sets `Stored.modified`."""
         return self.backend.now()
 
+    @property
+    def old_versions(self) -> str:
+        """The storage's own name for what keeps deleted bytes."""
+        return self.backend.old_versions
+
     def keeps_old_versions(self) -> bool | None:
         """Whether the storage keeps deleted bytes, as a versioned bucket does. None if unknown."""
         return self.backend.keeps_old_versions()
