@@ -23,8 +23,26 @@ def draw_the_demo() -> None:
         folder = Path(scratch, "demo")
         demo = [sys.executable, str(ROOT / "scripts" / "demo.py"), str(folder)]
         subprocess.run(demo, check=True, stdout=subprocess.DEVNULL)
-        view = cas.lineage(cas.open_store(folder / "store"), "prod/model", "baseline")
-    print(cas.draw(view, ROOT / "docs" / "lineage.svg"))
+        photograph(cas.open_store(folder / "store"), ROOT / "docs" / "ui.png")
+
+
+def photograph(store: cas.Store, picture: Path) -> None:
+    """Save a screenshot of the demo's networks, compared in `casm ui`. It needs Chromium."""
+    sys.path.append(str(ROOT))
+    from tests.support.browsers import launch
+    from tests.support.web import Tab, serving
+
+    runs = [run.id for run in cas.find(store, cas.Run, {"step": "train"})]
+    with serving(store) as site, launch("chromium", loopback=True) as driver:
+        tab = Tab(driver, site)
+        tab.resize((1280, 760))
+        tab.go("/compare?" + "&".join(f"run={run}" for run in runs))
+        tab.wait_for(lambda: len(tab.texts(".scatterlayer .trace")) >= 3 * len(runs))
+        tab.run("document.querySelector('.location').hidden = true")  # It is a temporary folder.
+        tab.run("document.querySelector('.terminal').hidden = true")
+        tab.run("document.documentElement.style.overflow = 'hidden'")
+        driver.save_screenshot(picture)
+    print(picture)
 
 
 def record_a_sweep(store: cas.Store) -> None:
