@@ -1,4 +1,4 @@
-"""Draws the README's picture, or examples of large lineages. Run it with `scripts/pictures`."""
+"""Draws the manual's pictures, or examples of large lineages. Run it with `scripts/pictures`."""
 
 import argparse
 import shutil
@@ -23,7 +23,9 @@ def draw_the_demo() -> None:
         folder = Path(scratch, "demo")
         demo = [sys.executable, str(ROOT / "scripts" / "demo.py"), str(folder)]
         subprocess.run(demo, check=True, stdout=subprocess.DEVNULL)
-        photograph(cas.open_store(folder / "store"), ROOT / "docs" / "ui.png")
+        store = cas.open_store(folder / "store")
+        print(cas.draw(cas.lineage(store, "prod/model", "baseline"), ROOT / "docs" / "lineage.svg"))
+        photograph(store, ROOT / "docs" / "ui.png")
 
 
 def photograph(store: cas.Store, picture: Path) -> None:
@@ -35,7 +37,7 @@ def photograph(store: cas.Store, picture: Path) -> None:
     runs = [run.id for run in cas.find(store, cas.Run, {"step": "train"})]
     with serving(store) as site, launch("chromium", loopback=True) as driver:
         tab = Tab(driver, site)
-        tab.resize((1280, 760))
+        tab.resize((1280, 710))
         tab.go("/compare?" + "&".join(f"run={run}" for run in runs))
         tab.wait_for(lambda: len(tab.texts(".scatterlayer .trace")) >= 3 * len(runs))
         tab.run("document.querySelector('.location').hidden = true")  # It is a temporary folder.
