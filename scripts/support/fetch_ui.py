@@ -8,6 +8,7 @@ from urllib.request import HTTPCookieProcessor, ProxyHandler, build_opener
 PAGES = {
     "/": "name=data",
     "/artifact?name=data&tab=contents": "kept.txt",
+    "/runs": "casm runs",
     "/space": "Retention rules",
     "/static/plotly.min.js": "plotly.js v",
 }

@@ -13,6 +13,7 @@ from tests.support.web import TOKEN
 
 SCREENS = ["/", "/tags/details", "/tags/status", "/space", "/space/usage", "/space/garbage"]
 SCREENS += [f"/artifact?name=model&tab={tab}" for tab in ("overview", "impact", "notes", "history")]
+SCREENS += ["/runs", "/compare?run=model", "/compare/data?run=model"]
 SCREENS += ["/artifact/picture?name=model", "/artifact/download?name=data"]
 
 
