@@ -91,7 +91,10 @@ def test_the_shell_completes_commands_and_tags(local, monkeypatch):
 
 def test_the_reference_lists_exactly_the_options_that_each_command_has():
     page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
-    for name, command in typer.main.get_command(app).commands.items():
+    commands = dict(typer.main.get_command(app).commands)
+    sources = commands.pop("import").commands
+    commands |= {f"import {name}": command for name, command in sources.items()}
+    for name, command in commands.items():
         [row] = re.findall(rf"^\| `casm {name}\b.*", page, re.MULTILINE)
         options = {each for p in command.params for each in p.opts if each.startswith("--")}
         shared = {"--store"} if name == "cat" else {"--store", "--json"}

@@ -19,6 +19,7 @@ from cas_manifest.cli.commands import (
     basics,
     browsing,
     editing,
+    importing,
     pinning,
     reading,
     sharing,
@@ -45,6 +46,7 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         sharing.pull,
         sharing.forget,
     ],
+    "Move in": [importing.import_],
     "Look and read": [
         reading.show,
         reading.tag,
@@ -66,7 +68,14 @@ JOBS: dict[str, list[Callable[..., None]]] = {
     "Free space": [space.gc, space.retain, space.du, space.why, space.evict, space.erase],
     "Look after a store": [upkeep.verify, upkeep.pack, upkeep.cache, upkeep.unlock],
 }
-COMMANDS = {command.__name__: command for commands in JOBS.values() for command in commands}
+_SUBCOMMANDS = {"import": importing.SOURCES}
+
+
+def _name_of(command: Callable[..., None]) -> str:
+    return command.__name__.removesuffix("_")  # `import` is one of Python's own words.
+
+
+COMMANDS = {_name_of(command): command for commands in JOBS.values() for command in commands}
 
 
 class _Command(options.StrictParsing, TyperCommand):
@@ -78,7 +87,11 @@ class _LazyCommands(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         single = typer.Typer(add_completion=False, rich_markup_mode=None)
-        single.command(cls=_Command)(_with_session(COMMANDS[name]))
+        if name in _SUBCOMMANDS:
+            single.callback(no_args_is_help=True)(COMMANDS[name])
+            single.info.name = name
+        for command in _SUBCOMMANDS.get(name, [COMMANDS[name]]):
+            single.command(cls=_Command)(_with_session(command))
         return typer.main.get_command(single)
 
     def __iter__(self) -> Iterator[str]:
@@ -97,7 +110,7 @@ class _Commands(options.StrictParsing, TyperGroup):
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for job, commands in JOBS.items():
-            names = (command.__name__ for command in commands)
+            names = map(_name_of, commands)
             rows = [(f"{name:<8}", self.commands[name].get_short_help_str(80)) for name in names]
             with formatter.section(job):
                 formatter.write_dl(rows)

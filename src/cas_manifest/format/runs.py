@@ -86,7 +86,7 @@ class StoredRun:
     _has_all_store_reads = _Field("store_reads.whole", bool)
 
     commit = _Field("code.commit", str)
-    dirty = _Field("code.dirty", bool)
+    _dirty = _Field("code.dirty", bool)
     _stated_gaps = _Field("source_gaps", dict)
 
     user = _Field("invocation.user", str)
@@ -118,9 +118,18 @@ class StoredRun:
     packages = _FieldOrEmpty("environment.packages", dict)
     host = _Field(HOST_PATH, str)
 
+    imported_from = _Field("imported.tool", str)
+    imported_origin = _Field("imported.origin", str)
+    _import_gaps = _FieldOrEmpty("imported.gaps", list)
+
     @property
     def _recipe(self) -> dict[str, Any]:
         return as_dict(self.fields.get("recipe") or self.fields.get("later_recipe"))
+
+    @property
+    def dirty(self) -> bool | None:
+        """Whether the work tree differed from `commit`. That is unknown for an imported Run."""
+        return None if self.imported_from else self._dirty
 
     @property
     def chosen_params(self) -> dict[str, Any]:
@@ -201,6 +210,9 @@ class StoredRun:
             ),
             *(f"It may have read {read.get('location')}." for read in doubtful),
         ]
+        if self.imported_from:
+            gaps.append(f"It was imported from {self.imported_from}, with only what was declared.")
+            gaps += _strings(self._import_gaps)
         if self.not_observed:
             gaps.append(f"It could not be watched: {self.not_observed.removesuffix('.')}.")
         if self.lacks_store_reads:

@@ -145,6 +145,18 @@ class Rank(BaseModel):
 
 
 @public
+class Imported(BaseModel):
+    """Marks a Run that `casm import` made from another tool's record. Nothing observed it."""
+
+    tool: str
+    """The tool's name as people write it, such as `DVC`."""
+    origin: str
+    """What the tool calls the record, such as a stage's address or a run's id."""
+    gaps: list[str] = []
+    """Sentences that name the inputs which the record has and the Run lacks."""
+
+
+@public
 class Run(Registerable):
     """The record of one execution of a step: its parameters, inputs, code and metrics.
 
@@ -196,6 +208,7 @@ class Run(Registerable):
     console: BlobRef | None = None
     """The start and the end of what a command printed, as plain text."""
     ranks: list[Rank] | None = None
+    imported: Imported | None = None
 
     @property
     def exclude_fields(self) -> Collection[str]:

@@ -185,8 +185,10 @@ def _describe(
 ) -> dict[str, str]:
     own, time = shape_of(node_of(summary.id).manifest), summary.time
     step, params = summary.step, brief(own.as_run.chosen_params, most=_MOST_VALUES)
+    imported = own.as_run
     if run_id := own.run(len(summary.id)):
         run = shape_of(node_of(run_id).manifest)
+        imported = run.as_run
         params = brief(run.as_run.chosen_params, most=_MOST_VALUES)
         if not run.is_run:
             step = f"unknown, since its run {short(run_id)} is {node_of(run_id).kind}"
@@ -200,6 +202,8 @@ def _describe(
         "tags": ", ".join(tags),
         "made": f"{time.isoformat(timespec='seconds')}, {age(time)} ago" if time else "",
         "step": step,
+        "imported": imported.imported_from
+        and f"from {imported.imported_from}, {imported.imported_origin}",
         "error": (own.as_run.error or "").partition("\n")[0],
         "params": params,
         "metrics": brief(summary.metrics, most=_MOST_VALUES),

@@ -184,6 +184,8 @@ class History(ShapeReader):
             return
         if self.shape(object_id).is_failed_run:
             yield Finding(False, "it failed")
+        if run.imported_from:
+            yield Finding(False, f"it was imported from {run.imported_from}, without its source")
         if run.lacks_input_tags:
             yield Finding(False, "the tags of its inputs were not recorded")
         for name, then, now, tag_name, path in self.inputs(run):

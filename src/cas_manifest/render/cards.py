@@ -258,6 +258,8 @@ def describe(object_id: str, obj: Object) -> Card:
             card.commit = f"commit {printable(run.commit[:7])}{' (dirty)' if run.dirty else ''}"
         card.notes = ["at a checkpoint"] * run.is_checkpoint + ["resumed"] * bool(run.resumed_from)
         card.notes += [f"reused {printable(short(run.reused))}"] if run.reused else []
+        if run.imported_from:
+            card.notes.append(f"imported from {printable(run.imported_from)}")
         card.notes += ["declared, not observed"] * bool(run.not_observed)
         card.notes += ["used the network or a server"] * bool(run.connections)
         card.notes += ["not all observed"] * any(text not in run.connections for text in run.unseen)

@@ -68,6 +68,10 @@ def describe(history: History, run_id: str) -> tuple[Step, Command | None]:
     step = Step(run.step, run_id, "", run.folder, [], "planned")
     if run.is_edit:
         return step._replace(state="manual", detail="it was a change by hand"), None
+    if tool := run.imported_from:
+        text = run.params.get("command")
+        step = step._replace(command=text if isinstance(text, str) else "")
+        return step._replace(state="manual", detail=f"it was imported from {tool}"), None
     try:
         command = command_of(Run.model_validate(run.fields))
     except ValueError as error:
