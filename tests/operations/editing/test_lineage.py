@@ -79,8 +79,10 @@ def test_the_gate_judges_both_sides_of_a_merge(local, made):
 
 
 def test_a_plain_folders_licence_does_not_cover_its_next_version(local, made, caplog):
-    change(local, "raw", more=b"unvetted")
-    assert "has no note 'license'" in caplog.text
+    put(local, {"sub": {"x": b"unvetted"}}, "scraped")
+    cas.Notes(local).add("scraped:sub", {"license": "CC-BY-NC"})
+    change(local, "raw", more="scraped:sub/x")
+    assert "license=CC-BY-NC" in caplog.text and "license=MIT" in caplog.text
     with cas.record_run(local, "train", source=False) as run:
         run.load("raw", "raw")
         run.save("model", 1, tag="model")

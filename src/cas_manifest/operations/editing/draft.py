@@ -93,6 +93,8 @@ class Draft:
     def __init__(self, versions: Versions, folder: str) -> None:
         self._versions = versions
         self._top = OpenFolder(folder)
+        self.replaced: set[str] = set()
+        """The ids of the folders of which `store` has made a next version."""
 
     def get(self, parts: Parts) -> Item | None:
         """Return what is at a path. Raise if the path leads through a file or a symlink."""
@@ -166,6 +168,7 @@ class Draft:
         # The totals follow from what differs, so that no other subfolder has to be read.
         signed = [(-1, old.get(name)) for name in new] + [(1, entry) for entry in new.values()]
         if folder.origin:
+            self.replaced.add(folder.origin)
             signed.append((1, Entry("", "folder", folder.origin)))
         versions.read_totals({entry.target for _, entry in signed if entry and is_folder(entry)})
         files = size = 0

@@ -172,7 +172,9 @@ class FolderEdit:
             if folder != old and base in versions.outputs:
                 target = self._recorded(base, folder)
             elif folder != old and base == self.base:
-                warn_of_notes_left(store, {old}, folder)
+                sources = (change.source for change in self._changes if change.source)
+                earlier = draft.replaced.union(*(source.holders for source in sources))
+                warn_of_notes_left(store, earlier, folder)
             if move_tag(store, self.tag, base, target, message):
                 return EditReport(target, folder, folder != old, self.tag, base)
             base, draft = self._made_again()
@@ -201,7 +203,7 @@ class FolderEdit:
         for number, change in enumerate(self._changes, 1):
             if change.source is None:
                 continue
-            entry, artifact, part = change.source
+            entry, artifact, part, _ = change.source
             if artifact is None:
                 data = encode_manifest(FILE, entry._replace(name=change.path[-1]).as_a_file())
                 files[stored := identified(store, data)] = data

@@ -161,7 +161,7 @@ class Merge:
                 store, self.tx, folder, step=MERGE_STEP, params=params, inputs=inputs, tag=self.tag
             )
         else:
-            warn_of_notes_left(store, {mine, other}, folder)
+            warn_of_notes_left(store, {other, *draft.replaced}, folder)
         start = base.id if base else None
         return EditReport(target, folder, folder != mine, self.tag, start, tuple(conflicts))
 

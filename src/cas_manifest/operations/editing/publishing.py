@@ -13,7 +13,6 @@ from cas_manifest.errors import TagConflictError
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.runs import RUN_INPUTS
 from cas_manifest.format.shapes import OUTPUT, OUTPUT_RUN, OUTPUT_VALUE, RUN
-from cas_manifest.graph.notes import values_in
 from cas_manifest.operations.note import fit_to_store
 from cas_manifest.operations.tag import MAX_MESSAGE_CHARACTERS
 from cas_manifest.store.notes import in_force, read_notes
@@ -143,12 +142,14 @@ def warn_of_notes_left(store: Store, earlier: set[str], folder: str) -> None:
 
     They are not copied: a licence of the old files says nothing of the new ones.
     """
-    notes = read_notes(store, earlier)
-    if keys := {key for said in notes.values() for key in values_in(in_force(said))}:
-        own = read_notes(store, {folder}).get(folder, ())
-        if lacking := sorted(keys.difference(values_in(in_force(own)))):
-            log.warning(
-                "The new version has no note %s. Notes stay with the version that they are on, "
-                "so add those that still hold with `casm note`.",
-                some_of(list(map(repr, lacking))),
-            )
+
+    def texts(subjects: set[str]) -> set[str]:
+        notes = read_notes(store, subjects).values()
+        return {note.text for said in notes for note in in_force(said) if note.key}
+
+    if (old := texts(earlier)) and (lacking := old - texts({folder})):
+        log.warning(
+            "The new version has files from folders with %s. Notes stay with the version that "
+            "they are on, so add those that still hold with `casm note`.",
+            some_of(sorted(lacking)),
+        )

@@ -25,6 +25,8 @@ class Taken(NamedTuple):
     artifact: str | None = None
     """The artifact that it is, or that it lies in at `part`. None for a file just stored."""
     part: str = ""
+    holders: tuple[str, ...] = ()
+    """The ids of the folders around `part`."""
 
 
 def exists(store: Store, source: str) -> bool:
@@ -42,8 +44,7 @@ def take(store: Store, tx: Transaction, source: Source, progress: ProgressCallba
         return _take_stored(store, tx, resolve(store, source), "")
     stored = _stored(store, source)
     if stored and _is_here(source):
-        whole = source if stored[1] else f"{source}:"
-        other = f"{stored[0].id}:{stored[1]}" if whole == source else whole
+        other = f"{stored[0].id}:{stored[1]}" if stored[1] else f"{source}:"
         raise AmbiguousNameError(
             f"{source!r} is both a local path and a name in the store. "
             f"Write {'./' + source!r} for the first, or {other!r} for the second."
@@ -83,12 +84,13 @@ def _take_local(store: Store, source: object, progress: ProgressCallback | None)
 def _take_stored(store: Store, tx: Transaction, artifact: Resolved, part: str) -> Taken:
     tx.require([artifact.id], allow_omitted=False)  # This protects all that lies in it.
     folders = Folders(store)
-    entry = folders.at(folders.top(artifact.id), part)
+    *around, entry = folders.trail(folders.top(artifact.id), part)
+    taken = Taken(entry, artifact.id, part.strip("/"), tuple(folder.target for folder in around))
     if entry.kind == "folder":
-        return Taken(Entry("", "folder", entry.target), artifact.id, part.strip("/"))
+        return taken._replace(entry=Entry("", "folder", entry.target))
     if erasure := store.erasures().get(entry.target):
         raise erasure.error(entry.target, store.location)
     if entry.size is None:
         raise InvalidInputError(f"The manifest {artifact.id} does not state its file's size.")
     tx.require([entry.target])
-    return Taken(entry, artifact.id, part.strip("/"))
+    return taken
