@@ -107,6 +107,17 @@ def test_later_merges_start_from_the_last_one_in_either_direction(store):
     assert cas.Tags(store).history("data") == history
 
 
+def test_a_merged_branch_does_not_make_its_old_start_the_base_of_another(local):
+    put(local, {"a": b"0"}, "data", "early", "mine")
+    base = change(local, "data", a=b"1").id
+    cas.Tags(local)["mine"] = "data"
+    change(local, "early", b=b"1")
+    change(local, "mine", a=b"2")
+    cas.merge(local, "data", "early", tag="data")
+    assert cas.merge(local, "data", "mine", tag="data").base == base
+    assert value(local, "data") == put(local, {"a": b"2", "b": b"1"})
+
+
 def test_a_conflict_that_was_settled_for_us_does_not_come_back(local):
     branched(local)
     change(local, "data", b=b"ours")

@@ -29,6 +29,7 @@ def common_version(ours: History, theirs: History) -> str | None:
 
     A tag may return to an earlier value, so events that a merge or a copy shared count first.
     """
+    echoes = _echoes(ours), _echoes(theirs)
     if shared := _last_shared(ours, theirs, lambda event: event.marks[0]):
         ours, theirs = ours[shared[0] :], theirs[shared[1] :]
         if ours[0].marks[0] != theirs[0].marks[0]:
@@ -37,8 +38,21 @@ def common_version(ours: History, theirs: History) -> str | None:
                 [event for event in side[1:] if not event.is_history_only]
                 for side in (ours, theirs)
             )
+    ours, theirs = (
+        [*side[:1], *(event for event in side[1:] if event not in skipped)]
+        for side, skipped in zip((ours, theirs), echoes, strict=True)
+    )
     equal = _last_shared(ours, theirs, lambda event: event.id)
     return ours[equal[0]].id if equal and ours[equal[0]].id == theirs[equal[1]].id else None
+
+
+def _echoes(history: History) -> set[TagEvent]:
+    """Return the events that came from elsewhere with a value that `history` already had.
+
+    A merged branch brings one for the version that it began at, which makes that version no newer.
+    """
+    first = {event.id: event for event in reversed(history)}
+    return {event for event in history if event.is_history_only and first[event.id] != event}
 
 
 def _last_shared(
