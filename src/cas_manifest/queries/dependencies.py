@@ -91,7 +91,7 @@ class Dependency(NamedTuple):
     def fingerprint(self, workspace: "Workspace") -> str | None:
         """Return the current fingerprint, or None if there is none, which counts as changed."""
         store, name = workspace.store, self.name
-        if workspace.offline and self.kind in (Kind.LOCATION, *PATH_KINDS) and is_on_s3(name):
+        if workspace.offline and self.kind in (Kind.LOCATION, *PATH_KINDS) and is_in_bucket(name):
             raise IncomparableError("It is on S3, where only `casm status` looks.")
         match self.kind:
             case Kind.FILE | Kind.LISTING | Kind.PRESENCE | Kind.PRELOADED:
