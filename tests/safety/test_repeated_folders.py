@@ -9,6 +9,7 @@ import pytest
 from cas_manifest import Directory, Registry, diff, lineage
 from cas_manifest.errors import LimitError
 from cas_manifest.files import getting, repeats
+from cas_manifest.files.listings import Listing
 from cas_manifest.format.shapes import Entry
 from cas_manifest.serializers import get_path
 from tests.support.artifacts import id_of
@@ -55,7 +56,8 @@ def test_the_limit_is_on_repeats_and_not_on_size(local, tmp_path, monkeypatch):
     with pytest.raises(LimitError):
         get_path(local, nested(local, content, 4), tmp_path / "b")
     x, y, file = Entry("x", "folder", "x"), Entry("y", "folder", "y"), Entry("f", "file")
-    assert repeats.count_entries({"top": [x, x, file], "x": [y, file], "y": []}) == 7
+    tree = {"top": Listing([x, x, file]), "x": Listing([y, file]), "y": Listing([])}
+    assert repeats.count_entries(tree) == 7
 
 
 def test_diff_lists_each_place_of_a_repeated_folder(local):

@@ -58,13 +58,19 @@ class Blobs:
             stored = tx.put_blob(source, extension, meter)
         return BlobRef(stored.id, stored.size)
 
-    def read_each(self, wanted: Sequence[Stored], use: Use) -> None:
-        """Call `use(index, chunks)` for each blob in `wanted`, in any order, on any thread."""
+    def read_each(self, wanted: Sequence[Stored], use: Use, total: int = 0) -> None:
+        """Call `use(index, chunks)` for each blob in `wanted`, in any order, on any thread.
+
+        If these are one batch of many, `total` is the size of all. It must fit to use the cache.
+        """
         objects, erased = self.store.objects, self.erasures()
         for at, stored in enumerate(wanted):
             if stored.id in erased:
                 use(at, self._guessed(stored))  # It raises inside `use`, which can name the file.
-        fits = self._cached and sum(blob.size for blob in wanted) < self.store.object_cache.limit
+        fits = (
+            self._cached
+            and (total or sum(blob.size for blob in wanted)) < self.store.object_cache.limit
+        )
         if self.store.foreign is None and not fits:
             objects.read_each(wanted, lambda at, guess: use(at, self._or_found(wanted[at], guess)))
             return

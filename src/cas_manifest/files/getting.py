@@ -10,6 +10,7 @@ from cas_manifest.errors import ErasedError, InvalidInputError, ManifestError, M
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.destination import deliver
 from cas_manifest.files.file_names import is_link_target, is_plain_name, local_name
+from cas_manifest.files.listings import Listing
 from cas_manifest.files.repeats import ENTRIES_TO_WRITE, check_repeats, count_entries
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import Manifest, parse_manifest
@@ -24,11 +25,13 @@ from cas_manifest.store.store import Store
 from cas_manifest.support.disk import explain, write_to_disk
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import local_path, names_a_folder
-from cas_manifest.support.parallel import stop_if_cancelled
+from cas_manifest.support.parallel import batched, map_parallel, stop_if_cancelled
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import Chunk, FilePath, write_each
 from cas_manifest.support.text import counted, some_of
 from cas_manifest.support.waiting import log
+
+_FILES_AT_ONCE = 25_000
 
 
 def get_path(
@@ -164,13 +167,30 @@ def _write(item: Entry, chunks: Iterable[Chunk], path: str, meter: Meter, eager:
 
 def read_tree(
     blobs: Blobs, fields: dict[str, Any], progress: ProgressCallback | None = None
-) -> dict[str, list[Entry]]:
+) -> dict[str, Listing]:
     """Read a Directory and all its subfolders, and return {folder id: its validated entries}.
 
     `fields` are the top Directory's fields. Its entries are under the key "".
     """
-    top = _checked(blobs, fields, "The Directory")
-    tree = {"": top, **_read_subfolders(blobs, top, Meter(progress, "Reading folders"))}
+
+    def read(object_id: str) -> Listing:
+        nonlocal listed
+        node = reader.read([object_id])[object_id]
+        if node.kind == "unreadable":
+            raise reader.errors[object_id]
+        manifest = _read_elsewhere(blobs, object_id) if node.size is None else node.manifest
+        if manifest is None or not shape_of(manifest).is_folder:
+            raise ManifestError(f"Object {object_id} is listed as a folder, but is not one.")
+        entries = _checked(blobs, manifest.value, f"Directory {object_id}")
+        listed += len(entries)
+        return Listing(entries, compress=listed > _FILES_AT_ONCE)
+
+    reader = Reader(blobs.store, keep_manifests=True, meter=Meter(progress, "Reading folders"))
+    level = [Listing(_checked(blobs, fields, "The Directory"))]
+    tree, listed = {"": level[0]}, 0
+    while ids := list({sub.target for up in level for sub in up.folders if sub.target not in tree}):
+        level = map_parallel(read, ids, blobs.store.objects.workers)
+        tree.update(zip(ids, level, strict=True))
     check_repeats(count_entries(tree), sum(map(len, tree.values())), ENTRIES_TO_WRITE, "write")
     return tree
 
@@ -182,29 +202,18 @@ def write_tree(
     progress: ProgressCallback | None = None,
     *,
     skip_erased: bool = False,
-) -> list[tuple[str, Entry]]:
+) -> Iterator[tuple[str, Entry]]:
     """Create the folder `root` from a Directory's fields. Return each file's path and entry."""
-    listings = read_tree(blobs, fields, progress)
-    files: list[tuple[str, Entry]] = []
-    links: list[tuple[str, Entry]] = []
-    folders = [("", listings[""])]
-    for folder, items in folders:  # The loop appends each subfolder that it meets.
-        _create(root, folder, os.mkdir)
-        for item in items:
-            inner = f"{folder}/{item.name}"
-            if item.kind == "folder":
-                folders.append((inner, listings[item.target]))
-            else:
-                (files if item.kind == "file" else links).append((inner, item))
 
-    erased = blobs.erasures() if skip_erased else {}
-    if skipped := [inner[1:] for inner, item in files if item.target in erased]:
-        log.warning("Left out %s: %s.", counted(len(skipped), "erased file"), some_of(skipped))
-        files = [(inner, item) for inner, item in files if item.target not in erased]
-    meter = Meter(progress, "Writing", sum(item.size or 0 for _, item in files), "bytes")
+    def every_file() -> Iterator[tuple[str, Entry]]:
+        for folder, listing in folders:
+            yield from ((f"{folder}/{item.name}", item) for item in listing if item.kind == "file")
 
-    def write(at: int, chunks: Iterable[Chunk]) -> None:
-        inner, item = files[at]
+    def files() -> Iterator[tuple[str, Entry]]:
+        return (file for file in every_file() if file[1].target not in erased)
+
+    def write(batch: list[tuple[str, Entry]], at: int, chunks: Iterable[Chunk]) -> None:
+        inner, item = batch[at]
         try:
             _create(root, inner, lambda path: _write(item, chunks, path, meter, eager=False))
         except ErasedError as error:
@@ -212,11 +221,32 @@ def write_tree(
                 f"{error} It is the file {inner[1:]!r}. `casm get --skip-erased` writes the rest."
             ) from None
 
-    wanted = [Stored(item.target, "", item.size or 0, packed=True) for _, item in files]
-    blobs.read_each(wanted, write)
-    for inner, item in links:  # Links come last, so that nothing is written through one.
-        _create(root, inner, partial(os.symlink, item.target))
-    return files
+    def write_all(batch: list[tuple[str, Entry]]) -> None:
+        wanted = [Stored(item.target, "", item.size or 0, packed=True) for _, item in batch]
+        blobs.read_each(wanted, partial(write, batch), total)
+
+    listings = read_tree(blobs, fields, progress)
+    folders = [("", listings[""])]
+    for folder, listing in folders:  # The loop appends each subfolder that it meets.
+        _create(root, folder, os.mkdir)
+        folders += ((f"{folder}/{item.name}", listings[item.target]) for item in listing.folders)
+
+    erased = blobs.erasures()
+    gone = [file for file in every_file() if file[1].target in erased] if erased else []
+    total = sum(listing.size for _, listing in folders) - sum(item.size or 0 for _, item in gone)
+    meter = Meter(progress, "Writing", total, "bytes")
+    if gone and skip_erased:
+        names = some_of([inner[1:] for inner, _ in gone])
+        log.warning("Left out %s: %s.", counted(len(gone), "erased file"), names)
+    elif gone:
+        write_all(gone)  # This raises, before any time is spent on the other files.
+    for batch in batched(files(), _FILES_AT_ONCE):
+        write_all(batch)
+    # Links come last, so that nothing is written through one.
+    for folder, listing in folders:
+        for link in listing.links:
+            _create(root, f"{folder}/{link.name}", partial(os.symlink, link.target))
+    return files()
 
 
 def _create(root: str, inner: str, create: Callable[[str], None]) -> None:
@@ -230,24 +260,6 @@ def _create(root: str, inner: str, create: Callable[[str], None]) -> None:
         ) from None
     except OSError as error:
         raise explain(error, "write", repr(inner[1:] or root)) from None
-
-
-def _read_subfolders(blobs: Blobs, top: list[Entry], meter: Meter) -> dict[str, list[Entry]]:
-    reader = Reader(blobs.store, keep_manifests=True, meter=meter)
-    listings: dict[str, list[Entry]] = {}
-    level: Iterable[Entry] = top
-    while ids := {item.target for item in level if item.kind == "folder"} - listings.keys():
-        for object_id, node in reader.read(ids).items():
-            manifest = node.manifest
-            if node.kind == "unreadable":
-                raise reader.errors[object_id]
-            if node.size is None:
-                manifest = _read_elsewhere(blobs, object_id)
-            if manifest is None or not shape_of(manifest).is_folder:
-                raise ManifestError(f"Object {object_id} is listed as a folder, but is not one.")
-            listings[object_id] = _checked(blobs, manifest.value, f"Directory {object_id}")
-        level = [item for object_id in ids for item in listings[object_id]]
-    return listings
 
 
 def _read_elsewhere(blobs: Blobs, object_id: str) -> Manifest | None:

@@ -3,11 +3,11 @@
 Ten small manifests can stand for ten billion files. A tree that is merely large is never refused.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from graphlib import TopologicalSorter
 
 from cas_manifest.errors import LimitError
-from cas_manifest.format.shapes import Entry
+from cas_manifest.files.listings import Listing
 
 ENTRIES_TO_WRITE = 10_000_000
 ENTRIES_TO_COMPARE = 1_000_000
@@ -28,11 +28,10 @@ def check_repeats(entries: int, listed: int, limit: int, verb: str) -> None:
         )
 
 
-def count_entries(listings: Mapping[str, Sequence[Entry]]) -> int:
+def count_entries(listings: Mapping[str, Listing]) -> int:
     """Count a tree's entries at all depths, given the entries of each folder by its id."""
     subfolders = {
-        folder: [entry.target for entry in entries if entry.kind == "folder"]
-        for folder, entries in listings.items()
+        folder: [entry.target for entry in listing.folders] for folder, listing in listings.items()
     }
     counts: dict[str, int] = {}
     for folder in TopologicalSorter(subfolders).static_order():

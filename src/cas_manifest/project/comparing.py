@@ -44,7 +44,7 @@ def pinned_tree(store: Store, top: str, pins: Mapping[str, str]) -> Tree:
         entry = Folders(store).top(target)._replace(name="pinned")
         listings = read_tree(blobs, {"entries": [entry.encoded()]})
         tree |= dict.fromkeys(reversed(list(parents_of(place))), Entry("", "folder"))
-        pending = [(place, listings[""][0])]
+        pending = [(place, top_entry) for top_entry in listings[""]]
         for path, entry in pending:  # The loop appends the entries of each folder that it meets.
             if entry.name.lower() == ".git":  # Its settings would make git run a stranger's code.
                 raise ManifestError(f"The lock pins {path!r}, and a .git is never checked out.")
