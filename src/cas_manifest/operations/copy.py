@@ -1,6 +1,6 @@
 """Copying artifacts, with all that they depend on, from one store to another."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from concurrent.futures import Executor
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -24,6 +24,7 @@ from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.history import HISTORY
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.ids import frozen
 from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -41,8 +42,9 @@ _BYTES_PER_BATCH = 256 * 1024 * 1024
 class CopyReport(Report):
     """What a copy moved, or in a dry run would move."""
 
-    copied: frozenset[str]
-    present: frozenset[str]
+    copied: Set[str]
+    """Like `present`, a frozenset, or for very many ids a compact set that equals one."""
+    present: Set[str]
     bytes: int
     omitted: frozenset[str] = frozenset()
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -150,7 +152,7 @@ class Copier(NamedTuple):
                 plan.compare(tx.adopt)
                 report = self._settle(plan)
                 meter, sent = Meter(self.progress, "Copying", report.bytes, "bytes"), 0
-                for files in plan.children_first():
+                for files in plan.children_first(whole_layers=executor is not None):
                     if executor is None:
                         sent += tx.put_objects(files, read, origin=origin, meter=meter)
                         continue
@@ -204,12 +206,11 @@ class Copier(NamedTuple):
         except MissingObjectError:
             if origin.packed or not origin.refresh():
                 raise
-            plan = walk(
-                self.progress, self.checks_fields
-            )  # `casm pack` has moved the blobs meanwhile.
-        plan.choose_forms(packed=target.packed)
+            # `casm pack` has moved the blobs meanwhile.
+            plan = walk(self.progress, self.checks_fields)
+        plan.packed = target.packed
         erased = target.objects.absences.erased()
-        refused = (plan.closure.nodes.keys() & erased.keys()) - plan.left_out.keys()
+        refused = {blob for blob in erased if blob in plan.closure.nodes} - plan.left_out.keys()
         if self.restore_erased:
             return plan, refused
         if named := refused.intersection(root.id for root in roots):
@@ -249,10 +250,10 @@ class Copier(NamedTuple):
             log.warning(
                 "This copy brings an erasure, which raises %s to format 2.", target.location
             )
-        size = sum(stored.size for files in plan.lacking.values() for stored in files)
+        size = plan.lacking_bytes
         return CopyReport(
-            copied=frozenset(plan.lacking),
-            present=frozenset(plan.present),
+            copied=frozen(plan.lacking),
+            present=frozen(plan.present),
             bytes=size,
             stored_bytes=None if target.packed else size,
             omitted=frozenset(left_out.keys() - lost - erased - arriving),

@@ -1,8 +1,11 @@
 """Working out what a copy has to move."""
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence, Set
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from cas_manifest.errors import IntegrityError, InvalidInputError
 from cas_manifest.format.manifest import Manifest, find_links
@@ -20,15 +23,16 @@ from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.spool import Spool
 from cas_manifest.store.absences import ERASED, OMITTED, REASONS, Absence
-from cas_manifest.store.objects import Files, Stored, holds
+from cas_manifest.store.objects import Files, Listing, Stored, holds
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import survey_tags
+from cas_manifest.support.ids import IdSet, in_id_order
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import counted
 from cas_manifest.support.waiting import log
 
-_IDS_PER_SLICE = 50_000
+_IDS_PER_SLICE = 25_000
 
 
 @dataclass
@@ -37,43 +41,52 @@ class CopyPlan:
 
     closure: Closure
     left_out: dict[str, Absence]
-    present: list[str] = field(default_factory=list)
-    lacking: Files = field(default_factory=dict)
+    packed: bool = False
+    """Whether the destination is a packed store."""
+    present: IdSet = field(default_factory=IdSet)
+    lacking: Listing = field(default_factory=Listing)
+    lacking_bytes: int = 0
     erased_at_source: list[str] = field(default_factory=list)
     """The blobs that the source has erased and that the destination still has."""
     lost: Set[str] = frozenset()
     """Blobs that the destination once had and has lost, but that this copy leaves out."""
 
-    def choose_forms(self, *, packed: bool) -> None:
-        """Decide for each blob whether the destination stores it packed or as a file."""
-        closure, listing = self.closure, self.closure.reader.listing
-        if packed or closure.reader.store.packed:
-            extensions = built_in_blobs(closure.nodes, (root.id for root in closure.roots))
-            for blob in extensions.keys() & listing.keys():
-                first = listing[blob][0]
-                if packed and not first.packed:
-                    listing[blob] = (first._replace(packed=True),)
-                elif first.packed:
-                    listing[blob] = (first._replace(extension=extensions[blob]),)
+    @cached_property
+    def _extensions(self) -> Mapping[str, str]:
+        return built_in_blobs(self.closure.nodes, (root.id for root in self.closure.roots))
+
+    def _wanted(self, object_id: str) -> tuple[Stored, ...]:
+        """Return the files that the destination needs for an object, packed or not."""
+        files = self.closure.reader.listing[object_id]
+        first = files[0]
+        if first.packed == self.packed and (len(files) == 1 or not self.packed):
+            return files
+        if self.closure.nodes[object_id].kind == "manifest" or object_id not in self._extensions:
+            return files
+        if first.packed:
+            return (first._replace(extension=self._extensions[object_id]),)
+        return (first._replace(packed=True),)
 
     def compare(self, find: Callable[[list[str]], Files]) -> None:
         """Fill `present` and `lacking`, by asking `find` which ids the destination has."""
-        for batch in batched(sorted(self.closure.nodes), _IDS_PER_SLICE):
+        for batch in batched(in_id_order(self.closure.nodes), _IDS_PER_SLICE):
             found = find(batch)
             for oid in batch:
-                files = () if oid in self.left_out else self.closure.reader.listing.pop(oid)
+                files = () if oid in self.left_out else self._wanted(oid)
                 if lacking := tuple(stored for stored in files if not holds(found, stored)):
                     self.lacking[oid] = files if lacking == files else lacking
+                    self.lacking_bytes += sum(stored.size for stored in lacking)
                 elif oid in found:
-                    self.present.append(oid)
+                    self.present.add(oid)
                     if (absence := self.left_out.pop(oid, None)) and absence.reason == ERASED:
                         self.erased_at_source.append(oid)
+        self.closure.reader.listing = Listing()  # This frees memory for the writing.
 
-    def children_first(self) -> Iterator[list[Stored]]:
-        """The files to copy, in layers that refer only to earlier layers."""
+    def children_first(self, *, whole_layers: bool = False) -> Iterator[list[Stored]]:
+        """The files to copy, in batches that refer only to earlier batches."""
         for layer in reversed(parents_first(self.closure.nodes)) if self.lacking else ():
-            if files := [stored for oid in layer for stored in self.lacking.get(oid, ())]:
-                yield files
+            files = (stored for oid in layer for stored in self.lacking.get(oid, ()))
+            yield from batched(files, sys.maxsize if whole_layers else _IDS_PER_SLICE)
 
     def find_losses(
         self, target: Store, unrecorded: Set[str], force: bool, progress: ProgressCallback | None
@@ -88,7 +101,7 @@ class CopyPlan:
         with open_index(target, tagged, progress) as index:
             needed = [
                 oid
-                for oid in (*unrecorded, *self.lacking)
+                for oid in itertools.chain(unrecorded, self.lacking)
                 if oid in tagged
                 or oid in index
                 or any(not index.is_opaque(parent, tagged) for parent, _ in index.referrers(oid))
@@ -99,7 +112,8 @@ class CopyPlan:
             unknown = {oid for oid in tagged if oid not in index}.union(
                 index.dangling(), index.unreadable
             )
-            unknown = unknown.difference(nodes, target.objects.absences.read())
+            unknown = {oid for oid in unknown if oid not in nodes}
+            unknown = unknown.difference(target.objects.absences.read())
             for oid in () if force else sorted(unknown):
                 if not tagged.isdisjoint(index.ancestors([oid])):
                     raise IntegrityError(
@@ -162,7 +176,7 @@ def plan_copy(
         absence = reader.absences[blob]
         left_out[blob] = absence if absence.reason == ERASED else absence._replace(reason=OMITTED)
     # An erase that has not finished leaves bytes, which must not spread.
-    left_out.update((blob, erased[blob]) for blob in erased.keys() & nodes.keys())
+    left_out.update((blob, erased[blob]) for blob in erased if blob in nodes)
     if leaking := [frame for frame in frames if left_out.keys() & nodes[frame].children]:
         log.warning(
             "Values from the rows of %s travel with this copy, in manifests that cas-manifest "

@@ -10,7 +10,10 @@ from cas_manifest.store.absences import RECORDS, Absence
 from cas_manifest.store.guards.guard import Protection
 from cas_manifest.store.guards.pins import PACK_SUFFIX, stalled_writer_error
 from cas_manifest.store.objects import Files, Objects, Stored
+from cas_manifest.support.ids import SharedIdSet
 from cas_manifest.support.waiting import log
+
+_MOST_WRITTEN_IDS = 50_000
 
 
 @dataclass
@@ -21,7 +24,7 @@ class Ledger:
     """
 
     protection: Protection
-    present: set[str] = field(default_factory=set)
+    present: SharedIdSet = field(default_factory=SharedIdSet)
     written: set[str] = field(default_factory=set)
     """Ids just written, which may still be listed as omitted or evicted."""
     metadata: MetadataListing | None = None
@@ -149,13 +152,18 @@ class Claims:
             self.ledger.written.update(ids)
         self.unsynced = True
 
-    def forget(self, ids: Iterable[str]) -> None:
-        """Stop tracking `ids` that were written to packs, to save memory.
+    def wrote_to_packs(self, ids: Iterable[str]) -> None:
+        """Like `wrote`, but do not remember that `ids` are present, which saves time and memory.
 
         They stay safe from gc, because their packs are protected.
         """
-        self.end_absences()
-        self.ledger.present.difference_update(ids)
+        self.ledger.written.update(ids)
+        self.unsynced = True
+
+    def end_batch(self) -> None:
+        """Call this between the batches of a long write, so that `written` stays small."""
+        if len(self.ledger.written) > _MOST_WRITTEN_IDS:
+            self.end_absences()
 
     def end_absences(self) -> None:
         """Remove the ids that were just written from the lists of omitted and evicted blobs."""

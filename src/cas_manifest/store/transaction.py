@@ -70,6 +70,7 @@ class Transaction:
         """
         found = self._store.objects.complete(self._claims.claim(ids, every=True))
         self._claims.wrote(found)
+        self._claims.end_batch()
         return found
 
     def put_file(self, source: Source, extension: str, *, is_last: bool) -> tuple[Stored, bool]:
@@ -110,6 +111,7 @@ class Transaction:
         packs = store.packed and store.foreign is None
         write = self._writer.write_packed if packs else self._writer.write_loose
         files = write(sources, sizes, extension, meter)
+        self._claims.end_batch()
         if store.foreign is not None:  # whose `put` may send objects on to somewhere else
             for stored in files:
                 store.foreign.put(store.local_file(stored), extension or None)
@@ -251,7 +253,9 @@ class Transaction:
         if not replace:  # A killed `casm pack` would leave a pin that keeps its blobs unpacked.
             self._claims.announce([stored.id for stored in files])
         self._claims.confirm()
-        return self._writer.write_known(files, read, origin, meter, replace)
+        written = self._writer.write_known(files, read, origin, meter, replace)
+        self._claims.end_batch()
+        return written
 
     @contextmanager
     def delegating(self, files: Sequence[Stored]) -> Iterator[None]:

@@ -28,9 +28,9 @@ ReadEach = Callable[[Sequence[Stored], Use], None]
 """A function that passes each file's bytes to a callback, on any thread. It may skip a file."""
 _Contents = Mapping[Stored, Callable[[], Iterable[Chunk]]]
 
-_UPLOADS_PER_BATCH = 20_000
+_UPLOADS_PER_BATCH = 25_000
 # A packer remembers each chunk until it ends.
-_FILES_PER_PACKER = 50_000
+_FILES_PER_PACKER = 25_000
 _BYTES_PER_PACKER = 8 * 1024**3
 
 

@@ -242,6 +242,27 @@ class IdSet(_Keys, _Algebra, MutableSet[str]):
         return type(self), (list(self),)  # The numbers mean nothing to another process.
 
 
+class SharedIdSet(IdSet):
+    """An `IdSet` that several threads may copy, clear and `update` at once."""
+
+    def update(self, *others: Iterable[str]) -> None:
+        with _numbering_lock:
+            super().update(*others)
+
+    def difference_update(self, other: Collection[str]) -> None:
+        with _numbering_lock:
+            for key in other:
+                self._drop(key)
+
+    def copy(self) -> Self:
+        with _numbering_lock:
+            return super().copy()
+
+    def clear(self) -> None:
+        with _numbering_lock:
+            super().clear()
+
+
 class _FrozenIdSet(_Keys, _Algebra):
     def __hash__(self) -> int:
         return self._hash()

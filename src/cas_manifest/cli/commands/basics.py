@@ -95,9 +95,9 @@ def put(
       pg_dump shop | casm put - --name shop.sql --tag dumps/shop
     """
     from cas_manifest.files.copies import note_copy
+    from cas_manifest.files.intake.storing import store_tree
     from cas_manifest.graph.names import check_settable
     from cas_manifest.operations.tag import change_tag, require_value
-    from cas_manifest.serializers import File, put_path
     from cas_manifest.support.local_paths import local_path
     from cas_manifest.support.streams import ChunkStream
 
@@ -123,11 +123,12 @@ def put(
         if path == _STDIN:
             # A store would rewind a redirected file, of which the shell may have read a part.
             rest = ChunkStream(iter(partial(sys.stdin.buffer.read, _STDIN_BYTES), b""))
-            address = File.pack_as(name or "stdin", rest, store, progress).self_dump(store)
+            address = cas.File.pack_as(name or "stdin", rest, store, progress).self_dump(store)
         elif name is not None:
-            address = File.pack_as(name, path, store, progress, rehash=rehash).self_dump(store)
+            address = cas.File.pack_as(name, path, store, progress, rehash=rehash).self_dump(store)
         else:
-            address = put_path(
+            # A folder needs no class, and importing the classes takes a fifth of a second.
+            address = (store_tree if is_folder else cas.put_path)(
                 store,
                 path,
                 progress,

@@ -15,7 +15,7 @@ from cas_manifest.store.objects import Stored
 _COARSEST_TICK_NS = 2 * 10**9
 _BYTES_WORTH_REMEMBERING = 2**20
 _BYTES_THAT_A_FILE_COSTS = 4096
-# A put keeps the id of each file that it skips in memory, and must stay under 512 MiB.
+# A put holds the old cache and the new one in memory, and must stay under 300 MiB.
 _MOST_SMALL_FILES = 100_000
 _STAMP_BYTES = 16
 _CHECK_BYTES = 4

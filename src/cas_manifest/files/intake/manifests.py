@@ -17,7 +17,7 @@ from cas_manifest.format.manifest import check_size, encode_manifest
 from cas_manifest.format.shapes import DIRECTORY, Entry
 from cas_manifest.store.objects import Stored
 
-ENTRIES_PER_ROUND = 50_000
+ENTRIES_PER_ROUND = 25_000
 _HEAD = encode_manifest(DIRECTORY, {"entries": []}).removesuffix(b"]}}")
 
 Levels = list[dict[Stored, bytes]]

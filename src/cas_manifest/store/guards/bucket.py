@@ -24,6 +24,7 @@ from cas_manifest.store.guards.guard import (
 )
 from cas_manifest.store.guards.pins import TAG_SUFFIX, Pin
 from cas_manifest.store.objects import Files, Listing
+from cas_manifest.support.ids import SharedIdSet
 from cas_manifest.support.waiting import wait_until
 
 _DIGITS = 16  # Short ids keep the sweep small. A chance match only makes a writer wait.
@@ -104,7 +105,7 @@ class _Pinning(Protection):
     def __init__(self, guard: BucketGuard) -> None:
         self._guard = guard
         self._pin = Pin(guard.backend)
-        self._announced: set[str] = set()
+        self._announced = SharedIdSet()
         self._sweep: _SeenSweep | None = None
 
     def announce(self, ids: Collection[str]) -> MetadataListing | None:
@@ -152,7 +153,7 @@ class _Pinning(Protection):
         if not self._pin.lapsed:
             return False
         # Keep the lapsed pin until the new one is in place, so that a failure here is retried.
-        pin, ids = Pin(self._guard.backend), tuple(self._announced)
+        pin, ids = Pin(self._guard.backend), self._announced.copy()
         try:
             self._pin_and_wait(pin, ids)
             pin, self._pin = self._pin, pin

@@ -138,7 +138,8 @@ class _SharedLock(Protection):
         folder, key = self._guard.folder, self._guard.objects().key
         # Another user's file may refuse a new mtime, and a packed blob has no file of its own.
         # For those, restart gc's grace period by listing them in a pin file, closed at once.
-        untouched = [first.id for first, *_ in files.values() if not folder.touch(key(first))]
+        firsts = (copies[0] for copies in files.values())
+        untouched = [first.id for first in firsts if first.packed or not folder.touch(key(first))]
         if untouched:
             pin = Pin(folder)
             try:

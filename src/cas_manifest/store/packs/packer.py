@@ -33,7 +33,7 @@ from cas_manifest.support.streams import Chunk, read_source
 _BATCH_BYTES = 4 * 1024 * 1024
 _BATCH_CHUNKS = 4096
 _BATCHES_AT_ONCE = 5
-_IDS_WORTH_REMEMBERING = 25_000
+_IDS_WORTH_REMEMBERING = 10_000
 
 
 @dataclass(slots=True)
@@ -224,9 +224,11 @@ class Packer:
         self._filler.close()
         self.stored_bytes = sum(self._filler.written.values()) + self._write_recipes()
         self._claims.confirm()
-        self._claims.wrote(self._ids)
-        if len(self._ids) > _IDS_WORTH_REMEMBERING:
-            self._claims.forget(set(self._ids).difference(blob.id for blob in self._recipes))
+        if len(self._ids) <= _IDS_WORTH_REMEMBERING:
+            self._claims.wrote(self._ids)
+        else:
+            self._claims.wrote(blob.id for blob in self._recipes)
+            self._claims.wrote_to_packs(self._ids)
 
     def _write_recipes(self) -> int:
         def write(blob: Stored) -> int:

@@ -3,6 +3,7 @@
 Each row describes one chunk. Rows are grouped by hash into buckets, each with its own checksum.
 """
 
+import io
 import itertools
 import struct
 import threading
@@ -31,6 +32,9 @@ MAX_BITS = 16
 _HEAD_BYTES = 128 * 1024
 _BYTES_WORTH_A_REQUEST = 256 * 1024
 _BUCKETS_AT_ONCE = 256
+_MOST_ROWS_TO_HOLD = 150_000
+_MARK_START, _MARK_END = 2, 6
+"""A key's mark is these few of its bytes. Those before them choose its bucket."""
 
 
 class DamagedError(Exception):
@@ -84,14 +88,20 @@ def encode_table(
 
     The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
     """
-    buckets = [b""] * (1 << bits)
-    for number, group in itertools.groupby(rows, lambda row: bucket_of(row, bits)):
-        buckets[number] = b"".join(group)
-    ends = itertools.accumulate(map(len, buckets))
     header = _START.pack(_MAGIC, bits, len(packs or ()))
     header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
-    header += b"".join(map(_BUCKET.pack, ends, map(zlib.crc32, buckets)))
-    return b"".join([header, _checksum(name, header), *buckets])
+    table = io.BytesIO()  # It grows in place. Joining a list of buckets would double the memory.
+    table.write(bytes(header_length(header)))
+    lengths, checksums = [0] * (1 << bits), [0] * (1 << bits)
+    buckets: Iterable[tuple[int, Iterable[bytes]]]
+    buckets = itertools.groupby(rows, lambda row: bucket_of(row, bits)) if bits else [(0, rows)]
+    for number, group in buckets:
+        lengths[number] = table.write(data := b"".join(group))
+        checksums[number] = zlib.crc32(data)
+    header += b"".join(map(_BUCKET.pack, itertools.accumulate(lengths), checksums))
+    table.seek(0)
+    table.write(header + _checksum(name, header))
+    return table.getvalue()
 
 
 def header_length(data: bytes) -> int:
@@ -146,6 +156,14 @@ def _checksum(name: str, header: bytes) -> bytes:
     return zlib.crc32(header, zlib.crc32(name.encode())).to_bytes(_CHECKSUM_BYTES)
 
 
+def _marks_of(rows: bytes, row_bytes: int) -> bytes:
+    width = _MARK_END - _MARK_START
+    marks = bytearray(len(rows) // row_bytes * width)
+    for at in range(width):
+        marks[at::width] = rows[_MARK_START + at :: row_bytes]
+    return bytes(marks)
+
+
 class DamagedTableError(Exception):
     """An index table is damaged or gone. The exception's argument is that table."""
 
@@ -158,6 +176,8 @@ class IndexTable:
     ) -> None:
         self.name, self.rows, self.key = name, rows, INDEX + name
         self.buckets: dict[int, bytes] = {}
+        self._marks: dict[int, bytes] = {}
+        """For each bucket that was read but not kept, its keys' marks. They rule out other keys."""
         self._row = row
         self._backend = self._source = backend
         self._cache = cache
@@ -189,9 +209,14 @@ class IndexTable:
         wanted: defaultdict[int, list[bytes]] = defaultdict(list)
         bits, row = self.header.bits, self._row
         for key in keys:
-            wanted[bucket_of(key, bits)].append(key)
+            marks = self._marks.get(number := bucket_of(key, bits))
+            if marks is None or key[_MARK_START:_MARK_END] in marks:
+                wanted[number].append(key)
         for number, data in self._read_buckets(wanted):
-            self.buckets[number] = data
+            if self._source.remote or self.rows <= _MOST_ROWS_TO_HOLD:
+                self.buckets[number] = data
+            elif number not in self._marks:  # On a local disk, the bucket is quick to read again.
+                self._marks[number] = _marks_of(data, row.size)
             for key in wanted[number]:
                 at = data.find(key)
                 while at >= 0:
