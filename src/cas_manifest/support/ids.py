@@ -34,11 +34,12 @@ MOST_PLAIN = 10_000
 """How many ids a set or map holds as Python strings, before it starts to number them."""
 
 _numbering_lock = threading.RLock()
-os.register_at_fork(
-    before=_numbering_lock.acquire,
-    after_in_parent=_numbering_lock.release,
-    after_in_child=_numbering_lock.release,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_numbering_lock.acquire,
+        after_in_parent=_numbering_lock.release,
+        after_in_child=_numbering_lock.release,
+    )
 
 
 class _Numbering:
@@ -376,9 +377,9 @@ class IdList(Collection[str]):
 
 def in_id_order(ids: Iterable[str]) -> Iterator[str]:
     """Yield `ids` sorted, with few in memory as strings. They must be lowercase hex."""
-    rest = iter(ids)
-    first = list(itertools.islice(rest, MOST_PLAIN + 1))
-    if len(first) <= MOST_PLAIN:
+    rest, most = iter(ids), 5 * MOST_PLAIN  # A batch of lookups is quicker to sort as it is.
+    first = list(itertools.islice(rest, most + 1))
+    if len(first) <= most:
         return iter(sorted(first))
     groups = defaultdict[str, IdList](IdList)
     for key in itertools.chain(first, rest):

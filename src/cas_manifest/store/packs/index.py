@@ -11,7 +11,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
-from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from cas_manifest.backends.base import Backend, KeyEntry
@@ -275,18 +274,13 @@ class ChunkIndex:
         count = len(new) + sum(table.rows for table in old)
         for table in old:
             table.buckets.clear()
-
-        def rows() -> Iterable[bytes]:
-            merged = heapq.merge(new, *(table.scan() for table in old)) if old else new
-            distinct = map(itemgetter(0), itertools.groupby(merged))
-            if deleted:
-                return (data for data in distinct if row.unpack(data)[1] not in deleted)
-            return distinct
-
-        if deleted:  # Reading the rows twice saves holding them.
-            count = sum(1 for _ in rows())
+        merged = heapq.merge(new, *(table.scan() for table in old))
+        rows: Iterable[bytes] = (packed_row for packed_row, _ in itertools.groupby(merged))
+        if deleted:
+            rows = [packed_row for packed_row in rows if row.unpack(packed_row)[1] not in deleted]
+            count = len(rows)
         bits = min((count // (_ROWS_PER_BUCKET + 1)).bit_length(), MAX_BITS)
-        data = encode_table(INDEX + name, rows(), bits, sizes)
+        data = encode_table(INDEX + name, rows, bits, sizes)
         self._backend.write(INDEX + name, [data], len(data))
         if self._cache:
             with suppress(StoreError):

@@ -3,7 +3,6 @@
 Each row describes one chunk. Rows are grouped by hash into buckets, each with its own checksum.
 """
 
-import io
 import itertools
 import struct
 import threading
@@ -88,20 +87,14 @@ def encode_table(
 
     The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
     """
+    buckets = [b""] * (1 << bits)
+    for number, group in itertools.groupby(rows, lambda row: bucket_of(row, bits)):
+        buckets[number] = b"".join(group)
+    ends = itertools.accumulate(map(len, buckets))
     header = _START.pack(_MAGIC, bits, len(packs or ()))
     header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
-    table = io.BytesIO()  # It grows in place. Joining a list of buckets would double the memory.
-    table.write(bytes(header_length(header)))
-    lengths, checksums = [0] * (1 << bits), [0] * (1 << bits)
-    buckets: Iterable[tuple[int, Iterable[bytes]]]
-    buckets = itertools.groupby(rows, lambda row: bucket_of(row, bits)) if bits else [(0, rows)]
-    for number, group in buckets:
-        lengths[number] = table.write(data := b"".join(group))
-        checksums[number] = zlib.crc32(data)
-    header += b"".join(map(_BUCKET.pack, itertools.accumulate(lengths), checksums))
-    table.seek(0)
-    table.write(header + _checksum(name, header))
-    return table.getvalue()
+    header += b"".join(map(_BUCKET.pack, ends, map(zlib.crc32, buckets)))
+    return b"".join([header, _checksum(name, header), *buckets])
 
 
 def header_length(data: bytes) -> int:
