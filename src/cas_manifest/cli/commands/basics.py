@@ -126,9 +126,8 @@ def put(
             address = cas.File.pack_as(name or "stdin", rest, store, progress).self_dump(store)
         elif name is not None:
             address = cas.File.pack_as(name, path, store, progress, rehash=rehash).self_dump(store)
-        else:
-            # A folder needs no class, and importing the classes takes a fifth of a second.
-            address = (store_tree if is_folder else cas.put_path)(
+        elif is_folder:  # It needs no class, and importing those takes a fifth of a second.
+            address = store_tree(
                 store,
                 path,
                 progress,
@@ -136,6 +135,10 @@ def put(
                 exclude=exclude or (),
                 rehash=rehash,
             )
+        else:
+            from cas_manifest.serializers import put_path
+
+            address = put_path(store, path, progress, rehash=rehash)
         for tag in dict.fromkeys(tags):
             change_tag(store, tag, address, expect)
     if path != _STDIN:
