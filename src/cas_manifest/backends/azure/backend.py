@@ -108,7 +108,7 @@ class AzureBackend(Bucket):
             if not marker:
                 return
 
-    def _entries(self, prefix: str, size: int = PAGE) -> Iterator[tuple[Sequence[KeyEntry], bool]]:
+    def _entries(self, prefix: str, size: int) -> Iterator[tuple[Sequence[KeyEntry], bool]]:
         for blobs, has_more in self._pages("list_blobs", prefix, size, include=["metadata"]):
             yield [self._entry(blob) for blob in blobs if not _is_folder(blob)], has_more
 
@@ -117,14 +117,14 @@ class AzureBackend(Bucket):
         return KeyEntry(key, blob.size, modified, _quoted(blob.etag), blob.blob_tier == "Archive")
 
     def scan(self, prefix: str, after: str) -> Iterator[KeyEntry]:
-        for entries, _ in self._entries(prefix):
+        for entries, _ in self._entries(prefix, PAGE):
             yield from (entry for entry in entries if entry.key > after)
 
     def list(self, prefix: str, descend: Callable[[str], bool] | None = None) -> Iterator[KeyEntry]:
         if prefix or descend is None or descend(".cas/"):
             yield from self.scan(prefix, "")
             return
-        entries, has_more = next(self._entries(""))
+        entries, has_more = next(self._entries("", PAGE))
         if has_more:  # Ask for each digit that an object's key can start with, to skip `.cas/`.
             for digit in "0123456789abcdef":
                 yield from self.scan(digit, "")

@@ -52,7 +52,9 @@ def code_of(error: Exception) -> str:
     """Return Azure's error code, or an empty string if the server gave none."""
     headers = getattr(getattr(error, "response", None), "headers", {})
     code = headers.get("x-ms-error-code") or getattr(error, "error_code", None) or ""
-    return re.sub(r"\W", "", getattr(code, "value", code))[:80]
+    code = re.sub(r"\W", "", getattr(code, "value", code))[:80]
+    # Azurite has no code of its own for a wrong checksum.
+    return _DAMAGED_UPLOAD if code == "InvalidOperation" and "MD5" in str(error) else code
 
 
 def _lacks_credentials(error: Exception) -> bool:
