@@ -6,7 +6,7 @@ what is missing. A manifest or tag is written only after everything that it refe
 
 import io
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
@@ -95,6 +95,15 @@ class Transaction:
             if not can_be_read_twice(source):
                 source, meter = ChunkStream(map(bytes, itertools.chain(start, chunks))), SILENT
         return self.put_blobs([source], None, meter, extension)[0]
+
+    def look_ahead(self, sources: Iterable[Source]) -> None:
+        """Prepare for `put_blobs` to store very many small files, in many calls.
+
+        Each call's ids lie all over a plain bucket, so each call would list all of it. This hashes
+        the files first, and lists it once. Other stores need no help, and do not take `sources`.
+        """
+        if self._store.objects.remote and not self._store.packed:
+            self._writer.look_ahead(sources)
 
     def put_blobs(
         self,

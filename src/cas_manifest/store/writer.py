@@ -13,8 +13,9 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.claims import Claims
-from cas_manifest.store.objects import Stored, Use, holds
+from cas_manifest.store.objects import Listing, Stored, Use, holds
 from cas_manifest.support.disk import sync_path
+from cas_manifest.support.ids import IdSet, in_id_order
 from cas_manifest.support.parallel import batched, batched_by_size, map_by_size, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 from cas_manifest.support.streams import Chunk, ChunkStream, Source, can_be_read_twice, read_source
@@ -40,6 +41,15 @@ class ObjectWriter:
     def __init__(self, store: BaseStore, claims: Claims) -> None:
         self._store = store
         self._claims = claims
+        self._seen, self._unseen = Listing(), IdSet()
+        """What `look_ahead` found in the store, and what it did not."""
+
+    def look_ahead(self, sources: Iterable[Source]) -> None:
+        """Hash `sources`, protect their ids from gc, and note which of them are stored loose."""
+        ids = (Hashed(read_source(source), self._store.layout).drain() for source in sources)
+        for batch in batched(in_id_order(ids), _UPLOADS_PER_BATCH):
+            self._seen.update(found := self._claims.claim(batch, every=True, loose=True))
+            self._unseen.update(object_id for object_id in batch if object_id not in found)
 
     def write_file(
         self, source: Source, extension: str, meter: Meter = SILENT, *, is_alone: bool = False
@@ -161,7 +171,11 @@ class ObjectWriter:
         claims.announce(ids := {stored.id for level in levels for stored in level})
         for stored, source in sources.items():
             claims.admit(stored.id, source)
-        present = claims.claim(ids, every=bool(sources), loose=True)
+        # An id that comes again in a later batch is looked for then, as this batch writes it.
+        unseen = {object_id for object_id in ids if object_id in self._unseen}
+        self._unseen -= unseen
+        present = {object_id: self._seen[object_id] for object_id in ids if object_id in self._seen}
+        present |= claims.claim(ids - unseen - present.keys(), every=bool(sources), loose=True)
         for level in levels:
             claims.confirm()
             map_by_size(partial(write, level), list(level), lambda file: file.size, objects.workers)

@@ -36,6 +36,10 @@ class Folder:
     size: int = 0
     height: int = 0
 
+    def entries(self) -> Iterator[Entry]:
+        for block in self.blocks:
+            yield from map(Entry._make, marshal.loads(block))
+
     def take_entries(self) -> Iterator[Entry]:
         while self.blocks:
             yield from map(Entry._make, marshal.loads(self.blocks.pop(0)))
@@ -46,6 +50,7 @@ class Scan:
     """The result of listing a tree. In `folders`, each folder comes after its parent."""
 
     folders: list[Folder]
+    files: int = 0
     size: int = 0
     outward_links: list[str] = field(default_factory=list)
     """The symlinks that lead to something outside the tree."""
@@ -155,7 +160,7 @@ def scan_tree(
                 status = os.stat(path, follow_symlinks=follow_symlinks)
                 mode = status.st_mode
                 if stat.S_ISREG(mode):
-                    scan.size += status.st_size
+                    scan.files, scan.size = scan.files + 1, scan.size + status.st_size
                     yield Entry(name, "file", None, status.st_size, bool(mode & stat.S_IXUSR))
                 elif stat.S_ISLNK(mode):
                     leads_out = not f"{os.path.realpath(path)}/".startswith(real_root)

@@ -15,12 +15,14 @@ from cas_manifest.files.intake.known import KnownFiles
 from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import Folder, scan_tree
 from cas_manifest.format.shapes import Entry
-from cas_manifest.store.objects import Stored, holds
+from cas_manifest.store.objects import LARGE_BYTES, Stored, holds
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
+
+_FILES_WORTH_LOOKING_AHEAD = 50_000
 
 
 def store_file(store: Store, path: str, meter: Meter, *, rehash: bool = False) -> Stored:
@@ -72,11 +74,23 @@ def store_contents(
     folders = Meter(progress, "Storing folders", len(scan.folders) - 1)
     known = KnownFiles(scan.folders[0].path, store.layout, rehash=rehash)
     with store.transaction(heal=rehash) as tx:
+        if scan.files > _FILES_WORTH_LOOKING_AHEAD:
+            tx.look_ahead(_small_and_changed(scan.folders, known, Meter(progress, "Hashing")))
         put_files = partial(_put_changed, tx, known, meter)
         put_folders = partial(tx.put_manifests, meter=folders)
         data = build_tree(scan.folders, store.layout, put_files, put_folders)
     known.save()
     return data
+
+
+def _small_and_changed(folders: list[Folder], known: KnownFiles, meter: Meter) -> Iterator[str]:
+    """Yield the paths of the files that must be read, and are quicker to read than to ask for."""
+    for folder in folders:
+        for name, kind, _, size, _ in folder.entries():
+            if kind == "file" and (size or 0) <= LARGE_BYTES:
+                meter.add(1)
+                if not known.look_up(path := os.path.join(folder.path, local_name(name)))[1]:
+                    yield path
 
 
 def _put_changed(
