@@ -68,9 +68,12 @@ def test_graph_work_imports_no_heavy_library(local):
     assert subprocess.check_output([sys.executable, "-c", program, local.location]) == b"set()\n"
 
 
-def test_a_command_on_stored_bytes_imports_no_pydantic(local):
+@pytest.mark.parametrize("words", [("verify", "x", "--json"), ("put", "x")])
+def test_a_command_on_stored_bytes_imports_no_pydantic(local, words, tmp_path, monkeypatch):
     Tags(local)["x"] = item(local, "x")
-    line = [sys.executable, "-X", "importtime", "-m", "cas_manifest", "verify", "x", "--json"]
+    (tmp_path / "x").mkdir()
+    monkeypatch.chdir(tmp_path)
+    line = [sys.executable, "-X", "importtime", "-m", "cas_manifest", *words]
     done = subprocess.run([*line, "-s", local.location], capture_output=True, text=True, check=True)
     assert "typer" in done.stderr
     assert "pydantic" not in done.stderr
