@@ -172,6 +172,7 @@ def read_tree(
 
     `fields` are the top Directory's fields. Its entries are under the key "".
     """
+    listed = 0
 
     def read(object_id: str) -> Listing:
         nonlocal listed
@@ -187,7 +188,7 @@ def read_tree(
 
     reader = Reader(blobs.store, keep_manifests=True, meter=Meter(progress, "Reading folders"))
     level = [Listing(_checked(blobs, fields, "The Directory"))]
-    tree, listed = {"": level[0]}, 0
+    tree = {"": level[0]}
     while ids := list({sub.target for up in level for sub in up.folders if sub.target not in tree}):
         level = map_parallel(read, ids, blobs.store.objects.workers)
         tree.update(zip(ids, level, strict=True))

@@ -18,7 +18,7 @@ class PatchingBlobs(Blobs):
         super().__init__(store, cached=False)
         self._similar = similar
 
-    def read_each(self, wanted: Sequence[Stored], use: Use) -> None:
+    def read_each(self, wanted: Sequence[Stored], use: Use, total: int = 0) -> None:
         erased = self.erasures()
 
         def use_patched(at: int, chunks: Iterator[Chunk]) -> None:
@@ -27,4 +27,4 @@ class PatchingBlobs(Blobs):
                 chunks = self.store.objects.patched(blob, *self._similar[blob.id]) or chunks
             use(at, chunks)
 
-        super().read_each(wanted, use_patched)
+        super().read_each(wanted, use_patched, total)
