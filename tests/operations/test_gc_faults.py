@@ -109,8 +109,8 @@ def test_a_reused_old_blob_survives_gc_until_its_manifest_is_written(store):
     Tags(store)["kept"] = blob(store, b"kept")
     blob(store, b"reused")
     unused = blob(store, b"unused")
-    border = store.backend.now() + (1 if store.location.startswith("s3://") else 0)
-    wait_for(lambda: store.backend.now() > border + 0.01)  # S3 tells the time in whole seconds
+    border = store.backend.now() + (1 if store.backend.remote else 0)
+    wait_for(lambda: store.backend.now() > border + 0.01)  # A bucket tells whole seconds.
     reused = blob(store, b"reused")
     store.backend.now = lambda: border + 7 * DAY + 0.005
     assert collect_garbage(store).garbage == {unused}

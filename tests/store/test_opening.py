@@ -6,6 +6,7 @@ from hashfs import HashFS
 
 from cas_manifest import LocalStore, S3CasInfo, S3HashFS, Tags, open_store, walk
 from cas_manifest.errors import FormatError, InvalidInputError, StoreError, StoreNotFoundError
+from cas_manifest.store.bucket import BucketStore
 from tests.support.artifacts import blob, item
 
 pytestmark = pytest.mark.also_on("s3", "boto3", "packed")
@@ -15,7 +16,7 @@ PASSWORD = "hunter2"  # pragma: allowlist secret
 def test_a_new_store_is_marked_with_its_format_and_layout(store):
     config = json.loads(store.backend.read(".cas/config.json").data)
     assert config == {"format": 1 + store.packed, "depth": 1, "width": 2, "algorithm": "sha256"}
-    kind = S3HashFS if store.location.startswith("s3://") else LocalStore
+    kind = {"s3": S3HashFS, "az": BucketStore}.get(store.location[:2], LocalStore)
     assert type(open_store(store.location)) is kind
 
 

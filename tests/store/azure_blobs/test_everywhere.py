@@ -11,7 +11,7 @@ import pytest
 from cas_manifest import Notes, Tags, copy_closure, open_store, verify
 from support.azure_server import KEY
 from tests.support.artifacts import blob, ids_in, item
-from tests.support.azurite import url_of
+from tests.support.azurite import CONNECTION, url_of
 from tests.support.command import CASM, casm, casm_json
 from tests.support.lineages import pipeline
 from tests.support.projects import Project
@@ -25,7 +25,7 @@ def test_a_model_goes_from_a_folder_to_azure_to_s3_and_back(local, make_store, s
     Notes(local).add("data/raw", {"license": "CC-BY-4.0"})
     azure, home = make_store(kind), make_store("local")
     for source, target in ((local, azure), (azure, s3), (s3, azure), (azure, home)):
-        casm("copy", "prod/model", "report", "--to", target.location, store=source)
+        casm("copy", *Tags(local), "--to", target.location, store=source)
         assert (ids_in(target), verify(target).ok) == (ids_in(local), True)
         assert Tags(target)["prod/model"].hash_str == ids["model"]
         assert Notes(target).values(ids["raw"]) == {"license": "CC-BY-4.0"}
@@ -54,7 +54,7 @@ def test_fsspec_reads_in_place(make_store, tmp_path):
     casm("put", tmp_path, "--tag", "data", store=(azure := make_store("azure")))
     with fsspec.open("casm://data:a.txt", store=azure.location) as file:
         assert file.read() == b"text"
-        assert KEY not in file.fs.to_json()
+    assert KEY not in fsspec.filesystem("casm", store=azure.location).to_json()
 
 
 def test_a_reference_follows_the_blobs_under_a_prefix(project, container):
@@ -84,6 +84,7 @@ def test_a_reference_follows_the_blobs_under_a_prefix(project, container):
 
 def test_a_remotes_account_must_be_accepted(project, container, azurite, tmp_path):
     project.variables |= {"CASM_STORE": "", "CASM_CONFIG_DIR": str(tmp_path / "config")}
+    project.run(*CASM, "init", "--project")
     remote = f'location = "{url_of(container)}"\nendpoint = "{azurite.endpoint}"'
     project.write({"casm.toml": f'name = "p"\n[remotes.origin]\n{remote}\n', "data.txt": "1"})
     assert "not accepted" in project.run(*CASM, "ls", "--store", "origin", code=1).stderr
@@ -101,8 +102,9 @@ def test_a_watched_command_may_use_the_store_and_its_key_is_not_recorded(make_st
         print(os.environ["AZURE_STORAGE_CONNECTION_STRING"])
         open("out.txt", "w").write(cas.Tags(store)["data"].hash_str)
     """)
-    step = [*CASM, "run", "--watch", "--cache", "--json", "--", sys.executable, "train.py"]
-    first, second = (json.loads(project.run(*step).stdout) for _ in range(2))
-    assert (first["cached"], second["cached"]) == (False, True)
+    step = [*CASM, "run", "--watch", "--cache", "--json", "--env", CONNECTION]
+    step += ["--", sys.executable, "train.py"]
+    runs = [project.run(*step) for _ in range(2)]
+    assert [json.loads(run.stdout)["cached"] for run in runs] == [False, True], runs[1].stderr
     stored = b"".join(azure.backend.read(entry.key).data for entry in azure.backend.list(""))
     assert b"AccountKey=<hidden>" in stored and KEY[:20].encode() not in stored
