@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 from cas_manifest import S3CasInfo, S3HashFS, open_store
 from cas_manifest.provenance.source import modules
 from cas_manifest.store import segments
+from cas_manifest.support import ids
 from support.azure_server import PROGRAM, point_azure_at, running_azurite
 from support.s3_server import point_boto3_at, running_s3_server
 from tests.support.backends import first_then, mark_repeats_slow
@@ -84,6 +85,12 @@ def isolated_environment(tmp_path_factory):
 def no_early_segments(monkeypatch):
     """On a busy machine, a short run would write segments and so change a count of requests."""
     monkeypatch.setattr(segments, "FIRST_FLUSH_SECONDS", segments.FLUSH_SECONDS)
+
+
+@pytest.fixture(autouse=True)
+def ids_held_compactly(monkeypatch):
+    """Sets of ids change form when they are large. Every test should meet both forms."""
+    monkeypatch.setattr(ids, "MOST_PLAIN", 3)
 
 
 @pytest.fixture(scope="session")

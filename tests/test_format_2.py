@@ -28,7 +28,7 @@ def old(request, tmp_path):
 def test_its_objects_and_values_are_whole(old):
     assert {name: ref.hash_str for name, ref in cas.Tags(old).items()} == EXPECTED["tags"]
     assert sorted(ids_in(old)) == EXPECTED["objects"] and cas.verify(old).ok
-    assert {place.codec for place in old.objects.index.scan()} == {0, 1, 2, 4}
+    assert {place.codec for place in old.objects.index.scan(list)} == {0, 1, 2, 4}
     registry = cas.SerializableRegistry(old, cas.BUILTINS)
     with registry.open("json") as value, registry.open("folder") as folder:
         assert value == VALUES["JSON"]

@@ -83,6 +83,15 @@ class Bucket(Backend):
         entries = (entry for entry in self.scan(folder, just_before) if entry.key >= prefix)
         return itertools.takewhile(lambda entry: entry.key.startswith(prefix), entries)
 
+    def names(self, descend: Callable[[str], bool]) -> Iterator[tuple[str, Sequence[str]]]:
+        # Keys come in order, so a folder without subfolders is whole when the next one begins.
+        paths = (entry.key.rpartition("/") for entry in self.list("", descend))
+        wanted = (
+            (top + slash, name) for top, slash, name in paths if not top or descend(f"{top}/")
+        )
+        for folder, group in itertools.groupby(wanted, lambda path: path[0]):
+            yield folder, [name for _, name in group]
+
     def find(self, stems: Collection[str], *, every: bool, folder: str = "") -> Iterable[KeyEntry]:
         """Return the entries in `folder` whose name, without its extension, is in `stems`.
 

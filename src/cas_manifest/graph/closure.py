@@ -20,11 +20,22 @@ _STEPS_TO_SHOW = 8
 
 
 @dataclass
+class ManyRoots:
+    """The roots of a walk: some that are `named`, and bare `ids`, which may be a whole store's."""
+
+    named: Sequence[Resolved]
+    ids: Collection[str]
+
+    def __iter__(self) -> Iterator[Resolved]:
+        return itertools.chain(self.named, map(Resolved, self.ids))
+
+
+@dataclass
 class Closure:
     """The result of a walk: the starting objects (`roots`), and all that they reach, by id."""
 
     reader: Reader
-    roots: Sequence[Resolved]
+    roots: Iterable[Resolved]
     nodes: Nodes
 
     def of_kind(self, *kinds: str) -> IdSet:
@@ -60,7 +71,9 @@ def onward_to(end: str, node: Node) -> Sequence[str]:
     return (end,) if end in node.blobs else node.refs
 
 
-def find_closure(reader: Reader, roots: Sequence[Resolved], *, list_files: bool = False) -> Closure:
+def find_closure(
+    reader: Reader, roots: Sequence[Resolved] | ManyRoots, *, list_files: bool = False
+) -> Closure:
     """Read everything that `roots` reach, breadth first, and return it as a `Closure`.
 
     With `list_files`, `reader.listing` then holds every file of every object that is present.

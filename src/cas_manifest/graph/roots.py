@@ -1,7 +1,7 @@
 """The roots: the objects that gc keeps, with their closures. `why` and `du` use them too."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -41,9 +41,9 @@ class Roots(NamedTuple):
     """A snapshot of the tags, the rules and the ids in use. gc keeps all that these reach."""
 
     tags: dict[str, str]
-    in_use: set[str]
+    in_use: Set[str]
     """The ids that writers are using now."""
-    used: set[str]
+    used: Set[str]
     """The ids in `in_use`, plus those reused or untagged within gc's grace period."""
     versions: list[Version]
     """What the retention rules keep."""

@@ -114,7 +114,7 @@ def evict(
         eviction = Absence.now(EVICTED, there.location, some_of(list(keepers)))
         absences = store.objects.absences
 
-        def approve(in_use: set[str]) -> Set[str]:
+        def approve(in_use: Set[str]) -> Set[str]:
             spared.update(needs.on(ids, in_use))
             going = ids.difference(*spared.values())
             absences.add_before_removal(dict.fromkeys(going, eviction))

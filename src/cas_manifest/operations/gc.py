@@ -1,14 +1,14 @@
 """Deleting what nothing refers to, while others go on writing."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import NamedTuple
 
 from cas_manifest.errors import UnsafeCollectionError
 from cas_manifest.format.shapes import Shape
-from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.closure import ManyRoots, find_closure, parents_first
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
 from cas_manifest.graph.reader import Node, Nodes, Reader, read_listed, scan_for_refs
 from cas_manifest.graph.roots import (
@@ -29,6 +29,7 @@ from cas_manifest.store.store import Store
 from cas_manifest.store.summary import Outline, Summary, SummaryWriter, read_summary
 from cas_manifest.store.tags.files import ids_of, survey_files
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.ids import IdSet, frozen
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import Report, TextTable, format_bytes, some_of
@@ -45,7 +46,8 @@ class TypeTotal(NamedTuple):
 class GcReport(Report):
     """What gc deleted, or in a dry run would delete."""
 
-    garbage: frozenset[str]
+    garbage: Set[str]
+    """A frozenset, or for very many ids a compact set that equals one."""
     bytes: int
     by_type: Mapping[str, TypeTotal] = field(default_factory=dict)
     kept: int = 0
@@ -157,10 +159,10 @@ class _Collection:
         # Notes on an absent object end as its record of absence does, once nothing refers to it.
         self._noted = noted_ids(self.store) if NOTES in there else set()
         self._unneeded_absences = (self._recorded | self._noted) - listing.keys()
-        self._eligible = listing if self.only is None else frozenset(self.only)
+        self._eligible = listing if self.only is None else IdSet(self.only)
         self._spared = survey.recent(listing)
         meter = Meter(self.progress, "Reading", len(listing))
-        self._reader = Reader(self.store, listing=dict(listing), remember=True, meter=meter)
+        self._reader = Reader(self.store, listing=listing.copy(), remember=True, meter=meter)
         self._reader.outlines = self.summary.objects
         with stopping_gc():
             candidates = self._unreachable(listing)
@@ -173,7 +175,7 @@ class _Collection:
         """Find the garbage, check it again with writers locked out, delete it, and report."""
         summary = SummaryWriter(self.store)
         candidates, garbage = self.plan(survey, summary), self._reader.new_nodes()
-        doomed = [*candidates, *self._unneeded_absences]
+        doomed = candidates.keys() | self._unneeded_absences
         written = collector.prepare(survey, doomed, self._tag_files)
         if written is not None:
             self._spared |= written
@@ -217,27 +219,25 @@ class _Collection:
             or version.id in self._recorded
         )
         self._reader.forget_absences()  # A copy lists what it omits before it sets its tag.
-        unmarked = self._outside(named, ids, allow_missing=self.allow_missing)
+        unmarked = self._outside(ManyRoots(named, ()), ids, allow_missing=self.allow_missing)
         unapproved = (oid for oid in unmarked if oid not in self._eligible)
         earlier = retained(self.store, tags, self.keep_last).values()
-        others = {*used, *earlier, *self._spared, *unapproved}
+        others = self._spared.union(used, earlier, unapproved)
         lookalikes = self._read_listed(others)[1]
         roots = others.difference(lookalikes).union(*(node.refs for node in lookalikes.values()))
-        unmarked = self._outside(list(map(Resolved, roots)), unmarked, allow_missing=True)
+        unmarked = self._outside(ManyRoots((), roots), unmarked, allow_missing=True)
         kept = set(lookalikes).union(*(node.blobs for node in lookalikes.values()))
         self._unneeded_absences -= kept
-        return self._read_listed([oid for oid in unmarked if oid not in kept])[0]
+        return self._read_listed(unmarked - kept)[0]
 
-    def _outside(
-        self, roots: list[Resolved], ids: Iterable[str], *, allow_missing: bool
-    ) -> list[str]:
+    def _outside(self, roots: ManyRoots, ids: Iterable[str], *, allow_missing: bool) -> IdSet:
         """Return the `ids` that are outside the closure of `roots`."""
         closure = find_closure(self._reader, roots)
         closure.require_readable(allow_missing=allow_missing)
         self._unneeded_absences.difference_update(closure.nodes)
-        if any(root.tag for root in roots) and closure.of_kind("missing"):
+        if any(root.tag for root in roots.named) and closure.of_kind("missing"):
             self._unneeded_absences.clear()  # A lost manifest may refer to any of them.
-        return [oid for oid in ids if oid not in closure.nodes]
+        return IdSet(oid for oid in ids if oid not in closure.nodes)
 
     def _read_listed(self, ids: Collection[str]) -> tuple[Nodes, dict[str, Node]]:
         """Read `ids`, and return two {id: node} maps.
@@ -251,7 +251,7 @@ class _Collection:
 
     def report(self, garbage: Nodes) -> GcReport:
         inventory = self._survey.inventory
-        deleted = frozenset(garbage.keys() - inventory.staying(garbage))
+        deleted = frozen(garbage.keys() - inventory.staying(garbage))
         counts, sizes = Counter[str](), Counter[str]()
         for oid, node in garbage.items():
             if oid in deleted:
@@ -269,7 +269,7 @@ class _Collection:
         )
 
 
-def _deletion_order(garbage: Nodes) -> Iterator[list[str]]:
+def _deletion_order(garbage: Nodes) -> Iterator[IdSet]:
     """Yield the garbage in batches to delete, each object before those that it refers to."""
     layers = parents_first(garbage)
     # An unreadable object may refer to anything, so it goes as soon as its referrers have gone.
@@ -277,6 +277,6 @@ def _deletion_order(garbage: Nodes) -> Iterator[list[str]]:
         for layer in reversed(layers):
             early.update(parent for parent in layer if early.intersection(garbage[parent].children))
         for layer in layers:
-            yield [oid for oid in layer if oid in early]
+            yield IdSet(oid for oid in layer if oid in early)
     for layer in layers:
-        yield [oid for oid in layer if oid not in early]
+        yield IdSet(oid for oid in layer if oid not in early)

@@ -88,8 +88,8 @@ def _movable(store: Store, progress: ProgressCallback | None) -> Files:
     """Return {blob id: its unpacked files} for each blob that may be moved into a pack."""
     listing = store.objects.listing()
     meter = Meter(progress, "Reading", len(listing))
-    reader = Reader(store, listing=dict(listing), remember=True, meter=meter)
-    nodes, _ = read_listed(reader, list(listing))
+    reader = Reader(store, listing=listing.copy(), remember=True, meter=meter)
+    nodes, _ = read_listed(reader, listing)
     loose = {
         blob: tuple(stored for stored in listing[blob] if not stored.packed)
         for blob in built_in_blobs(nodes, _named(store))

@@ -1,6 +1,7 @@
 """Rehashing what is stored, and restoring what is damaged."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +15,7 @@ from cas_manifest.errors import (
     UnreachableError,
     UnsafeCollectionError,
 )
-from cas_manifest.graph.closure import Closure, find_closure, parents_first
+from cas_manifest.graph.closure import Closure, ManyRoots, find_closure, parents_first, parents_in
 from cas_manifest.graph.names import Names, Resolved, resolve_all
 from cas_manifest.graph.reader import NodeMap, Reader, read_listed
 from cas_manifest.graph.roots import retained_by
@@ -22,17 +23,21 @@ from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.store.absences import ERASED, EVICTED
 from cas_manifest.store.config import RULES
 from cas_manifest.store.notes import read_notes
-from cas_manifest.store.objects import Files, Stored, Use, grouped
+from cas_manifest.store.objects import Files, Listing, Stored, Use, grouped
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import survey_tags
 from cas_manifest.support.hashfs_types import HashFS
-from cas_manifest.support.parallel import map_by_size
+from cas_manifest.support.ids import IdSet
+from cas_manifest.support.parallel import batched, map_by_size
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import SILENT, Meter, ProgressCallback
 from cas_manifest.support.streams import Chunk
 from cas_manifest.support.text import Report, TextTable
 from cas_manifest.support.waiting import log
+
+_IDS_PER_REHASH = 50_000
+_DAMAGE = (MissingObjectError, IntegrityError, StoreError)
 
 
 @public
@@ -116,15 +121,16 @@ class _Check:
     store: Store
     roots: Sequence[Resolved] | None
     progress: ProgressCallback | None
-    _sound: set[tuple[str, str, bool]] = field(default_factory=set)
+    _sound: defaultdict[tuple[str, bool], IdSet] = field(default_factory=lambda: defaultdict(IdSet))
+    """The ids that have passed, by their files' extension and whether those are packed."""
     _bad_tags: dict[str, str] = field(default_factory=dict)
 
     def run(self) -> VerifyReport:
         closure, objects = self._closure(), self.store.objects
         nodes, listing = closure.nodes, closure.reader.listing
         # Only the objects that a root or a plain Ref reaches can have a closure.
-        self._expanded = {root.id for root in closure.roots}
-        self._expanded.update(ref for node in nodes.values() for ref in node.refs)
+        self._expanded = IdSet(root.id for root in closure.roots)
+        self._expanded.update(ref for _, node in parents_in(nodes) for ref in node.refs)
         reasons = {oid: closure.reader.errors[oid] for oid in closure.of_kind("unreadable")}
         erasures = objects.absences.erased()
         if unfinished := [blob for blob in erasures if blob in listing and blob in nodes]:
@@ -134,10 +140,7 @@ class _Check:
         tagged = (root.id for root in closure.roots if root.tag and root.id not in listing)
         gone.update(oid for oid in tagged if nodes[oid].kind not in (EVICTED, ERASED))
         listed = (file for oid in nodes if oid not in erasures for file in listing.get(oid, ()))
-        files = [file for file in listed if _form(file) not in self._sound]
-        meter = Meter(self.progress, "Hashing", sum(file.size for file in files), "bytes")
-        errors = rehash(self.store, files, meter, (MissingObjectError, IntegrityError, StoreError))
-        self._sound.update(_form(file) for file in files if file not in errors)
+        errors = self._rehash(file for file in listed if file.id not in self._sound[_form(file)])
         vanished = {file for file in errors if isinstance(errors[file], MissingObjectError)}
         self._bad_files = [file for file in errors if file not in vanished]
         reasons.update((file.id, errors[file]) for file in self._bad_files)
@@ -164,6 +167,20 @@ class _Check:
             archived=archived,
         )
 
+    def _rehash(self, files: Iterable[Stored]) -> dict[Stored, CasError]:
+        due = grouped(files, Listing())
+        meter = Meter(
+            self.progress, "Hashing", sum(f.size for oid in due for f in due[oid]), "bytes"
+        )
+        errors: dict[Stored, CasError] = {}
+        for ids in batched(self.store.objects.in_reading_order(due), _IDS_PER_REHASH):
+            batch = [file for oid in ids for file in due[oid]]
+            errors |= rehash(self.store, batch, meter, _DAMAGE)
+            for file in batch:
+                if file not in errors:
+                    self._sound[_form(file)].add(file.id)
+        return errors
+
     def _removed_meanwhile(self, ids: set[str]) -> set[str]:
         """Return the `ids` that another process erased or evicted while this check ran."""
         objects = self.store.objects
@@ -181,13 +198,13 @@ class _Check:
         listing = self.store.objects.listing()
         reader = Reader(self.store, listing=listing, remember=True, meter=meter)
         # A user's file that looks like a manifest is no root: its "Refs" were never edges.
-        nodes, _ = read_listed(reader, list(listing))
-        opaque = {blob for node in nodes.values() for blob in node.blobs}
+        nodes, _ = read_listed(reader, listing)
+        opaque = IdSet(blob for _, node in parents_in(nodes) for blob in node.blobs)
         # Nor is a packed blob that nothing refers to: it is waste, which may outlast a gc.
         opaque.update(
             oid for oid, files in listing.items() if all(file.as_a_file().packed for file in files)
         )
-        return find_closure(reader, [*tags, *map(Resolved, listing.keys() - opaque)])
+        return find_closure(reader, ManyRoots(tags, listing.keys() - opaque))
 
     def _named(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return ({name: id} for the tags and retained versions, {unreadable file: why})."""
@@ -202,10 +219,10 @@ class _Check:
     def _still_needed(self, closure: Closure, gone: set[str]) -> set[str]:
         """Return the missing ids in `gone` that a tag or manifest still refers to."""
         nodes, find = closure.nodes, self.store.objects.find
-        referrers = [oid for oid, node in nodes.items() if not gone.isdisjoint(node.children)]
+        referrers = [oid for oid, node in parents_in(nodes) if not gone.isdisjoint(node.children)]
         needed = set(self._named()[0].values())
         for parent in find(referrers):
-            needed.update(nodes[parent].children)
+            needed.update(gone.intersection(nodes[parent].children))
         needed &= gone
         return needed - find(needed).keys()  # One may have been deleted and then written again.
 
@@ -287,9 +304,9 @@ def _sound_size(donor: Store, files: tuple[Stored, ...]) -> int:
     return files[0].size
 
 
-def _form(stored: Stored) -> tuple[str, str, bool]:
-    """Return a key that identifies one stored copy of an object, whatever its size or mtime."""
-    return stored.id, stored.extension, stored.packed
+def _form(stored: Stored) -> tuple[str, bool]:
+    """Return what tells the stored copies of one object apart, whatever their size or mtime."""
+    return stored.extension, stored.packed
 
 
 def hurt_by(closure: Closure, damaged: set[str]) -> dict[str, str]:
@@ -298,7 +315,7 @@ def hurt_by(closure: Closure, damaged: set[str]) -> dict[str, str]:
     A root is named by its tag. An untagged one is named by its id, unless another object refers to
     it, in which case it is left out.
     """
-    reaches, inner = {oid: oid for oid in damaged}, set[str]()
+    reaches, inner = {oid: oid for oid in damaged}, IdSet()
     for layer in reversed(parents_first(closure.nodes)):
         for oid in layer:
             node = closure.nodes[oid]

@@ -1,12 +1,13 @@
 """How much room each tag takes, and how much dropping it would free."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from cas_manifest.errors import UnknownTagError
-from cas_manifest.graph.closure import find_closure, parents_first
+from cas_manifest.graph.closure import ManyRoots, find_closure, parents_first
 from cas_manifest.graph.names import Resolved, flattened
 from cas_manifest.graph.reader import Node, Reader
 from cas_manifest.graph.roots import Roots, retained
@@ -14,6 +15,7 @@ from cas_manifest.store.collector import Survey
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.tags.files import group_of_tag
 from cas_manifest.support.hashfs_types import HashFS
+from cas_manifest.support.ids import IdSet, IdTable
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import Report, TextTable, format_bytes
@@ -89,11 +91,11 @@ def du(
             raise UnknownTagError(f"There is no tag {name!r} in {store.location}.")
     earlier = retained(store, targets, keep_last)
     listing = survey.inventory.listing
-    reader = Reader(store, listing=dict(listing), meter=Meter(progress, "Reading"))
+    reader = Reader(store, listing=listing.copy(), meter=Meter(progress, "Reading"))
     roots = [Resolved(target, name) for name, target in targets.items()]
     versions = [version for version in versions if version.must_be_present or version.id in listing]
-    others = {*in_use, *earlier.values(), *(version.id for version in versions)}
-    closure = find_closure(reader, [*roots, *map(Resolved, others)])
+    others = IdSet(in_use).union(earlier.values(), (version.id for version in versions))
+    closure = find_closure(reader, ManyRoots(roots, others))
     closure.require_readable(allow_missing=True)
 
     # Objects are grouped by the set of tags that reach them, stored as a bit mask. Each tag and
@@ -104,12 +106,11 @@ def du(
     starts = [(targets[name], numbers[row]) for name, row in rows.items()]
     starts += ((key, numbers[rows[name]]) for (name, _), key in earlier.items() if key in listing)
     starts += ((version.id, rules[str(version.rule)]) for version in versions)
-    starts += ((object_id, bits) for object_id in in_use)
-    keepers = _keepers(closure.nodes, starts)
+    keepers = _keepers(closure.nodes, chain(starts, ((key, bits) for key in in_use)))
     counts, sizes = Counter[int](), Counter[int]()
     for object_id, files in listing.items():
-        counts[keepers.get(object_id, 0)] += 1
-        sizes[keepers.get(object_id, 0)] += sum(stored.size for stored in files)
+        counts[group := keepers.get(object_id, 0)] += 1
+        sizes[group] += sum(stored.size for stored in files)
 
     chosen = {name: numbers[name] for name in map(str, asked or numbers)}
     everyone = sum(1 << number for number in chosen.values())
@@ -147,19 +148,19 @@ def du(
     )
 
 
-def _keepers(nodes: Mapping[str, Node], starts: Iterable[tuple[str, int]]) -> dict[str, int]:
+def _keepers(nodes: Mapping[str, Node], starts: Iterable[tuple[str, int]]) -> IdTable[int]:
     """Map each id to a bit mask of the roots that reach it. `starts` is (root id, bit) pairs."""
-    expanding, reaching = defaultdict[str, int](int), defaultdict[str, int](int)
+    expanding, reaching = IdTable[int](), IdTable[int]()
     for object_id, number in starts:
-        expanding[object_id] |= 1 << number
+        expanding[object_id] = expanding.get(object_id, 0) | 1 << number
     for layer in parents_first(nodes):
         for object_id in layer:
-            group = expanding.pop(object_id, 0)
-            reaching[object_id] |= group
-            for child in nodes[object_id].refs:
-                expanding[child] |= group
-            for child in nodes[object_id].blobs:
-                reaching[child] |= group
+            group, node = expanding.get(object_id, 0), nodes[object_id]
+            reaching[object_id] = reaching.get(object_id, 0) | group
+            for child in node.refs:
+                expanding[child] = expanding.get(child, 0) | group
+            for child in node.blobs:
+                reaching[child] = reaching.get(child, 0) | group
     return reaching
 
 

@@ -41,6 +41,7 @@ from cas_manifest.store.segments import drop_segments
 from cas_manifest.store.tags.files import TagFile, tag_key, twin_key
 from cas_manifest.store.tags.history import pin_name, set_aside
 from cas_manifest.support.disk import NO_ROOM
+from cas_manifest.support.ids import IdSet
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.waiting import wait_until
@@ -77,7 +78,7 @@ class Survey:
         """A listing of the whole store, made on first use."""
         return self.store.inventory()
 
-    def read_protected_ids(self) -> tuple[set[str], set[str]]:
+    def read_protected_ids(self) -> tuple[Set[str], Set[str]]:
         """Read which ids writers have protected from gc, and return two sets.
 
         The first has the ids of writes still running. The second also has those of writes that
@@ -86,9 +87,9 @@ class Survey:
         used = self.pins.read()
         return self.pins.in_use, used
 
-    def recent(self, files: AnyFiles) -> set[str]:
+    def recent(self, files: AnyFiles) -> IdSet:
         """The ids among `files` that were written within the grace period."""
-        return {oid for oid in files for file in files[oid] if file.modified > self.cutoff}
+        return IdSet(oid for oid in files for file in files[oid] if file.modified > self.cutoff)
 
     def weigh(self, keepers: Mapping[str, int]) -> Weights:
         """Return the stored bytes, grouped by the tags or other gc roots that keep them.
@@ -152,7 +153,7 @@ class Collector:
     def remove(
         self,
         ids: Set[str],
-        approve: Callable[[set[str]], Set[str]] | None = None,
+        approve: Callable[[Set[str]], Set[str]] | None = None,
         *,
         erasures: Mapping[str, Absence] | None = None,
     ) -> Removed:
@@ -174,7 +175,7 @@ class Collector:
         files = self._store.objects.find(dead, every=True)
         if erasures:
             inventory.finish(self.confirm)
-            staying = set[str]().union(*inventory.traces(dead).values())
+            staying: Set[str] = set[str]().union(*inventory.traces(dead).values())
         else:
             staying = inventory.staying(dead)
         doomed = (file for group in files.values() for file in group)
@@ -217,7 +218,8 @@ class Collector:
         Return the ids written since the survey's listing, or None if there is nothing to delete.
         """
         store, inventory = self._store, survey.inventory
-        doomed = [*ids, *inventory.prepare(store.flush, self._progress)]
+        doomed = IdSet(ids)
+        doomed.update(inventory.prepare(store.flush, self._progress))
         # The files of deleted tags slow down every listing, but their histories must outlive them.
         if deleted := list({file for file in tag_files if file.id is None}):
             with _unless_full():
@@ -225,11 +227,13 @@ class Collector:
                 map_parallel(lambda tag: set_aside(store, tag.name, tag.events), deleted, workers)
                 store.flush()
                 self._deleted_tags = set(deleted)
-        doomed += [pin_name(file.name) for file in self._deleted_tags]
+        doomed.update(pin_name(file.name) for file in self._deleted_tags)
         written = self._sweep.exclude_writers(doomed, inventory.listing)
         return written if doomed else None
 
-    def free(self, survey: Survey, garbage: Collection[str], layers: Iterable[list[str]]) -> None:
+    def free(
+        self, survey: Survey, garbage: Collection[str], layers: Iterable[Iterable[str]]
+    ) -> None:
         """Delete `garbage` in the order of `layers`, and then the packs that held it."""
         inventory, meter = survey.inventory, Meter(self._progress, "Deleting", len(garbage))
         with stopping_gc():

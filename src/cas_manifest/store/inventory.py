@@ -84,7 +84,7 @@ class Inventory:
     def finish(self, confirm: Callable[[], None]) -> None:
         """Delete the packs that the plan chose, calling `confirm` before each batch."""
 
-    def staying(self, dead: Collection[str]) -> set[str]:
+    def staying(self, dead: Collection[str]) -> Set[str]:
         """Return the `dead` blobs that are still stored, because their pack is being kept."""
         return set()
 

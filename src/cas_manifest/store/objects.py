@@ -251,6 +251,10 @@ class Objects:
         workers = max(workers, self.workers)
         map_by_size(read, range(len(files)), lambda index: files[index].size, workers)
 
+    def in_reading_order(self, files: AnyFiles) -> Iterable[str]:
+        """Return the ids of `files` in an order that suits `read_each`, a batch at a time."""
+        return files
+
     def loose_chunks(self, stored: Stored) -> Iterator[Chunk]:
         return self._streamed(stored) if stored.size > SMALL_BYTES else self._small(stored)
 

@@ -348,6 +348,27 @@ class IdMap(_Keys, MutableMapping[str, V]):
         return type(self), (list(self.items()),)
 
 
+class IdTable(IdMap[V]):
+    """An `IdMap` for values of any hashable type, of which there are few different ones."""
+
+    row = struct.Struct("=I")
+
+    def __init__(self, pairs: Mapping[str, V] | Iterable[tuple[str, V]] = ()) -> None:
+        self._values: list[V] = []
+        self._codes: dict[V, int] = {}
+        super().__init__(pairs)
+
+    def to_row(self, value: V) -> tuple[Any, ...]:
+        if value not in self._codes:
+            self._codes[value] = len(self._values)
+            self._values.append(value)
+        return (self._codes[value],)
+
+    def from_row(self, key: str, fields: tuple[Any, ...]) -> V:
+        value: V = self._values[fields[0]]
+        return value
+
+
 class IdList(Collection[str]):
     """Ids in order, at four bytes each. They must be lowercase hex."""
 
@@ -367,6 +388,9 @@ class IdList(Collection[str]):
 
     def __iter__(self) -> Iterator[str]:
         return self._numbering.ids(self._numbers)
+
+    def __getitem__(self, at: int) -> str:
+        return next(self._numbering.ids([self._numbers[at]]))
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -55,7 +55,7 @@ def test_small_packs_are_merged_and_the_index_follows(packed):
         cas.Tags(packed)[f"t{number}"] = put_file(packed, b"%d" % number)
     cas.collect_garbage(packed, grace=NO_GRACE)
     assert len(keys(packed)) == 1 and len(keys(packed, INDEX)) == 2
-    assert len(reopened(packed).objects.index.scan()) == 12
+    assert len(reopened(packed).objects.index.scan(list)) == 12
     assert get_file(packed, "t7") == b"7"
 
 

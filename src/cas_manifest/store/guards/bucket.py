@@ -25,8 +25,10 @@ from cas_manifest.store.guards.guard import (
 from cas_manifest.store.guards.pins import TAG_SUFFIX, Pin
 from cas_manifest.store.objects import Files, Listing
 from cas_manifest.support.ids import SharedIdSet
+from cas_manifest.support.parallel import batched
 from cas_manifest.support.waiting import wait_until
 
+_NAMES_AT_ONCE = 10_000
 _DIGITS = 16  # Short ids keep the sweep small. A chance match only makes a writer wait.
 _HOLDER_BYTES = 4096
 _LONGEST_PAUSE = 1.0
@@ -176,7 +178,8 @@ class _Publishing(Sweep):
     def exclude_writers(self, candidates: Collection[str], listing: Listing) -> set[str]:
         if candidates:
             backend = self._guard.backend
-            data = self._me.encode() + "\n".join(name[:_DIGITS] for name in candidates).encode()
+            starts = batched((name[:_DIGITS] for name in candidates), _NAMES_AT_ONCE)
+            data = self._me.encode() + "\n".join(map("\n".join, starts)).encode()
             if any(name.endswith(TAG_SUFFIX) for name in candidates):
                 data = STOPS_FORMAT_1 + data  # Release 1.0 does not pin the tags that it changes.
             current = backend.read(SWEEP)

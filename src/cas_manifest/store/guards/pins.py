@@ -13,13 +13,14 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 
 from cas_manifest.backends.base import Backend, KeyEntry
 from cas_manifest.errors import CasError, FormatError, MissingObjectError, UnreachableError
 from cas_manifest.store.objects import Objects
 from cas_manifest.support.disk import NO_ROOM
-from cas_manifest.support.parallel import batched, map_parallel
+from cas_manifest.support.ids import IdSet, IdTable
+from cas_manifest.support.parallel import batched, map_by_size
 
 PINS = ".cas/pins/"
 PACK_SUFFIX, TAG_SUFFIX = ".pack", ".tag"
@@ -34,6 +35,7 @@ SILENCE_BEFORE_DROPPING = 24 * 3600.0
 SILENCE_BEFORE_STARTING_AGAIN = 12 * 3600.0
 REFRESH_SECONDS = 600.0
 _IDS_PER_BATCH = 50_000
+_GROWTH_WHEN_PARSED = 4
 
 
 class Pin:
@@ -64,9 +66,8 @@ class Pin:
         gc uses this to merge many pins into one. Each id's grace period counts from its time.
         """
         self._write("closed", b"\n")
-        oldest_first = sorted(times, key=times.__getitem__)
-        for number, batch in enumerate(batched(oldest_first, _IDS_PER_BATCH)):
-            groups = itertools.groupby(batch, times.__getitem__)
+        for number, batch in enumerate(batched(times, _IDS_PER_BATCH)):
+            groups = itertools.groupby(sorted(batch, key=times.__getitem__), times.__getitem__)
             words = [word for ended, ids in groups for word in (f"{_TIME}{ended}", *ids)]
             self._write(f"{number}{_FOLDED}", json.dumps(words).encode())
 
@@ -133,15 +134,15 @@ class PinReader:
         self._done: set[str] = set()
         self._expired: list[str] = []
         self._cutoff = -math.inf
-        self.ids: set[str] = set()
-        self.in_use: set[str] = set()
+        self.ids = IdSet()
+        self.in_use = IdSet()
         """The pinned ids whose writers have not finished."""
         self.relied_on: set[str] = set()
         """The packs and tags pinned by writers that had not finished when `expire` ran."""
         self.any_tag = False
         """Whether release 1.0 is writing. It may change any tag without pinning that tag."""
         self._ended: dict[str, float] = {}
-        self._times: dict[str, float] = {}
+        self._times = IdTable[float]()
         self._lock = threading.Lock()
 
     def expire(self, now: float, cutoff: float) -> None:
@@ -174,19 +175,24 @@ class PinReader:
         self._backend.delete([key for key in keys if not key.endswith(".closed")])
         self._backend.delete([key for key in keys if key.endswith(".closed")])
 
-    def read(self, *, only_open: bool = False) -> set[str]:
+    def read(self, *, only_open: bool = False) -> Set[str]:
         """Read the pin files, and return the ids that they protect, plus those of earlier calls.
 
         With `only_open`, do not read the pins of writers that have finished.
         """
         fresh = [
-            (entry.key, _is_closed(entries))
+            (entry.key, _is_closed(entries), entry.size)
             for entries in self._families()
             if not (only_open and _is_closed(entries))
             for entry in entries
             if entry.key not in self._done and entry.key.rpartition(".")[2].isdigit()
         ]
-        map_parallel(lambda batch: self._read_batch(*batch), fresh, self._backend.workers)
+        map_by_size(
+            lambda batch: self._read_batch(*batch[:2]),
+            fresh,
+            lambda batch: batch[2] * _GROWTH_WHEN_PARSED,
+            self._backend.workers,
+        )
         return self.ids
 
     def _read_batch(self, key: str, closed: bool) -> None:

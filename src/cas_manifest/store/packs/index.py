@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
@@ -25,7 +25,7 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
-    encode_table,
+    encode_sorted,
     unreadable_as_damaged,
 )
 from cas_manifest.support.parallel import map_parallel
@@ -152,17 +152,27 @@ class ChunkIndex:
             key = bytes(self._packs.layout.digest_length // 2) + PIECE  # no table may be empty
             self._note(_FORGOTTEN_PACK, 0, [Place(key, _FORGOTTEN_PACK, 0, 0, 0, 0)])
 
-    def scan(self, prefix: bytes = b"") -> set[Place]:
-        """Return the location of every indexed chunk whose key starts with `prefix`."""
+    def scan(self, use: Callable[[Iterator[Place]], T], prefix: bytes = b"") -> T:
+        """Return `use(the place of each indexed chunk whose key starts with prefix)`.
 
-        def read(tables: list[IndexTable]) -> set[Place]:
-            rows = (row for table in tables for row in table.scan(prefix) if row.startswith(prefix))
-            return set(map(Place._make, map(self._packs.row.unpack, rows)))
+        The places come in key order. If a table turns out to be damaged, `use` is called afresh.
+        """
 
-        places, unlisted = self._with_unlisted(read)
-        for _, held in unlisted.values():
-            places.update(place for key, place in held.items() if key.startswith(prefix))
-        return places
+        def read(tables: list[IndexTable]) -> T:
+            rows = self._merged(tables, before | self._unlisted, prefix)
+            return use(map(Place._make, map(self._packs.row.unpack, rows)))
+
+        before = self._unlisted.copy()  # A thread may publish these meanwhile.
+        return self._over_tables(read)
+
+    def _merged(
+        self, tables: Iterable[IndexTable], fresh: dict[bytes, _Unlisted], prefix: bytes = b""
+    ) -> Iterator[bytes]:
+        """Yield in order, and once each, the raw rows that start with `prefix`."""
+        pack = self._packs.row.pack
+        new = sorted(pack(*place) for held in fresh.values() for place in held.places.values())
+        merged = heapq.merge(new, *(table.scan(prefix) for table in tables))
+        return (row for row, _ in itertools.groupby(merged) if row.startswith(prefix))
 
     def add(self, pack: bytes, size: int, places: Iterable[Place]) -> None:
         """Index a newly written pack in memory, and save the index once many have piled up."""
@@ -270,21 +280,20 @@ class ChunkIndex:
         sizes |= {pack: held.size for pack, held in fresh.items()}
         if not (sizes := {pack: size for pack, size in sizes.items() if pack not in deleted}):
             return {}
-        new = sorted(row.pack(*place) for held in fresh.values() for place in held.places.values())
-        count = len(new) + sum(table.rows for table in old)
         for table in old:
             table.buckets.clear()
-        merged = heapq.merge(new, *(table.scan() for table in old))
-        rows: Iterable[bytes] = (packed_row for packed_row, _ in itertools.groupby(merged))
-        if deleted:
-            rows = [packed_row for packed_row in rows if row.unpack(packed_row)[1] not in deleted]
-            count = len(rows)
+        rows = bytearray()
+        for packed_row in self._merged(old, fresh):
+            if not deleted or row.unpack(packed_row)[1] not in deleted:
+                rows += packed_row
+        count = len(rows) // row.size
         bits = min((count // (_ROWS_PER_BUCKET + 1)).bit_length(), MAX_BITS)
-        data = encode_table(INDEX + name, rows, bits, sizes)
-        self._backend.write(INDEX + name, [data], len(data))
+        parts = encode_sorted(INDEX + name, memoryview(rows), row.size, bits, sizes)
+        size = sum(map(len, parts))
+        self._backend.write(INDEX + name, parts, size)
         if self._cache:
             with suppress(StoreError):
-                self._cache.write(name, [data], len(data))
+                self._cache.write(name, parts, size)
         return {name: count}
 
     def _drop(self, old: Sequence[IndexTable]) -> None:

@@ -7,16 +7,20 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
+from operator import attrgetter
 
+from cas_manifest.backends.base import KeyEntry
 from cas_manifest.errors import ArchivedError, MissingObjectError, StoreError
 from cas_manifest.store.inventory import Inventory, Weights
 from cas_manifest.store.objects import Listing, Stored, grouped
+from cas_manifest.store.packs.contents import PackContents, chunk_keys, chunk_name
 from cas_manifest.store.packs.files import pack_key, pin_name
 from cas_manifest.store.packs.filling import PackFiller
 from cas_manifest.store.packs.objects import PackedObjects, has_recipe, small_blobs
-from cas_manifest.store.packs.reading import in_pack_order, windows
-from cas_manifest.store.packs.table import BLOB, Place, blob_key
+from cas_manifest.store.packs.reading import Read, windows
+from cas_manifest.store.packs.table import Place
 from cas_manifest.support.disk import NO_ROOM
+from cas_manifest.support.ids import IdList, IdSet, IdTable
 from cas_manifest.support.parallel import batched, map_ahead, map_parallel
 from cas_manifest.support.progress import Meter, ProgressCallback
 
@@ -25,6 +29,7 @@ _SMALL_PACK_BYTES = 1024 * 1024
 _SMALL_PACKS_TO_MERGE = 8
 _YOUNG_PACKS_TO_MERGE = 32
 _AT_ONCE = 1000
+_CHUNKS_AT_ONCE = 32_768
 _WINDOWS_AHEAD = 4
 
 
@@ -39,41 +44,58 @@ class PackedInventory(Inventory):
         self._objects = objects
         self._thorough = thorough
         self._packs, unknown = objects.index.discover()
-        self._rows: defaultdict[bytes, list[Place]] = defaultdict(list)
-        self._home: dict[bytes, Place] = {}
-        """The copy of each chunk to keep: the newest, preferring those that are not archived."""
+        self._length = objects.layout.digest_length
         known = objects.index.whole(self._packs)
-        rows = objects.index.scan()
-        places = [place for place in rows if place.pack in known]
-        self._damaged: dict[bytes, set[bytes]] = {pack: set() for pack in unknown}
-        """The chunk keys that each damaged pack held. An empty set means that they are unknown."""
-        for place in rows if unknown else ():
-            if place.pack in unknown:
-                self._damaged[place.pack].add(place.key)
-        for place in sorted(places, key=self._preference):
-            self._rows[place.pack].append(place)
-            self._home[place.key] = place
+        objects.index.scan(lambda places: self._take_in(places, known, unknown))
         self._recipe_bytes = dict(objects.recipes.scan())
-        files = [*small_blobs(places, self._packs), *self._recipe_bytes, *objects.loose()]
-        self.listing = grouped(files, Listing())
+        grouped(itertools.chain(self._recipe_bytes, objects.loose()), self.listing)
         self.notes = [
             f"{pack_key(pack)} is damaged, and was kept. Once `casm verify` finds all sound, "
             "nothing needs it and it can be removed."
             for pack in sorted(unknown - objects.index.archived.keys())
         ]
         self._note_archived(objects.index.archived)
-        self._needed: set[bytes] = set()
+        self._needed = IdSet()
         self._read: set[Stored] = set()
         """The large blobs whose chunks have been added to `_needed`."""
         self._wasted: Counter[bytes] = Counter()
         self._doomed: set[bytes] = set()
         """The packs that are to be deleted."""
-        self._secured: set[bytes] = set()
+        self._secured = IdSet()
         """The chunks known to have an intact copy in a pack that is being kept."""
         self._filler: PackFiller | None = None
-        self._dead_chunks: dict[str, list[bytes]] = {}
+        self._dead_chunks: dict[str, Collection[str]] = {}
+
+    def _take_in(
+        self, places: Iterable[Place], known: Mapping[bytes, KeyEntry], unknown: Set[bytes]
+    ) -> None:
+        """Note what the packs hold, from `places` in key order. Chunks go by `chunk_name`."""
+        self.listing = Listing()
+        self._rows: dict[bytes, PackContents] = {}
+        self._held = IdSet()
+        """The chunks that an undamaged pack holds."""
+        self._damaged = {pack: IdSet() for pack in unknown}
+        """The chunks that each damaged pack held. An empty set means that they are unknown."""
+        for key, group in itertools.groupby(places, attrgetter("key")):
+            name, copies = chunk_name(key), []
+            for place in group:
+                if place.pack in unknown:
+                    self._damaged[place.pack].add(name)
+                if place.pack in known:
+                    copies.append(place)
+            if not copies:
+                continue
+            self._held.add(name)
+            home = max(copies, key=self._preference)
+            for place in copies:
+                if place.pack not in self._rows:
+                    self._rows[place.pack] = PackContents(place.pack, self._length)
+                self._rows[place.pack].add(name, place, is_home=place is home)
+            for blob in small_blobs(copies, known):
+                self.listing[name] = (blob,)
 
     def _preference(self, place: Place) -> tuple[bool, float, bytes]:
+        """Rank the copies of a chunk: the newest is best, preferring those not archived."""
         entry = self._packs[place.pack]
         return not entry.archived, entry.modified, place.pack
 
@@ -82,15 +104,14 @@ class PackedInventory(Inventory):
         self.notes += [f"A pack was kept. {packs[pack]}" for pack in sorted(packs)]
 
     def weigh(self, keepers: Mapping[str, int], pinned: Set[str]) -> Weights:
-        groups: defaultdict[bytes, int] = defaultdict(int)
-        for blob, keys in self._chunks_of(self._packed(blob for blob in keepers if keepers[blob])):
-            for key in keys:
-                groups[key] |= keepers[blob]
+        groups = IdTable[int]()
+        for blob, names in self._chunks_of(self._packed(blob for blob in keepers if keepers[blob])):
+            for name in names:
+                groups[name] = groups.get(name, 0) | keepers[blob]
         shares: defaultdict[int, Counter[bytes]] = defaultdict(Counter)
-        for pack, places in self._rows.items():
-            for place in places:
-                group = groups.get(place.key, 0) if self._home[place.key] is place else 0
-                shares[group][pack] += self._cost(place)
+        for pack, rows in self._rows.items():
+            for name, stored, _, is_home in rows.sizes():
+                shares[groups.get(name, 0) if is_home else 0][pack] += self._cost(stored)
 
         def gain(pack: bytes, waste: int) -> int:
             return waste if pin_name(pack) not in pinned and self._is_wasteful(pack, waste) else 0
@@ -99,13 +120,17 @@ class PackedInventory(Inventory):
 
     def plan(self, dead: Collection[str], cutoff: float, pinned: Set[str]) -> None:
         self._note_needs(self._packed(blob for blob in self.listing if blob not in dead))
-        for pack, places in self._rows.items():
-            self._wasted[pack] = sum(self._cost(row) for row in places if not self._is_kept(row))
+        for pack, rows in self._rows.items():
+            self._wasted[pack] = sum(
+                self._cost(stored)
+                for name, stored, _, is_home in rows.sizes()
+                if not (is_home and name in self._needed)
+            )
         old = (pack for pack in self._rows if self._packs[pack].modified <= cutoff)
         free = [pack for pack in old if pin_name(pack) not in pinned]
         if self._thorough:
             self._dead_chunks = dict(self._chunks_of(self._packed(dead)))
-            unneeded = set[bytes]().union(*self._dead_chunks.values()) - self._needed
+            unneeded = IdSet().union(*self._dead_chunks.values()) - self._needed
             self._doomed = self._holding(unneeded, free)
             return
         self._doomed = {pack for pack in free if self._is_wasteful(pack, self._wasted[pack])}
@@ -130,40 +155,45 @@ class PackedInventory(Inventory):
 
     def include_leftovers(self, dead: Collection[str]) -> None:
         if unknown := [blob for blob in dead if blob not in self._dead_chunks]:
-            unneeded = set(self._home).union(*self._damaged.values()) - self._needed
-            pieces = [key for key in unneeded if not key.endswith(BLOB)]
+            unneeded = self._held.union(*self._damaged.values()) - self._needed
+            pieces = IdSet(name for name in unneeded if len(name) > self._length)
             self._dead_chunks |= dict.fromkeys(unknown, pieces)
-            self._doomed |= self._holding(set(pieces), self._rows)
+            self._doomed |= self._holding(pieces, self._rows)
 
     def require_complete(self) -> None:
-        unseen = self._needed - self._home.keys()  # Lost, or in packs newer than the listing.
-        if lost := unseen and self._objects.lost_chunks(unseen):
+        unseen = self._needed - self._held  # Lost, or in packs newer than the listing.
+        keys = set(chunk_keys(unseen, self._length))
+        if lost := keys and set(map(chunk_name, self._objects.lost_chunks(keys))):
             if archived := self._objects.unsearched():
                 raise archived
             erased = self._objects.absences.erased()
             files = [file for file in self._read if file.id not in erased]
-            for blob, keys in self._chunks_of(files):
-                if not lost.isdisjoint(keys):
+            for blob, names in self._chunks_of(files):
+                if not lost.isdisjoint(names):
                     where = self._objects.backend.location
                     raise MissingObjectError(f"A pack with part of {blob} is not in {where}.")
 
     def prepare(self, flush: Callable[[], None], progress: ProgressCallback | None) -> list[str]:
         objects = self._objects
         self._filler = PackFiller(objects.packs, objects.index)
-        keys = {key for pack in self._doomed for key in self._keys_in(pack)} & self._needed
-        homes = in_pack_order(self._home[key] for key in keys)
-        meter = Meter(progress, "Repacking", sum(place.size for place in homes), "bytes")
-        elsewhere = windows(place for place in homes if place.pack not in self._doomed)
-        for found in map_ahead(objects.reader(strict=True).read_at, elsewhere, _WINDOWS_AHEAD):
-            self._secured.update(found)
+        names = IdSet(name for pack in self._doomed for name in self._rows[pack].names)
+        names &= self._needed
+        rows = (row for pack in self._rows.values() for row in pack.sizes()) if names else ()
+        total = sum(size for name, _, size, is_home in rows if is_home and name in names)
+        meter = Meter(progress, "Repacking", total, "bytes")
+        elsewhere = self._homes(names, self._rows.keys() - self._doomed)
+        for found in _read_ahead(objects.reader(strict=True).read_at, elsewhere):
+            self._secured.update(map(chunk_name, found))
             meter.add(sum(read.place.size for read in found.values()))
-        moved: list[Place] = []
-        runs = windows(place for place in homes if place.key not in self._secured)
+        unread = names - self._secured
+        moved = defaultdict[bytes, IdList](IdList)
         reader = objects.reader()
         try:
-            for found in map_ahead(reader.read, runs, _WINDOWS_AHEAD):
+            for found in _read_ahead(reader.read, self._homes(unread.copy(), self._rows)):
                 reads = sorted(found.values(), key=lambda read: read.place[1:4])
-                moved += self._filler.add((at.key, at.size, at.codec, raw) for at, raw, _ in reads)
+                for place in self._filler.add((a.key, a.size, a.codec, raw) for a, raw, _ in reads):
+                    moved[place.pack].append(name := chunk_name(place.key))
+                    unread.discard(name)
                 meter.add(sum(read.place.size for read in reads))
             self._filler.close()
         except StoreError as error:
@@ -171,13 +201,15 @@ class PackedInventory(Inventory):
                 raise
             self.notes.append("There was no room to rewrite packs. Run gc again to free more.")
         else:
-            unread = {place.key for run in runs for place in run} - {place.key for place in moved}
-            cold = {key for key in unread if isinstance(reader.faults.get(key), ArchivedError)}
+            faults = reader.faults.items()
+            cold = unread & {
+                chunk_name(key) for key, why in faults if isinstance(why, ArchivedError)
+            }
             kept = self._holding(cold, reader.archived.keys() & self._rows.keys())
             self._note_archived({pack: reader.archived[pack] for pack in kept})
             if unread - cold:
                 self.notes.append("Packs with damaged chunks were kept. See `casm verify`.")
-        self._secured.update(place.key for place in moved if place.pack in self._filler.written)
+        self._secured.update(*(moved[pack] for pack in self._filler.written))
         if self._doomed:
             flush()  # The copies must be on disk, and in the index, before the originals go.
         return [pin_name(pack) for pack in self._doomed]
@@ -191,7 +223,7 @@ class PackedInventory(Inventory):
         """Cancel the deletion of any pack that holds the only intact copy of a needed chunk."""
         small = (file for file in self._packed(self.listing) if not has_recipe(file))
         recipes = (stored for stored, _ in self._objects.recipes.scan())
-        self._note_needs([file for file in (*small, *recipes) if file.id not in dead])
+        self._note_needs(file for file in itertools.chain(small, recipes) if file.id not in dead)
         self._doomed -= self._holding(self._needed - self._secured, self._doomed)
 
     def finish(self, confirm: Callable[[], None]) -> None:
@@ -203,32 +235,32 @@ class PackedInventory(Inventory):
             covered = index.covered()  # Read this first, or a new pack would look deleted.
             gone = covered - self._objects.packs.listed().keys()
             # While a needed chunk is lost, the rows of gone packs tell writers to check recipes.
-            nothing_is_lost = self._needed <= self._home.keys()
+            nothing_is_lost = self._needed <= self._held
             index.compact(self._doomed | gone if nothing_is_lost else self._doomed)
 
-    def staying(self, dead: Collection[str]) -> set[str]:
-        keys = (key for pack in self._rows.keys() - self._doomed for key in self._keys_in(pack))
-        ids = (key[:-1].hex() for key in keys if key.endswith(BLOB))
-        return {blob for blob in ids if blob in dead}
+    def staying(self, dead: Collection[str]) -> Set[str]:
+        kept = self._rows.keys() - self._doomed if dead else ()
+        return IdSet(name for pack in kept for name in self._rows[pack].names if name in dead)
 
     def traces(self, dead: Collection[str]) -> dict[str, set[str]]:
-        owners: defaultdict[bytes, set[str]] = defaultdict(set)
+        owners: defaultdict[str, set[str]] = defaultdict(set)
         for blob in dead:
-            for key in {blob_key(blob), *self._dead_chunks.get(blob, ())} - self._needed:
-                owners[key].add(blob)
-        found = {pack: set(dead) for pack, keys in self._damaged.items() if not keys}
-        kept = ((pack, self._keys_in(pack)) for pack in self._rows.keys() - self._doomed)
-        for pack, keys in itertools.chain(kept, self._damaged.items()):
-            if left := keys & owners.keys():
-                found[pack] = {blob for key in left for blob in owners[key]}
+            for name in (blob, *self._dead_chunks.get(blob, ())):
+                if name not in self._needed:
+                    owners[name].add(blob)
+        found = {pack: set(dead) for pack, names in self._damaged.items() if not names}
+        kept = ((pack, self._rows[pack].names) for pack in self._rows.keys() - self._doomed)
+        for pack, names in itertools.chain(kept, self._damaged.items()):
+            if left := {blob for name in names for blob in owners.get(name, ())}:
+                found[pack] = left
         return {pack_key(pack): blobs for pack, blobs in found.items()}
 
     def sharing(self, dead: Collection[str]) -> dict[str, int]:
-        keys = {key for blob in dead for key in self._dead_chunks.get(blob, ())}
-        keys &= self._needed & self._home.keys()
-        others = self._chunks_of(list(self._read)) if keys else ()
-        found = ((blob, keys.intersection(own)) for blob, own in others)
-        return {blob: sum(self._home[key].size for key in own) for blob, own in found if own}
+        names = self._needed.intersection(n for b in dead for n in self._dead_chunks.get(b, ()))
+        sizes = {chunk_name(place.key): place.size for place in self._homes(names, self._rows)}
+        others = self._chunks_of(list(self._read)) if sizes else ()
+        found = ((blob, sizes.keys() & own) for blob, own in others)
+        return {blob: sum(sizes[name] for name in own) for blob, own in found if own}
 
     def freed(self, dead: Collection[str]) -> int:
         if self._filler is None:
@@ -248,33 +280,50 @@ class PackedInventory(Inventory):
         size = self._packs[pack].size
         return waste > (0 if size < _SMALL_PACK_BYTES else size * _TOLERATED_WASTE)
 
-    def _is_kept(self, place: Place) -> bool:
-        return place.key in self._needed and self._home[place.key] is place
+    def _cost(self, stored: int) -> int:
+        return stored + self._objects.packs.row.size
 
-    def _cost(self, place: Place) -> int:
-        return place.stored + self._objects.packs.row.size
+    def _holding(self, names: Set[str], packs: Iterable[bytes]) -> set[bytes]:
+        """Return those of `packs` that hold one of the chunks `names`."""
+        return {pack for pack in packs if names and not names.isdisjoint(self._rows[pack].names)}
 
-    def _holding(self, keys: Set[bytes], packs: Iterable[bytes]) -> set[bytes]:
-        """Return those of `packs` that hold one of the chunks `keys`."""
-        return {pack for pack in packs if not keys.isdisjoint(self._keys_in(pack))}
+    def _homes(self, names: Set[str], packs: Iterable[bytes]) -> Iterator[Place]:
+        """Yield, in pack order, the places of those chunks `names` whose home is in `packs`."""
+        return (place for pack in sorted(packs) if names for place in self._rows[pack].homes(names))
 
-    def _keys_in(self, pack: bytes) -> set[bytes]:
-        return {place.key for place in self._rows[pack]}
+    def _packed(self, ids: Iterable[str]) -> Iterator[Stored]:
+        return (stored for blob in ids for stored in self.listing.get(blob, ()) if stored.packed)
 
-    def _packed(self, ids: Iterable[str]) -> list[Stored]:
-        return [stored for blob in ids for stored in self.listing.get(blob, ()) if stored.packed]
+    def _note_needs(self, files: Iterable[Stored]) -> None:
+        def unread() -> Iterator[Stored]:
+            for file in files:
+                if file not in self._read:
+                    yield file
+                    if has_recipe(file):
+                        large.append(file)
 
-    def _note_needs(self, files: list[Stored]) -> None:
-        for _, keys in self._chunks_of([file for file in files if file not in self._read]):
-            self._needed.update(keys)
-        self._read.update(filter(has_recipe, files))
+        large: list[Stored] = []
+        self._needed.update(name for _, names in self._chunks_of(unread()) for name in names)
+        self._read.update(large)
 
-    def _chunks_of(self, files: list[Stored]) -> Iterator[tuple[str, list[bytes]]]:
-        yield from ((file.id, [blob_key(file.id)]) for file in files if not has_recipe(file))
-        for batch in batched(filter(has_recipe, files), self._objects.workers * 4):
+    def _chunks_of(self, files: Iterable[Stored]) -> Iterator[tuple[str, list[str]]]:
+        large = []
+        for file in files:
+            if has_recipe(file):
+                large.append(file)
+            else:
+                yield file.id, [file.id]
+        for batch in batched(large, self._objects.workers * 4):
             recipes = map_parallel(self._objects.recipes.read, batch, self._objects.workers)
             for stored, places in zip(batch, recipes, strict=True):
-                yield stored.id, [place.key for place in places or ()]
+                yield stored.id, [chunk_name(place.key) for place in places or ()]
+
+
+def _read_ahead(
+    read: Callable[[list[Place]], dict[bytes, Read]], places: Iterable[Place]
+) -> Iterator[dict[bytes, Read]]:
+    for batch in batched(places, _CHUNKS_AT_ONCE):
+        yield from map_ahead(read, windows(batch), _WINDOWS_AHEAD)
 
 
 class _PackedWeights(Weights):

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
+from operator import attrgetter
 
 from cas_manifest.backends.base import Backend, KeyEntry
 from cas_manifest.errors import (
@@ -17,16 +18,27 @@ from cas_manifest.errors import (
 )
 from cas_manifest.format.hashing import verified
 from cas_manifest.format.layout import Layout
-from cas_manifest.store.objects import Files, Objects, Parts, Stored, Use, grouped
+from cas_manifest.store.objects import (
+    AnyFiles,
+    Files,
+    Listing,
+    Objects,
+    Parts,
+    Stored,
+    Use,
+    grouped,
+)
 from cas_manifest.store.packs.files import Packs, Recipes, damaged
 from cas_manifest.store.packs.index import ChunkIndex
 from cas_manifest.store.packs.reading import ChunkReader, in_pack_order, windows
 from cas_manifest.store.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
+from cas_manifest.support.ids import IdList, in_id_order
 from cas_manifest.support.parallel import batched, map_ahead, map_by_size, map_parallel
 from cas_manifest.support.streams import CHUNK_BYTES, Chunk
 
 _BLOBS_AT_ONCE = 50_000
 _RECIPES_AT_ONCE = 1000
+_REGION_BYTES = 256 * 1024
 _STREAMED_BYTES = 8 * 1024 * 1024
 """The size of a request for part of a large blob. Smaller ones load the server more."""
 _WINDOWS_AHEAD = 7
@@ -70,17 +82,21 @@ class PackedObjects(Objects):
         yield from self._scan_packed(id_prefix)
 
     def _scan_packed(self, id_prefix: str) -> Iterator[Stored]:
+        def collect(places: Iterator[Place]) -> Listing:
+            copies = (group for _, group in itertools.groupby(places, attrgetter("key")))
+            return Listing((blob.id, (blob,)) for own in copies for blob in small_blobs(own, packs))
+
         yield from (stored for stored, _ in self.recipes.scan(id_prefix))
         packs = self.index.whole(self.index.discover()[0])
-        places = self.index.scan(bytes.fromhex(id_prefix[: len(id_prefix) // 2 * 2]))
-        yield from (blob for blob in small_blobs(places, packs) if blob.id.startswith(id_prefix))
+        found = self.index.scan(collect, bytes.fromhex(id_prefix[: len(id_prefix) // 2 * 2]))
+        yield from (blob for (blob,) in found.values() if blob.id.startswith(id_prefix))
 
     def ids_by_shard(self) -> Iterator[tuple[str, list[str]]]:
-        shards = defaultdict(list, super().ids_by_shard())
-        for stored in self._scan_packed(""):
-            shard = self.layout.shard_of(stored.id)
-            shards[shard].append(stored.id[len(shard) :])
-        return ((shard, sorted(names)) for shard, names in shards.items())
+        loose = dict(super().ids_by_shard())
+        packed = in_id_order(stored.id for stored in self._scan_packed(""))
+        for shard, ids in itertools.groupby(packed, self.layout.shard_of):
+            yield shard, sorted([*loose.pop(shard, ()), *(blob[len(shard) :] for blob in ids)])
+        yield from loose.items()
 
     def find(
         self, ids: Iterable[str], *, every: bool = False, loose: bool = False, online: bool = False
@@ -165,6 +181,18 @@ class PackedObjects(Objects):
         """Map the id of each packed, single-chunk blob in `files` to its location in a pack."""
         keys = [blob_key(stored.id) for stored in files if stored.packed and not has_recipe(stored)]
         return {place.key[:-1].hex(): place for place in self.index.lookup(keys, every=every)}
+
+    def in_reading_order(self, files: AnyFiles) -> Iterable[str]:
+        # In any other order, each batch would read a little of every pack.
+        if len(files) <= _BLOBS_AT_ONCE:
+            return files
+        regions, others = defaultdict[tuple[bytes, int], IdList](IdList), IdList()
+        for batch in batched(in_id_order(files), _BLOBS_AT_ONCE):
+            places = self.small_places(stored for blob in batch for stored in files[blob])
+            for blob in batch:
+                at = places.get(blob)
+                (regions[at.pack, at.offset // _REGION_BYTES] if at else others).append(blob)
+        return itertools.chain(others, *(regions[region] for region in sorted(regions)))
 
     def read_each(
         self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False

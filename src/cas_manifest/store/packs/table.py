@@ -7,8 +7,9 @@ import itertools
 import struct
 import threading
 import zlib
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from cas_manifest.backends.base import Backend
 from cas_manifest.errors import StoreError, UnreachableError
 from cas_manifest.format.layout import INDEX, Layout
 from cas_manifest.support.parallel import batched, map_parallel
+from cas_manifest.support.streams import Chunk
 
 MAX_CHUNK_BYTES = 256 * 1024
 PACK_NAME_BYTES = 12
@@ -80,21 +82,32 @@ def bucket_of(key: bytes, bits: int) -> int:
     return int.from_bytes(key[:2]) >> (MAX_BITS - bits)
 
 
-def encode_table(
-    name: str, rows: Iterable[bytes], bits: int = 0, packs: Mapping[bytes, int] | None = None
-) -> bytes:
-    """Encode `rows` as a table, to be stored under the key `name`.
+def encode_table(name: str, rows: Iterable[bytes]) -> bytes:
+    """Encode `rows` as a table with one bucket, to be stored under the key `name`."""
+    data = b"".join(rows)
+    return _header(name, 0, [data], {}) + data
 
-    The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
-    """
-    buckets = [b""] * (1 << bits)
-    for number, group in itertools.groupby(rows, lambda row: bucket_of(row, bits)):
-        buckets[number] = b"".join(group)
+
+def encode_sorted(
+    name: str, rows: memoryview, row_bytes: int, bits: int, packs: Mapping[bytes, int]
+) -> list[Chunk]:
+    """Encode sorted `rows` as a table with `2**bits` buckets, in parts, without copying them."""
+
+    def bucket_at(start: int) -> int:
+        return bucket_of(bytes(rows[start : start + 2]), bits)
+
+    starts = range(0, len(rows), row_bytes)
+    cuts = (bisect_left(starts, number, key=bucket_at) for number in range((1 << bits) + 1))
+    buckets = [rows[start * row_bytes : end * row_bytes] for start, end in itertools.pairwise(cuts)]
+    return [_header(name, bits, buckets, packs), rows]
+
+
+def _header(name: str, bits: int, buckets: Sequence[Chunk], packs: Mapping[bytes, int]) -> bytes:
     ends = itertools.accumulate(map(len, buckets))
-    header = _START.pack(_MAGIC, bits, len(packs or ()))
-    header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
+    header = _START.pack(_MAGIC, bits, len(packs))
+    header += b"".join(itertools.starmap(_PACK.pack, packs.items()))
     header += b"".join(map(_BUCKET.pack, ends, map(zlib.crc32, buckets)))
-    return b"".join([header, _checksum(name, header), *buckets])
+    return header + _checksum(name, header)
 
 
 def header_length(data: bytes) -> int:
