@@ -12,26 +12,30 @@ Three tables hold objects that may have to be read later:
 """
 
 import hashlib
+import heapq
 import math
 import os
 import sqlite3
+import threading
 import time
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from cas_manifest.errors import CasError
+from cas_manifest.errors import CasError, StoreError
 from cas_manifest.format.manifest import HEAD_BYTES, Manifest
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.index import Index, key_of, load_database, save_database
 from cas_manifest.graph.reader import Node, Nodes, Reader
 from cas_manifest.settings import Settings
+from cas_manifest.store.objects import Listing, Stored
 from cas_manifest.store.store import Store
-from cas_manifest.support.parallel import batched
+from cas_manifest.support.ids import IdMap, IdSet
+from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.text import counted
 from cas_manifest.support.waiting import log
@@ -50,7 +54,10 @@ CREATE TABLE unparsed (id BLOB PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE unread (id BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 _IDS_PER_READ = 2000
+_BYTES_PER_READ = 4 * 1024 * 1024
 _GUESSES_PER_READ = 32
+_MOST_GUESSES_RANKED = 50_000
+_KIB_IN_MEMORY = 48 * 1024
 _SECONDS_PER_TICK = 2.0  # S3 keeps times in whole seconds, and FAT in steps of two.
 
 
@@ -71,12 +78,12 @@ def open_index(
     """
     path = index_path(store)
     with closing(load_database(path) or _empty()) as saved:
-        changes = list(_changes(store, saved))
-        if not (changes or _among(saved, "unread", named) or any(_to_parse(store, saved, named))):
+        changes = _changes(store, saved)
+        is_behind = changes.fingerprints or _among(saved, "unread", named)
+        if not (is_behind or any(_to_parse(store, saved, named))):
             yield Index(Reader(store), saved)
             return
-        with closing(sqlite3.connect(":memory:")) as database:
-            saved.backup(database)
+        with _working_copy(saved) as database:
             try:
                 unreadable = _IndexUpdate(store, database, changes, progress).run(named)
             finally:  # Save even after an interruption, so that the work is not repeated.
@@ -91,38 +98,56 @@ def open_index(
             yield Index(Reader(store), database, unreadable)
 
 
+@contextmanager
+def _working_copy(saved: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """Yield a copy of `saved`. SQLite moves it to a temporary file only if it outgrows memory."""
+    with closing(sqlite3.connect("")) as database:
+        try:
+            database.execute(f"PRAGMA cache_size = -{_KIB_IN_MEMORY}")
+            saved.backup(database)
+            yield database
+        except sqlite3.OperationalError as error:
+            raise StoreError(
+                f"Cannot build the index of this store in a temporary file: {error}. "
+                "Set TMPDIR to a folder with more room."
+            ) from error
+
+
 def _empty() -> sqlite3.Connection:
     database = sqlite3.connect(":memory:")
     database.executescript(_SCHEMA)
     return database
 
 
-class _Change(NamedTuple):
-    """How one shard (a folder of objects, such as `ab/`) differs from what the index has."""
+class _Changes(NamedTuple):
+    """How the shards (folders of objects, such as `ab/`) differ from what the index has."""
 
-    shard: str
-    fingerprint: bytes | None
-    """None for a shard that is now empty."""
-    new: set[str]
-    gone: set[str]
+    fingerprints: dict[str, bytes | None]
+    """By shard. None for one that is now empty."""
+    new: IdSet
+    gone: IdSet
 
 
-def _changes(store: Store, database: sqlite3.Connection) -> Iterator[_Change]:
+def _changes(store: Store, database: sqlite3.Connection) -> _Changes:
     def known(shard: str) -> set[str]:
         bounds = [key_of(shard.ljust(store.layout.digest_length, digit)) for digit in "0f"]
         rows = database.execute("SELECT id FROM objects WHERE id BETWEEN ? AND ?", bounds)
         return {key.hex() for (key,) in rows}
 
     fingerprints = dict(database.execute("SELECT shard, fingerprint FROM shards"))
-    rewritten = _rewritten(store, database)
+    rewritten, changes = _rewritten(store, database), _Changes({}, IdSet(), IdSet())
     for shard, names in store.objects.ids_by_shard():
         stale = rewritten.get(shard, set())
         fingerprint = hashlib.sha256(os.fsencode("/".join(names))).digest()
         if fingerprints.pop(shard, None) != fingerprint or stale:
             listed, before = {shard + name.partition(".")[0] for name in names}, known(shard)
-            yield _Change(shard, fingerprint, listed - (before - stale), before - (listed - stale))
+            changes.fingerprints[shard] = fingerprint
+            changes.new.update(listed - (before - stale))
+            changes.gone.update(before - (listed - stale))
     for shard in fingerprints:
-        yield _Change(shard, None, set(), known(shard))
+        changes.fingerprints[shard] = None
+        changes.gone.update(known(shard))
+    return changes
 
 
 def _rewritten(store: Store, database: sqlite3.Connection) -> dict[str, set[str]]:
@@ -144,9 +169,9 @@ def _stamps(store: Store, ids: Iterable[str], before: float = math.inf) -> dict[
     }
 
 
-def _among(database: sqlite3.Connection, table: str, ids: Iterable[str]) -> list[str]:
+def _among(database: sqlite3.Connection, table: str, ids: Iterable[str]) -> IdSet:
     query = f"SELECT 1 FROM {table} WHERE id = ?"
-    return [oid for oid in ids if database.execute(query, [key_of(oid)]).fetchone()]
+    return IdSet(oid for oid in ids if database.execute(query, [key_of(oid)]).fetchone())
 
 
 def _to_parse(store: Store, database: sqlite3.Connection, named: Collection[str]) -> Iterator[str]:
@@ -159,40 +184,42 @@ def _to_parse(store: Store, database: sqlite3.Connection, named: Collection[str]
 
 @dataclass
 class _IndexUpdate:
-    """Adds new objects to an in-memory copy of the index, and removes deleted ones."""
+    """Adds new objects to a working copy of the index, and removes deleted ones."""
 
     store: Store
     database: sqlite3.Connection
-    changes: Collection[_Change]
+    changes: _Changes
     progress: ProgressCallback | None
 
     def __post_init__(self) -> None:
-        self._new = {oid for change in self.changes for oid in change.new}
+        self._new = self.changes.new
         self._meter = Meter(self.progress, "Indexing", len(self._new))
         self._reader = Reader(self.store, visit=self._keep)
         self._manifests: dict[str, bytes] = {}
-        self._known_blobs: set[tuple[str, int | None]] = set()
+        self._lock = threading.Lock()
+        self._known_blobs = IdMap[int | None]()
 
     def run(self, named: Collection[str]) -> dict[str, CasError]:
         """Apply the changes, and return the errors of the objects that could not be read."""
         database, started = self.database, time.monotonic()
-        gone = [oid for change in self.changes for oid in change.gone]
+        gone = self.changes.gone
         with database:
             # Clear the shards' hashes first, so that an interrupted update is finished next time.
-            self._mark_incomplete(change.shard for change in self.changes)
+            self._mark_incomplete(self.changes.fingerprints)
             _forget(database, gone)
-        files = self._reader.listing = self.store.objects.find(self._new)
+        files = self._reader.listing = self.store.objects.find_into(Listing(), self._new)
         self._failed = self._new - files.keys()
         self._new -= self._failed
 
         self._follow(named, sure=True)
         if gone:  # A blob that was never read must be read now, if the last BlobRef to it has gone.
             query = "SELECT id FROM unread EXCEPT SELECT child FROM edges WHERE opaque"
-            self._follow([key.hex() for (key,) in database.execute(query)], sure=False)
+            self._follow(IdSet(key.hex() for (key,) in database.execute(query)), sure=False)
         # Try likely manifests first: they have no extension, and are newer than their blobs.
-        order = sorted(
-            self._new, key=lambda key: (files[key][0].extension, -files[key][0].modified)
-        )
+        firsts = (files[oid][0].as_a_file() for oid in self._new)
+        loose = (file for file in firsts if not file.packed)
+        likely = heapq.nsmallest(_MOST_GUESSES_RANKED, loose, lambda f: (f.extension, -f.modified))
+        order = chain((file.id for file in likely), self._new.copy())
         guesses = (oid for oid in order if oid in self._new)
         while some := list(islice(guesses, _GUESSES_PER_READ)):
             self._follow(some, sure=False)
@@ -213,23 +240,29 @@ class _IndexUpdate:
         while levels:
             ids, sure = levels.popleft()
             onward: dict[bool, set[str]] = {True: set(), False: set()}
-            for batch in batched(self._due(ids, sure), _IDS_PER_READ):
+            due = self._due(ids, sure)
+            for batch in batched_by_size(due, self._size, _IDS_PER_READ, _BYTES_PER_READ):
                 nodes = self._reader.read(batch, cautious=not sure)
                 for node in nodes.values():
                     onward[sure or Shape(node.type or "").is_built_in].update(node.refs)
                 self._store_nodes(nodes)
             levels += [(refs, is_sure) for is_sure, refs in onward.items() if refs]
 
-    def _due(self, ids: Collection[str], sure: bool) -> list[str]:
+    def _size(self, oid: str) -> int:
+        """Return how many of an object's bytes a read may keep in memory."""
+        files = map(Stored.as_a_file, self._reader.listing.get(oid, ())[:1])
+        return sum(file.size for file in files if not (file.packed or file.extension))
+
+    def _due(self, ids: Collection[str], sure: bool) -> IdSet:
         """Return the `ids` that still need reading, and take them off the pending lists."""
         tables = ("unread", "unparsed") if sure else ("unread",)
-        again = [oid for table in tables for oid in _among(self.database, table, ids)]
+        again = IdSet(oid for table in tables for oid in _among(self.database, table, ids))
         if again:
             _forget(self.database, again, leaves=True)
             self._mark_incomplete(map(self.store.layout.shard_of, again))
         new = self._new.intersection(ids)
         self._new -= new
-        return [*again, *new]
+        return again.union(new)
 
     def _store_nodes(self, nodes: Nodes) -> None:
         database, files = self.database, self._reader.listing
@@ -250,7 +283,8 @@ class _IndexUpdate:
         if manifest:
             self._manifests[oid] = data
             large = (link for link in manifest.links if (link.blob_size or 0) > HEAD_BYTES)
-            self._known_blobs.update((link.id, link.blob_size) for link in large)
+            with self._lock:
+                self._known_blobs.update((link.id, link.blob_size) for link in large)
 
     def _mark_incomplete(self, shards: Iterable[str]) -> None:
         rows = [[shard] for shard in set(shards)]
@@ -264,7 +298,7 @@ class _IndexUpdate:
         store, database = self.store, self.database
         database.executemany(
             "DELETE FROM watched WHERE id = (SELECT id FROM objects WHERE id = ? AND size = ?)",
-            ((key_of(oid), size) for oid, size in self._known_blobs),
+            ((key_of(oid), size) for oid, size in self._known_blobs.items()),
         )
         rows = database.execute("SELECT id FROM watched WHERE stamp IS NULL").fetchall()
         # Skip files written just before this update. Mtimes are coarse, so such a file could change
@@ -275,7 +309,7 @@ class _IndexUpdate:
             "REPLACE INTO watched VALUES (?, ?)", ((key_of(oid), stamps[oid]) for oid in stamps)
         )
         incomplete = set(map(store.layout.shard_of, self._failed))
-        for shard, fingerprint, _, _ in self.changes:
+        for shard, fingerprint in self.changes.fingerprints.items():
             if fingerprint is None:
                 database.execute("DELETE FROM shards WHERE shard = ?", [shard])
             elif shard not in incomplete:
@@ -297,8 +331,7 @@ def _add(database: sqlite3.Connection, oid: str, node: Node, data: bytes | None)
 
 
 def _forget(database: sqlite3.Connection, ids: Collection[str], *, leaves: bool = False) -> None:
-    keys = [[key_of(oid)] for oid in ids]
     for table in ("objects", "watched", "unparsed", "unread"):
-        database.executemany(f"DELETE FROM {table} WHERE id = ?", keys)
+        database.executemany(f"DELETE FROM {table} WHERE id = ?", ([key_of(oid)] for oid in ids))
     if ids and not leaves:
         database.execute("DELETE FROM edges WHERE parent NOT IN (SELECT number FROM objects)")

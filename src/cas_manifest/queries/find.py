@@ -11,12 +11,20 @@ from cas_manifest.format.manifest import spelled, title_of
 from cas_manifest.format.shapes import FAILED_RUN, LOCK, Shape, built_in_title, shape_of
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.walker import names_by_id
 from cas_manifest.queries.conditions import Filter, Where
-from cas_manifest.queries.summaries import NodeOf, Summary, in_order, summarize, table_of
+from cas_manifest.queries.summaries import (
+    NodeOf,
+    Summary,
+    in_order,
+    summarize,
+    table_of,
+    tags_matching,
+)
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import ids_of, readable_files
+from cas_manifest.store.tags.files import group_of_tag, ids_of, readable_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback
@@ -169,6 +177,28 @@ def find(
         _note_misspellings(titles, types, wanted)
     matches.sort(key=lambda match: (match.type or match.kind, match.name, match.id))
     return Matches(tuple(matches), store, summaries, parts)
+
+
+def named_artifacts(store: Store, pattern: str | None = None) -> list[Summary]:
+    """Summarize what the tags name, at a cost that does not grow with what lies beneath them.
+
+    Without a `pattern` of tags, what the newest lock of each project pins is included.
+    """
+    files = readable_files(store, locks=pattern is None)
+    live = tags_matching(store, files, pattern) if pattern else [file for file in files if file.id]
+    tags = [file for file in files if group_of_tag(file.name) == file.name]
+    locks = sorted(set(live).difference(tags), key=lambda file: file.events[-1].time)
+    newest = {group_of_tag(file.name): file.id for file in locks if file.id}
+    pins = {
+        key: path
+        for lock, node in Reader(store, keep_manifests=True).read(newest.values()).items()
+        for path, key in pins_of(node.manifest, len(lock)) or ()
+    }
+    tagged = set(ids_of(set(live).intersection(tags)).values())
+    return [
+        summary if key in tagged else summary._replace(name=pins[key])
+        for key, summary in summarize(store, tagged | pins.keys(), tags, quick=True).items()
+    ]
 
 
 def _named_after(own: Summary, output: Summary | None) -> Summary:

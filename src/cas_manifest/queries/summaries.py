@@ -19,9 +19,11 @@ from cas_manifest.store.tags.files import TagFile
 from cas_manifest.support.pickles import public
 from cas_manifest.support.text import TextTable, age, format_bytes, some_of, spell
 
+NOT_CHECKED = "not checked"
 _LARGEST_SIZE = 2**80
 _METRICS_IN_A_ROW = 3
 _LONGEST_VALUE = 16
+_MOST_FILES_TO_CHECK = 2000
 
 NodeOf = Callable[[str], Node]
 """A function that returns the graph node for an id, with its manifest loaded."""
@@ -59,10 +61,13 @@ def summarize(
     tags: Iterable[TagFile],
     node_of: NodeOf | None = None,
     absences: Mapping[str, Absence] | None = None,
+    *,
+    quick: bool = False,
 ) -> dict[str, Summary]:
     """Return {id: Summary} for `ids`.
 
     A summary's time is when its run ended, or else when it was first tagged, or else stored.
+    With `quick`, a large folder is not searched for absent files, and its summary says so.
     """
     node_of = node_of or read_ahead(store, ids)
     names, times = names_and_times(tags)
@@ -75,7 +80,7 @@ def summarize(
         key: summary._replace(
             name=", ".join(names.get(key, ())) or summary.name,
             time=summary.time or times.get(key),
-            absent=_absent(key, node_of, absences) if absences else "",
+            absent=_absent(key, node_of, absences, quick) if absences else "",
         )
         for key, summary in found.items()
     }
@@ -162,7 +167,11 @@ def _size(node: Node, node_of: NodeOf) -> int | None:
     return size if type(size) is int and 0 <= size < _LARGEST_SIZE else node.size
 
 
-def _absent(object_id: str, node_of: NodeOf, absences: Mapping[str, Absence]) -> str:
+def _absent(object_id: str, node_of: NodeOf, absences: Mapping[str, Absence], quick: bool) -> str:
+    if quick:
+        value = shape_of(value_of(object_id, lambda key: node_of(key).manifest)[1])
+        if value.is_folder and (value.field("files", int) or 0) > _MOST_FILES_TO_CHECK:
+            return NOT_CHECKED
     blobs = own_blobs(object_id, node_of)
     reasons = [absences[blob].reason for blob in blobs if blob in absences]
     if not reasons:

@@ -13,6 +13,7 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from cas_manifest.backends.base import Backend, Content, KeyEntry, Tidied
@@ -26,6 +27,7 @@ from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
 from cas_manifest.support.streams import Chunk
 
 _IDS_PER_SEARCH = 50_000
+_MANY_OBJECTS = 10_000
 LARGE_BYTES = 256 * 1024
 PACKED_MANIFEST = ".cas-manifest"
 """The extension of a large manifest that is stored as chunks. Nothing else in packs has Refs."""
@@ -152,6 +154,10 @@ class Objects:
         for folder, names in self.backend.names(self.layout.is_shard):
             if objects := self.layout.object_names(folder, names):
                 yield folder.replace("/", ""), sorted(objects)
+
+    def seem_many(self) -> bool:
+        """Whether the store seems to hold over 10,000 objects, judged by a 256th of the ids."""
+        return any(islice(self.scan("00"), _MANY_OBJECTS // 256, None))
 
     def listing(self) -> Listing:
         """The files of every object in the store."""

@@ -16,6 +16,7 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
+    encode_sorted,
     encode_table,
     parse_table,
     row_format,
@@ -36,7 +37,10 @@ def mutated(draw, data):
 
 
 def table_of(places, name="name", bits=0):
-    return encode_table(name, (ROW.pack(*place) for place in places), bits)
+    rows = [ROW.pack(*place) for place in places]
+    if not bits:
+        return encode_table(name, rows)
+    return b"".join(encode_sorted(name, memoryview(b"".join(rows)), ROW.size, bits, {}))
 
 
 @many

@@ -197,6 +197,7 @@ def ls(
     title: str | None = option("--type", "TYPE", "Only this class, such as Run or Frame."),
     where: list[str] | None = options.WHERE,
     everything: bool = flag("--all -a", "List subfolders, values, runs and blobs too."),
+    untagged: bool = flag("--untagged", "List untagged artifacts in a large store too. Slower."),
     sort: str | None = options.SORT,
     reverse: bool = options.REVERSE,
 ) -> None:
@@ -212,17 +213,28 @@ def ls(
       casm ls --type Output --where run.inputs.data=data/train
     """
     from cas_manifest.graph.names import is_pattern
-    from cas_manifest.queries.summaries import tags_matching
+    from cas_manifest.queries.find import named_artifacts
+    from cas_manifest.queries.summaries import NOT_CHECKED, in_order, table_of, tags_matching
     from cas_manifest.store.tags.files import readable_files
 
     if name is not None and not is_pattern(session.store, name):
         from cas_manifest.queries.show import folder_table, list_folder
 
-        if title or where or everything or sort or reverse:
+        if title or where or everything or untagged or sort or reverse:
             raise typer.BadParameter("a folder is listed whole, with no search.", param_hint="NAME")
         entries, file_name = list_folder(session.store, name)
         if not session.said_json(entries):
             say_table(*folder_table(session.store, entries, file_name), right=["SIZE"])
+        return
+    searches = title or where or everything or untagged or session.as_json
+    if not searches and session.store.objects.seem_many():
+        rows = in_order(named_artifacts(session.store, name), sort or "age", reverse=reverse)
+        say_table(*table_of(rows, sort or "age"), right=["SIZE"])
+        if name is None or any(row.absent == NOT_CHECKED for row in rows):
+            output.warn(
+                "This store is large, so only its tags and locks were read. "
+                "With --untagged, all of it is."
+            )
         return
     matches = with_progress(cas.find, session.store, title, where or (), blobs=everything)
     if name is not None:

@@ -20,7 +20,7 @@ def chunk_keys(names: Iterable[str], digest_length: int) -> Iterator[bytes]:
 
 
 class PackContents:
-    """The chunks in one pack. Of a chunk's copies in all packs, one is its home: the one to keep."""
+    """The chunks in one pack. A chunk's home is the one of its copies that gc keeps."""
 
     def __init__(self, pack: bytes, digest_length: int) -> None:
         self._pack = pack

@@ -163,7 +163,7 @@ class PackedInventory(Inventory):
     def require_complete(self) -> None:
         unseen = self._needed - self._held  # Lost, or in packs newer than the listing.
         keys = set(chunk_keys(unseen, self._length))
-        if lost := keys and set(map(chunk_name, self._objects.lost_chunks(keys))):
+        if lost := {chunk_name(key) for key in (self._objects.lost_chunks(keys) if keys else ())}:
             if archived := self._objects.unsearched():
                 raise archived
             erased = self._objects.absences.erased()
