@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cas_manifest.support import ids
-from cas_manifest.support.ids import IdList, IdMap, IdSet, frozen, in_id_order
+from cas_manifest.support.ids import IdList, IdMap, IdSet, IdTable, frozen, in_id_order
 from cas_manifest.support.parallel import map_parallel
 
 
@@ -26,10 +26,11 @@ limits = st.sampled_from([0, 3, 1000])
 values = st.sampled_from([0, 1, 2**64 - 1, 2**64, -1, "text"])
 
 
+@pytest.mark.parametrize("kind", [IdMap, IdTable])
 @given(limits, st.lists(st.tuples(st.sampled_from(["set", "set", "pop", "copy"]), keys, values)))
-def test_a_map_and_a_set_follow_a_dict(limit, steps):
+def test_a_map_and_a_set_follow_a_dict(kind, limit, steps):
     with patch.object(ids, "MOST_PLAIN", limit):
-        model, mapping, members, copies = {}, IdMap(), IdSet(), []
+        model, mapping, members, copies = {}, kind(), IdSet(), []
         for action, key, value in steps:
             assert (key in mapping) == (key in members) == (key in model)
             assert mapping.get(key) == model.get(key)

@@ -39,6 +39,8 @@ class Closure:
     nodes: Nodes
 
     def of_kind(self, *kinds: str) -> IdSet:
+        if isinstance(self.nodes, NodeMap):
+            return IdSet(self.nodes.of_kind(kinds))
         return IdSet(oid for oid, node in self.nodes.items() if node.kind in kinds)
 
     def require_readable(self, *, allow_missing: bool = False) -> None:

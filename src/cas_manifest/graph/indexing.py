@@ -57,7 +57,7 @@ _IDS_PER_READ = 2000
 _BYTES_PER_READ = 4 * 1024 * 1024
 _GUESSES_PER_READ = 32
 _MOST_GUESSES_RANKED = 50_000
-_KIB_IN_MEMORY = 48 * 1024
+_KIB_IN_MEMORY = 32 * 1024
 _SECONDS_PER_TICK = 2.0  # S3 keeps times in whole seconds, and FAT in steps of two.
 
 

@@ -104,6 +104,10 @@ class NodeMap(IdMap[Node]):
         kind, size = fields
         return Node(_KINDS[kind], None, None if size < 0 else size)
 
+    def of_kind(self, kinds: Collection[str]) -> Iterator[str]:
+        yield from (oid for oid, node in self._plain.items() if node.kind in kinds)
+        yield from self.where({code for code, kind in enumerate(_KINDS) if kind in kinds})
+
     def parents(self) -> Iterator[tuple[str, Node]]:
         """Yield (id, node) for the nodes that refer to something, without visiting the blobs."""
         return ((oid, node) for oid, node in self._plain.items() if node.refs or node.blobs)

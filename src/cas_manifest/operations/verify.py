@@ -36,7 +36,7 @@ from cas_manifest.support.streams import Chunk
 from cas_manifest.support.text import Report, TextTable
 from cas_manifest.support.waiting import log
 
-_IDS_PER_REHASH = 50_000
+_IDS_PER_REHASH = 20_000
 _DAMAGE = (MissingObjectError, IntegrityError, StoreError)
 
 
@@ -197,14 +197,16 @@ class _Check:
         tags = [Resolved(target, name) for name, target in targets.items()]
         listing = self.store.objects.listing()
         reader = Reader(self.store, listing=listing, remember=True, meter=meter)
-        # A user's file that looks like a manifest is no root: its "Refs" were never edges.
-        nodes, _ = read_listed(reader, listing)
-        opaque = IdSet(blob for _, node in parents_in(nodes) for blob in node.blobs)
-        # Nor is a packed blob that nothing refers to: it is waste, which may outlast a gc.
-        opaque.update(
-            oid for oid, files in listing.items() if all(file.as_a_file().packed for file in files)
+        # A packed blob that nothing refers to is no root: it is waste, which may outlast a gc.
+        files = IdSet(
+            oid for oid in listing for file in listing[oid] if not file.as_a_file().packed
         )
-        return find_closure(reader, ManyRoots(tags, listing.keys() - opaque))
+        # Nor is a user's file that looks like a manifest: its "Refs" were never edges.
+        nodes, _ = read_listed(reader, files)
+        opaque = IdSet(
+            blob for _, node in parents_in(nodes) for blob in node.blobs if blob in files
+        )
+        return find_closure(reader, ManyRoots(tags, files - opaque))
 
     def _named(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return ({name: id} for the tags and retained versions, {unreadable file: why})."""

@@ -10,6 +10,7 @@ Any number of threads may read a collection, but only one at a time may change i
 from __future__ import annotations
 
 import itertools
+import operator
 import os
 import struct
 import threading
@@ -18,6 +19,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import (
     Collection,
+    Container,
     Iterable,
     Iterator,
     KeysView,
@@ -52,7 +54,7 @@ class _Numbering:
         self._ends = array("Q", [0])
         self._slots = array("I", [0]) * 8
         # An id that one collection yields is often looked up in another straight away.
-        self._latest: tuple[object, int] = (None, 0)
+        self.latest: tuple[object, int] = (None, 0)
 
     @classmethod
     def shared(cls) -> _Numbering:
@@ -65,7 +67,7 @@ class _Numbering:
 
     def find(self, key: Any, add: bool = False) -> int:
         """Return the number of `key`, or 0 if it has none. Only lowercase hex can be added."""
-        latest, number = self._latest
+        latest, number = self.latest
         if key is latest:
             return number
         try:
@@ -79,7 +81,7 @@ class _Numbering:
                 number = self._probe(digest, add=True)
         elif not (number := self._probe(digest, add=False)):
             return 0
-        self._latest = key, number
+        self.latest = key, number
         return number
 
     def _probe(self, digest: bytes, add: bool) -> int:
@@ -112,7 +114,7 @@ class _Numbering:
         ends, digests = self._ends, self._digests
         for number in numbers:
             key = digests[ends[number - 1] : ends[number]].hex()
-            self._latest = key, number
+            self.latest = key, number
             yield key
 
 
@@ -150,7 +152,11 @@ class _Keys:
 
     def _number(self, key: object) -> int:
         """Return the number of `key` if it is flagged, and otherwise 0."""
-        number = self._numbering.find(key) if self._numbering else 0
+        if (numbering := self._numbering) is None:
+            return 0
+        latest, number = numbering.latest
+        if key is not latest:
+            number = numbering.find(key)
         return number if number < len(self._flags) and self._flags[number] else 0
 
     def _flag(self, key: str) -> int:
@@ -161,7 +167,9 @@ class _Keys:
             if len(self._plain) < MOST_PLAIN:
                 return 0
             self._numbering = _Numbering.shared()
-        flags, number = self._flags, self._numbering.find(key, True)
+        flags, (latest, number) = self._flags, self._numbering.latest
+        if key is not latest:
+            number = self._numbering.find(key, True)
         if number >= len(flags):
             flags.extend(bytes(number + 1024 - len(flags)))
         if number and not flags[number]:
@@ -340,6 +348,15 @@ class IdMap(_Keys, MutableMapping[str, V]):
         if key not in self:
             raise KeyError(key)
         self._drop(key)
+
+    def where(self, first_bytes: Container[int]) -> Iterator[str]:
+        """Yield the keys whose rows start with one of `first_bytes`, without decoding any row."""
+        if self._numbering:
+            wanted = self._rows[:: self.row.size].translate(
+                bytes(n in first_bytes for n in range(256))
+            )
+            numbers = itertools.compress(itertools.count(), map(operator.and_, wanted, self._flags))
+            yield from self._numbering.ids(numbers)
 
     def keys(self) -> _KeysOfMap:
         return _KeysOfMap(self)
