@@ -10,6 +10,7 @@ from cas_manifest.store.packs.table import PACK_NAME_BYTES, Place
 from cas_manifest.support.streams import Chunk
 
 PACK_BYTES = 16 * 1024 * 1024
+_MOST_CHUNKS = 32_768  # Each takes several hundred bytes of memory until its pack is indexed.
 
 Encoded = tuple[bytes, int, int, Chunk]
 """A chunk's key, size, codec and stored bytes."""
@@ -52,7 +53,8 @@ class PackFiller:
                 # A view could keep a far larger buffer alive.
                 pack.chunks.append(bytes(stored))
                 pack.size += len(stored)
-                if pack.size + len(pack.places) * row_bytes >= PACK_BYTES:
+                rows = len(pack.places)
+                if pack.size + rows * row_bytes >= PACK_BYTES or rows >= _MOST_CHUNKS:
                     full.append(pack)
                     self._open = _OpenPack()
         del chunks
