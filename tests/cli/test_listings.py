@@ -9,6 +9,10 @@ import pytest
 import cas_manifest as cas
 from cas_manifest.errors import InvalidInputError, UnreachableError
 from cas_manifest.files import keeping
+from cas_manifest.graph.reader import Reader
+from cas_manifest.queries import summaries
+from cas_manifest.store import objects
+from cas_manifest.store.objects import Objects
 from support.fault_proxy import FaultProxy
 from tests.support.artifacts import blob, item
 from tests.support.command import casm, casm_json
@@ -122,3 +126,36 @@ def test_a_service_does_not_wait_long_for_a_silent_server(s3, s3_server, monkeyp
         with pytest.warns(UserWarning, match="as it was"):
             assert cas.local_path(s3.location, "model", offline="if needed") == path
         released.set()
+
+
+def test_a_large_store_is_listed_from_its_tags_and_says_what_it_left_out(
+    team, tmp_path, monkeypatch
+):
+    (tmp_path / "data/other").write_text("other")
+    cas.Tags(team)["data"] = cas.Directory.dump(tmp_path / "data", team)
+    cas.erase(team, "data:other", reason="a request")
+    whole, facts = names("ls", store=team), casm_json("ls", store=team)
+    monkeypatch.setattr(Objects, "seem_many", lambda self: True)
+    quick = casm("ls", store=team)
+    assert names("ls", store=team) == [name for name in whole if "~" not in name] != whole
+    assert "partly erased" in quick.stdout
+    assert "--untagged" in quick.stderr
+    assert names("ls", "--untagged", store=team) == whole
+    assert casm_json("ls", store=team) == facts
+    assert names("ls", "[ab]*", "--sort", "auc", store=team) == ["b", "a"]
+    monkeypatch.setattr(summaries, "_MOST_FILES_TO_CHECK", 1)
+    assert re.search(r"^data .* not checked", casm("ls", store=team).stdout, re.MULTILINE)
+
+
+@pytest.mark.slow
+def test_listing_a_large_store_reads_no_subfolder(s3, tmp_path, monkeypatch):
+    for number in range(600):
+        (folder := tmp_path / f"data/{number % 30}").mkdir(parents=True, exist_ok=True)
+        (folder / str(number)).write_text(str(number))
+    cas.Tags(s3)["data"] = cas.Directory.dump(tmp_path / "data", s3)
+    assert not s3.objects.seem_many()
+    monkeypatch.setattr(objects, "_MANY_OBJECTS", 0)
+    read, original = [], Reader._read
+    monkeypatch.setattr(Reader, "_read", lambda *args: read.append(args[1]) or original(*args))
+    assert names("ls", store=s3) == ["data"]
+    assert read == [cas.Tags(s3)["data"].hash_str]
