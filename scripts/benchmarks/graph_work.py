@@ -1,7 +1,12 @@
 """Walking, asking, collecting and starting up."""
 
+import resource
 import shutil
+import statistics
 import sys
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
 
 from benchmarks.graphs import write_tree
 from benchmarks.harness import (
@@ -11,12 +16,17 @@ from benchmarks.harness import (
     HERE,
     OURS,
     Bench,
+    Sample,
     Target,
     call,
     command,
+    launch,
+    print_verdict,
     random_folder,
     run,
 )
+
+_RELEASE = "8bc1502"
 
 
 def walk(bench: Bench) -> None:
@@ -32,6 +42,7 @@ def walk(bench: Bench) -> None:
         Target(1.6, ("read, hash, parse",)),
         inputs=[store],
     )
+    _lineage_beside_release(bench, store)
     run(CASM, "impact", leaf, "--store", store)
     bench.compare(
         "impact in that store, index warm",
@@ -43,6 +54,37 @@ def walk(bench: Bench) -> None:
         Target(0.2, ("walk",)),
         inputs=[store],
     )
+
+
+def _lineage_beside_release(bench: Bench, store: Path) -> None:
+    """Time `casm lineage` beside that of release 1.1.0, and check that they print the same."""
+
+    def lineage(name: str, source: Path) -> Sample:
+        words = ["env", f"PYTHONPATH={source}", sys.executable, "-m", "cas_manifest"]
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        sample, lines = launch([*words, "lineage", "data", "--store", store], None)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu[name].append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+        outputs.add(tuple(lines))
+        return sample
+
+    repository, archive = HERE.parents[1], bench.folder / "release.tar"
+    run("git", "archive", "--output", archive, _RELEASE, "src", cwd=repository)
+    run("tar", "-xf", archive, "-C", bench.folder)
+    run(sys.executable, "-m", "compileall", "-q", bench.folder / "src")
+    sources = {COMMAND: repository / "src", _RELEASE: bench.folder / "src"}
+    cpu, outputs = defaultdict[str, list[float]](list), set[tuple[str, ...]]()
+    bench.compare(
+        f"casm lineage there, beside that of commit {_RELEASE}",
+        {name: partial(lineage, name, source) for name, source in sources.items()},
+        Target(0.5, (_RELEASE,)),
+        inputs=[store],
+    )
+    if len(outputs) > 1:
+        raise RuntimeError("The two commands printed different trees.")
+    if len(cpu) == len(sources):
+        ours, theirs = (statistics.median(cpu[name]) for name in sources)
+        print_verdict(f"CPU time, {ours:.2f} s / {theirs:.2f} s", ours / theirs, 0.5)
 
 
 def gc(bench: Bench) -> None:

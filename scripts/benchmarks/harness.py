@@ -44,7 +44,7 @@ def run(*words: object, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def _launch(words: Sequence[object], cwd: Path | None) -> tuple[Sample, list[str]]:
+def launch(words: Sequence[object], cwd: Path | None) -> tuple[Sample, list[str]]:
     os.sync()  # nobody pays for what the previous contender left unwritten
     *output, usage = run(sys.executable, "-S", HERE / "launcher.py", *words, cwd=cwd).splitlines()
     return Sample(*json.loads(usage)), output
@@ -52,14 +52,14 @@ def _launch(words: Sequence[object], cwd: Path | None) -> tuple[Sample, list[str
 
 def command(*words: object, cwd: Path | None = None) -> Sample:
     """Time a whole command."""
-    return _launch(words, cwd)[0]
+    return launch(words, cwd)[0]
 
 
 def call(name: str, *arguments: object, peer: str | None = None) -> Sample:
     """Time one library call from `calls.py`, or from `peer_calls.py` in a peer's environment."""
     python = TOOLS / peer / "bin/python" if peer else sys.executable
     module = "benchmarks.peer_calls" if peer else "benchmarks.calls"
-    sample, output = _launch([python, "-m", module, name, *arguments], None)
+    sample, output = launch([python, "-m", module, name, *arguments], None)
     return sample._replace(seconds=float(output[-1]))
 
 

@@ -70,6 +70,9 @@ def _parse(data: bytes, digest_length: int) -> Manifest | None:
     title, value = document.get("class"), document.get("value")
     if type(title) is not str or type(value) is not dict:
         return None
+    # A short manifest cannot be nested too deeply, and a Ref's key is spelled out or escaped.
+    if len(data) <= 2 * MAX_NESTING and b"hash_str" not in data and b"\\" not in data:
+        return Manifest(title, value, [])
     return Manifest(title, value, find_links(value, digest_length))
 
 

@@ -38,6 +38,7 @@ HIDDEN = "<hidden>"
 EXTENSIONS = {FILE: "", DIRECTORY: "", FRAME: ".parquet", ARRAY: ".npy", JSON: ".json"}
 EXTENSIONS |= {PICKLED: ".pkl", TABLE: ".parquet", TENSORS: ".safetensors", STATE: ""}
 """The classes that hold data, with the extension of their blobs."""
+BUILT_IN = frozenset({*EXTENSIONS, RUN, FAILED_RUN, OUTPUT, REFERENCE, SHARDS, LOCK})
 
 _GIVEN_TO_A_RUN = re.compile(r"(inputs|params)\b").match
 _INPUT = re.compile(r'inputs(?:\.(\w+)|\[("(?:[^"\\]|\\.)*")\])').fullmatch

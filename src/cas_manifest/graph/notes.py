@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from cas_manifest.format.shapes import content_of, shape_of, value_of
+from cas_manifest.format.shapes import FILE, OUTPUT, content_of, shape_of, value_of
 from cas_manifest.graph.reader import Node
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.notes import Note, in_force, read_notes
@@ -14,6 +14,8 @@ def subject_of(object_id: str, node_of: Callable[[str], Node]) -> str:
     An Output stands for its value, and a File for its bytes. So a note is seen by every name that
     leads to the same content: a run's tag, the value's id, or a path in a folder.
     """
+    if node_of(object_id).type not in (OUTPUT, FILE):
+        return object_id
     object_id, manifest = value_of(object_id, lambda oid: node_of(oid).manifest)
     shape = shape_of(manifest)
     content = content_of(manifest) if shape.is_file or shape.is_output else None
@@ -31,7 +33,7 @@ def current_notes(
     """
     subjects = {oid: subject_of(oid, node_of) for oid in ids}
     notes = read_notes(store, set(subjects.values()))
-    current = {oid: in_force(notes.get(subject, ())) for oid, subject in subjects.items()}
+    current = {oid: in_force(notes[key]) for oid, key in subjects.items() if key in notes}
     return {oid: found for oid, found in current.items() if found}
 
 

@@ -5,15 +5,23 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from graphlib import TopologicalSorter
+from functools import cache, lru_cache
 from typing import Any
 
 from cas_manifest.format.layout import short
 from cas_manifest.format.runs import DEFAULTS, RUN_SOURCE, StoredRun
-from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
+from cas_manifest.format.shapes import BUILT_IN, OUTPUT_RUN, OUTPUT_VALUE
 from cas_manifest.graph.reader import cycle_collector_paused
-from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow, Object, Objects, run_of
+from cas_manifest.render.graphs import (
+    ABSENT_STATES,
+    FAILED,
+    Card,
+    Flow,
+    Object,
+    Objects,
+    run_of,
+    sources_first,
+)
 from cas_manifest.render.wording import arrow_label, clip, in_natural_order
 from cas_manifest.store.notes import Note
 from cas_manifest.support.text import counted, printable, some_of
@@ -22,7 +30,9 @@ _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endlessly repeated fold
 _ABSENT_SOURCE_WORDS = {"erased": "erased", "evicted": "evicted", "omitted": "left out"}
 _LEVELS_TO_FLATTEN = 3
 _ITEMS_TO_LIST = 12
+_EMPTY = {type(empty): json.dumps(empty) for empty in (None, False, "", [], {})}
 _CHARACTERS_IN_A_VALUE = 200
+_name_order = lru_cache(1024)(in_natural_order)  # The same few field names recur on every box.
 
 
 @dataclass(slots=True)
@@ -52,18 +62,27 @@ def make_cards(
     shown = set(objects) if raw else _ids_with_own_card(objects, roots)
     flow = Flow({}, {})
     folded: dict[str, _Contents] = {}
-    asked_as, given = ({}, {}) if raw else _recorded_tags(objects)
+    built_in = {key: obj for key, obj in objects.items() if obj.type in BUILT_IN}
+    asked_as, given = ({}, {}) if raw else _recorded_tags(built_in, objects)
+    plain = shown.difference(asked_as, notes)
     kinds_in = cache(lambda top: {objects[held].kind for held in held_by({top}, objects, ())})
     links = {object_id: obj.links for object_id, obj in objects.items()}
-    for object_id in TopologicalSorter(links).static_order():
+    for object_id in sources_first(links):
         obj = objects[object_id]
+        # Most of a large lineage is users' manifests with no parts, recorded tags or notes.
+        is_plain = obj.value and obj.type and obj.type not in BUILT_IN and object_id in plain
+        if is_plain and shown.issuperset(obj.links):
+            flow.cards[object_id] = _plain_card(object_id, obj, object_id in roots)
+            arrows = obj.links and {child: _distinct(paths) for child, paths in obj.links.items()}
+            flow.sources[object_id] = _in_order_of_names(arrows) if arrows else {}
+            continue
         contents = _Contents(obj.size if obj.kind == "blob" else None, obj.kind in ABSENT_STATES)
         for child, paths in obj.links.items():
             if not raw and obj.is_run and paths == [RUN_SOURCE]:
                 continue
             if child in shown:
                 names = paths if raw else [obj.name_of_link(path) for path in paths]
-                contents.sources[child] = list(dict.fromkeys(map(printable, names)))
+                contents.sources[child] = _distinct(names)
             else:
                 contents.add(folded[child])
                 for note in notes.get(child, ()):
@@ -83,9 +102,27 @@ def make_cards(
             _note_source(card, obj, objects, kinds_in)
         flow.cards[object_id], flow.sources[object_id] = card, _in_order_of_names(contents.sources)
     if not raw:
-        _move_metrics_to_outputs(flow, objects)
-    _add_differing_defaults(flow, objects)
+        _move_metrics_to_outputs(flow, built_in, objects)
+    _add_differing_defaults(flow, built_in)
     return flow
+
+
+def _plain_card(object_id: str, obj: Object, is_root: bool) -> Card:
+    """Build the box of a user's manifest that shows nothing but itself."""
+    assert obj.value and obj.type is not None
+    params, name = plain_fields(obj.value), obj.value.get("name")
+    if type(name) is str:
+        del params["name"]
+    name, kind = printable(name) if type(name) is str else "", printable(obj.type)
+    card = Card(object_id, "artifact", name, name, kind, obj.size, [], params, root=is_root)
+    if obj.tags or not name.strip():
+        card.tags = list(map(printable, obj.tags))
+        _set_title(card, (), ())
+    return card
+
+
+def _distinct(names: list[str]) -> list[str]:
+    return [printable(names[0])] if len(names) == 1 else list(dict.fromkeys(map(printable, names)))
 
 
 def _user_notes(own: list[Note], on_parts: Mapping[Note, str]) -> list[tuple[str, str]]:
@@ -96,13 +133,15 @@ def _user_notes(own: list[Note], on_parts: Mapping[Note, str]) -> list[tuple[str
     return sorted(pairs, key=lambda pair: not pair[0])
 
 
-def _recorded_tags(objects: Objects) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+def _recorded_tags(
+    built_in: Objects, objects: Objects
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Return the tags that Runs recorded, as two maps from an object's id to tag names.
 
     The first has the tags by which runs loaded inputs. The second has those they set on outputs.
     """
     asked_as, given = defaultdict[str, list[str]](list), {}
-    for object_id, obj in objects.items():
+    for object_id, obj in built_in.items():
         for child, paths in obj.links.items() if obj.is_run else ():
             tags = (obj.as_run.tag_of_input(obj.name_of_link(path)) for path in paths)
             asked_as[child] += () if objects[child].is_run else filter(None, tags)
@@ -153,18 +192,18 @@ def held_by(tops: set[str], objects: Objects, shown: Collection[str]) -> set[str
 
 
 def _ids_with_own_card(objects: Objects, roots: Collection[str]) -> set[str]:
-    referred = {child for holder in objects.values() for child in holder.links}
-    separate = {
-        child
-        for holder in objects.values()
-        for child, paths in holder.links.items()
-        if not _is_part_of(objects[child], holder, paths)
-    }
-    return {*roots, *separate, *objects.keys() - referred}
+    parts: set[str] = set()
+    separate = set(roots)
+    for holder in objects.values():
+        for child, paths in holder.links.items():
+            (parts if _is_part_of(objects[child], holder, paths) else separate).add(child)
+    return separate | (objects.keys() - parts)
 
 
 def _is_part_of(child: Object, holder: Object, paths: list[str]) -> bool:
     """Whether `child` is drawn inside `holder`'s box. `paths` are the fields that refer to it."""
+    if child.kind == "manifest" and holder.type not in BUILT_IN:
+        return False
     if holder.is_output and paths == [OUTPUT_VALUE]:
         return not (child.is_output or child.is_run)
     if holder.is_run and paths == [RUN_SOURCE]:
@@ -213,21 +252,22 @@ def _note_absences(card: Card, objects: Objects, held: set[str]) -> None:
 def _in_order_of_names(sources: dict[str, list[str]]) -> dict[str, list[str]]:
     if len(sources) < 2:
         return sources
-    return dict(sorted(sources.items(), key=lambda item: in_natural_order(" ".join(item[1]))))
+    return dict(sorted(sources.items(), key=lambda item: _name_order(" ".join(item[1]))))
 
 
-def _move_metrics_to_outputs(flow: Flow, objects: Objects) -> None:
+def _move_metrics_to_outputs(flow: Flow, built_in: Objects, objects: Objects) -> None:
     """Show a run's metrics on its output, unless the picture has several outputs of that run."""
-    runs = {output: run_of(objects, output) for output in flow.cards if objects[output].is_output}
+    outputs = (key for key, obj in built_in.items() if obj.is_output and key in flow.cards)
+    runs = {output: run_of(objects, output) for output in outputs}
     output_counts = Counter(runs.values())
     for output, run in runs.items():
         if run in flow.cards and output_counts[run] == 1:
             flow.cards[output].metrics, flow.cards[run].metrics = flow.cards[run].metrics, {}
 
 
-def _add_differing_defaults(flow: Flow, objects: Objects) -> None:
+def _add_differing_defaults(flow: Flow, built_in: Objects) -> None:
     """Add a default parameter to a run's box if another run in the picture used another value."""
-    runs = {key: objects[key].as_run for key in flow.cards if objects[key].is_run}
+    runs = {key: obj.as_run for key, obj in built_in.items() if obj.is_run and key in flow.cards}
     if not any(DEFAULTS in run.params for run in runs.values()):
         return
     params = {key: plain_fields(run.all_params) for key, run in runs.items()}
@@ -283,17 +323,21 @@ def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> di
     """Flatten fields into numbers and short texts with dotted names. Refs are left out."""
     flat: dict[str, object] = {}
     for key, value in fields.items():
-        name = prefix + printable(key)
-        if _is_ref(value) or (type(value) is list and value and _holds_ref(value[0])):
-            continue
-        if type(value) is dict and value and level < _LEVELS_TO_FLATTEN:
-            flat |= plain_fields(value, f"{name}.", level + 1)
-        elif type(value) in (int, float):
+        name, kind = prefix + (key if key.isprintable() else printable(key)), type(value)
+        if kind is float or kind is int:
             flat[name] = value
-        elif type(value) in (list, dict) and len(value) > _ITEMS_TO_LIST:
+        elif kind is str and value:
+            flat[name] = printable(clip(value, _CHARACTERS_IN_A_VALUE))
+        elif not value and kind in _EMPTY:
+            flat[name] = _EMPTY[kind]
+        elif (kind is dict and "hash_str" in value) or (kind is list and _holds_ref(value[0])):
+            continue
+        elif kind is dict and level < _LEVELS_TO_FLATTEN:
+            flat |= plain_fields(value, f"{name}.", level + 1)
+        elif kind in (list, dict) and len(value) > _ITEMS_TO_LIST:
             flat[name] = f"({counted(len(value), 'item')})"
         else:
-            text = value if type(value) is str and value else json.dumps(value, ensure_ascii=False)
+            text = json.dumps(value, ensure_ascii=False)
             flat[name] = printable(clip(text, _CHARACTERS_IN_A_VALUE))
     return flat
 

@@ -7,12 +7,11 @@ A crowd is a set of cards that is about to become one group.
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from graphlib import TopologicalSorter
 from itertools import pairwise
 
 from cas_manifest.graph.reader import cycle_collector_paused
-from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow
-from cas_manifest.render.wording import arrow_label, clip, reading_order
+from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow, sources_first
+from cas_manifest.render.wording import arrow_label, clip, in_reading_order
 from cas_manifest.support.text import counted, spell
 
 SIMILAR_CARDS_IN_A_PICTURE = 6
@@ -87,8 +86,7 @@ def _fold(flow: Flow, crowds: list[list[Card]]) -> Flow:
     for cards in crowds:
         spared.update(_if_few(card for card in cards if card.role == "step" and card.id in makers))
     rests = ([card for card in cards if card.id not in spared] for cards in crowds)
-    groups = ([card.id for card in sorted(rest, key=reading_order)] for rest in rests)
-    return _replace_by_groups(flow, groups)
+    return _replace_by_groups(flow, map(in_reading_order, rests))
 
 
 def _landmarks(cards: list[Card]) -> list[str]:
@@ -113,7 +111,8 @@ def _fold_middle(flow: Flow) -> Flow:
     kept = sorted({first, last, *(layers[card_id] for card_id in _landmarks(middle))})
     bands = {layer: low for low, high in pairwise(kept) for layer in range(low + 1, high)}
     band_of = {card.id: bands[layers[card.id]] for card in middle if layers[card.id] in bands}
-    return _replace_by_groups(flow, _connected_parts(flow, band_of))
+    parts = _connected_parts(flow, band_of)
+    return _replace_by_groups(flow, ([flow.cards[card_id] for card_id in part] for part in parts))
 
 
 def _connected_parts(flow: Flow, band_of: dict[str, int]) -> Iterable[list[str]]:
@@ -135,34 +134,37 @@ def _connected_parts(flow: Flow, band_of: dict[str, int]) -> Iterable[list[str]]
     return parts.values()
 
 
-def _replace_by_groups(flow: Flow, crowds: Iterable[Sequence[str]]) -> Flow:
-    """Replace each list of box ids by one group box.
+def _replace_by_groups(flow: Flow, crowds: Iterable[list[Card]]) -> Flow:
+    """Replace each list of boxes by one group box.
 
     No path of arrows may leave a list and come back to it, because that would make a cycle.
     """
-    cards = dict(flow.cards)
+    groups: dict[str, Card] = {}
     group_of: dict[str, str] = {}
     for crowd in (crowd for crowd in crowds if len(crowd) > 1):
-        parts = [cards.pop(card_id) for card_id in crowd]
-        group = _group([member for part in parts for member in part.members or [part]])
-        cards[group.id] = group
-        group_of.update(dict.fromkeys(crowd, group.id))
+        group = _group([member for part in crowd for member in part.members or (part,)])
+        groups[group.id] = group
+        group_of.update(dict.fromkeys([card.id for card in crowd], group.id))
     if not group_of:
         return flow
+    cards = {key: card for key, card in flow.cards.items() if key not in group_of} | groups
     names: dict[str, dict[str, dict[str, None]]] = {card_id: {} for card_id in cards}
-    for source, target, carried in flow.arrows():
-        source, target = group_of.get(source, source), group_of.get(target, target)
-        if source != target:
-            names[target].setdefault(source, {}).update(dict.fromkeys(carried))
+    for card_id in filter(flow.sources.get, flow.cards):
+        target = group_of.get(card_id, card_id)
+        for source_id, carried in flow.sources[card_id].items():
+            if (source := group_of.get(source_id, source_id)) != target:
+                on_arrow = names[target].setdefault(source, {})
+                for name in carried:
+                    on_arrow[name] = None
     return Flow(
-        {card_id: cards[card_id] for card_id in TopologicalSorter(names).static_order()},
+        {card_id: cards[card_id] for card_id in sources_first(names)},
         {target: {source: list(on) for source, on in names[target].items()} for target in cards},
     )
 
 
 def _group(members: list[Card]) -> Card:
     steps = [member for member in members if member.role == "step"]
-    artifacts = [member for member in members if member.role != "step"]
+    artifacts = [member for member in members if member.role != "step"] if steps else members
     leading = steps or artifacts
     group = Card(f"group of {members[0].id}", leading[0].role, "", members=members)
     names = Counter(member.name or member.type for member in leading)
@@ -194,25 +196,31 @@ def _group(members: list[Card]) -> Card:
 
 def _mark_members(group: Card) -> None:
     """Note on a group box which of its members are absent, tagged, noted, roots or at the limit."""
-    states = Counter(member.state for member in group.members)
+    marked = [
+        card
+        for card in group.members
+        if card.state != "present"
+        or (card.alerts or card.tags or card.user_notes or card.root or card.beyond)
+    ]
+    states = Counter(member.state for member in marked)
     for state in ABSENT_STATES:
         if states[state]:
             group.state = state
             group.alerts.insert(0, f"{state.upper()}: {states[state]:,} of {len(group.members):,}")
-    alerts = (alert for member in group.members for alert in member.alerts)
+    alerts = (alert for member in marked for alert in member.alerts)
     if failed := [alert for alert in alerts if alert.startswith(FAILED)]:
         group.alerts.append(FAILED + counted(len(failed), "run"))
-    if tags := [tag for member in group.members for tag in member.tags]:
+    if tags := [tag for member in marked for tag in member.tags]:
         group.notes.append(f"{counted(len(tags), 'tag')}: {arrow_label(tags)}")
-    noted = Counter(pair for member in group.members for pair in member.user_notes)
+    noted = Counter(pair for member in marked for pair in member.user_notes)
     # The rarest come first, since the one dataset with another licence is what a reader looks for.
     for (key, value), count in sorted(noted.items(), key=lambda item: (not item[0][0], item[1])):
         group.user_notes.append((key, f"{value} ({count:,} of {len(group.members):,})"))
     del group.user_notes[_NOTES_OF_A_GROUP:]
     if more := len(noted) - len(group.user_notes):
         group.notes.append(f"{counted(len(noted), 'note')}, {more:,} not shown")
-    group.root = any(member.root for member in group.members)
-    group.beyond = sum(member.beyond for member in group.members)
+    group.root = any(member.root for member in marked)
+    group.beyond = sum(member.beyond for member in marked)
 
 
 def _tally(names: Counter[str]) -> list[str]:
@@ -227,10 +235,10 @@ def _spreads(settings: Sequence[Mapping[str, object]]) -> dict[str, object]:
 
     The names whose values vary come first.
     """
-    values: dict[str, dict[object, None]] = {}
+    values: dict[str, dict[object, None]] = defaultdict(dict)
     for setting in settings:
         for name, value in setting.items():
-            values.setdefault(name, {})[value] = None
+            values[name][value] = None
     ordered = sorted(values.items(), key=lambda item: len(item[1]) == 1)
     return {name: _spread(list(taken)) for name, taken in ordered}
 
@@ -240,8 +248,9 @@ def _spread(values: list[object]) -> object:
     if len(values) == 1:
         return values[0]
     # NaN differs from itself. It has no place in a range, so it is listed with the words.
-    numbers = [value for value in values if isinstance(value, int | float) and value == value]
-    words = sorted(set(map(spell, values)) - set(map(spell, numbers)))
+    numbers = [value for value in values if isinstance(value, (int, float)) and value == value]
+    has_words = len(numbers) < len(values)
+    words = sorted(set(map(spell, values)) - set(map(spell, numbers))) if has_words else []
     if numbers:
         words.insert(0, " … ".join(dict.fromkeys(map(spell, (min(numbers), max(numbers))))))
     listed = ", ".join(words)

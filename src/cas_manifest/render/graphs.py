@@ -10,7 +10,7 @@ from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import OUTPUT_RUN, Shaped
 from cas_manifest.graph.reader import Node, cycle_collector_paused
-from cas_manifest.graph.walker import fields_by_target, node_facts
+from cas_manifest.graph.walker import fields_by_target
 from cas_manifest.support.pickles import public
 from cas_manifest.support.text import format_bytes, printable
 
@@ -50,8 +50,10 @@ def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Obje
     objects = {}
     for object_id in sorted(nodes):
         node = nodes[object_id]
-        links = dict(sorted(fields_by_target(node).items())) if node.children else {}
-        objects[object_id] = Object(**node_facts(node, tags.get(object_id)), links=links)
+        kind, title, size, refs, blobs, manifest = node
+        links = dict(sorted(fields_by_target(node).items())) if refs or blobs else {}
+        value = manifest.value if manifest else None
+        objects[object_id] = Object(kind, title, size, tags.get(object_id) or [], value, links)
     return objects
 
 
@@ -213,11 +215,20 @@ class Flow:
 
     def layers(self) -> dict[str, int]:
         """Map each card's id to its column: the length of the longest path that ends at it."""
-        return _longest_paths(self.cards, self.sources)
+        lengths: dict[str, int] = {}
+        for card_id in self.cards:
+            sources = self.sources[card_id]
+            lengths[card_id] = 1 + max(map(lengths.__getitem__, sources)) if sources else 0
+        return lengths
 
     def layers_from_end(self) -> dict[str, int]:
         """Map each card's id to the length of the longest path that starts at it."""
-        return _longest_paths(reversed(self.cards), self.targets)
+        lengths = dict.fromkeys(reversed(self.cards), 0)
+        for card_id, length in lengths.items():
+            for source in self.sources[card_id]:
+                if lengths[source] <= length:
+                    lengths[source] = length + 1
+        return lengths
 
     def within(self, depth: int, *, downstream: bool) -> "Flow":
         """Return the part of the picture within `depth` artifacts of a root. Steps do not count."""
@@ -237,8 +248,21 @@ class Flow:
         return self.only(distances)
 
 
-def _longest_paths(order: Iterable[str], before: Arrows) -> dict[str, int]:
-    lengths: dict[str, int] = {}
-    for card_id in order:
-        lengths[card_id] = 1 + max(map(lengths.__getitem__, before[card_id]), default=-1)
-    return lengths
+def sources_first(sources: Mapping[str, Collection[str]]) -> list[str]:
+    """Order the ids of a graph with no cycles as `graphlib` would, in a third of its time."""
+    targets: dict[str, list[str]] = {}
+    waiting: dict[str, int] = {}
+    for target, own in sources.items():
+        waiting.setdefault(target, 0)
+        if own:
+            waiting[target] = len(own)
+            for source in own:
+                waiting.setdefault(source, 0)
+                targets.setdefault(source, []).append(target)
+    order = [key for key, count in waiting.items() if not count]
+    for key in order:
+        for target in targets.get(key, ()):
+            waiting[target] = left = waiting[target] - 1
+            if not left:
+                order.append(target)
+    return order

@@ -19,7 +19,8 @@ _FRESHNESS_WORDS: dict[Freshness, str] = {
     "unchecked": "NOT CHECKED",
     "current": "UP TO DATE",
 }
-_DIGITS = re.compile(r"([0-9]{1,18})")
+_MOST_DIGITS = 18
+_DIGITS = re.compile(f"[0-9]{{1,{_MOST_DIGITS}}}")
 
 
 class Line(NamedTuple):
@@ -37,16 +38,28 @@ def clip(text: str, length: int = _CHARACTERS_IN_A_PICTURE) -> str:
     return f"{text[: length - 1 - tail]}…{text[-tail:]}"
 
 
-def in_natural_order(text: str) -> list[str | int]:
+def in_natural_order(text: str) -> str:
     """A sort key that puts `fold2` before `fold10`."""
-    return [int(part) if index % 2 else part for index, part in enumerate(_DIGITS.split(text))]
+    return _DIGITS.sub(_padded, text)
 
 
-def reading_order(card: Card) -> tuple[list[str | int], list[float]]:
+def _padded(number: re.Match[str]) -> str:
+    return "\0" + number[0].zfill(_MOST_DIGITS)  # The NUL puts `a1` before `a-`, as `a` is.
+
+
+def reading_order(card: Card) -> tuple[str, list[float]]:
     """A sort key for similar boxes: by title, then by their numeric parameters and metrics."""
     values = (*card.params.values(), *card.metrics.values())
     numbers = [value for value in values if isinstance(value, int | float)]
     return in_natural_order(card.title), numbers
+
+
+def in_reading_order(cards: list[Card]) -> list[Card]:
+    """Sort `cards` by `reading_order`. Their numbers are looked at only if titles repeat."""
+    by_title = {in_natural_order(card.title): card for card in cards}
+    if len(by_title) < len(cards):
+        return sorted(cards, key=reading_order)
+    return [by_title[title] for title in sorted(by_title)]
 
 
 def arrow_label(names: Sequence[str]) -> str:

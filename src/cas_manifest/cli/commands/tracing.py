@@ -1,5 +1,6 @@
 """The commands that record and trace: run, runs, lineage, impact, status and redo."""
 
+import gc
 import os
 import shutil
 import sys
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from cas_manifest.provenance.programs.redo import Step
     from cas_manifest.render.lineage import Lineage
 
+_OBJECTS_WORTH_LEAVING = 10_000
 _DRAWN = "├└│─×…"
 _IN_ASCII = str.maketrans(_DRAWN, "|`|-x~")
 
@@ -195,6 +197,8 @@ def lineage(
       casm lineage data/raw --downstream -o uses.html
       casm lineage prod/model --require license=MIT,Apache-2.0
     """
+    from cas_manifest.graph.reader import cycle_collector_paused
+
     if require:
         if outputs or downstream or depth is not None:
             raise typer.BadParameter(
@@ -208,9 +212,13 @@ def lineage(
 
         check_target(path)
     store, fold = session.store, not no_fold
-    view = with_progress(
-        cas.lineage, store, names, raw=raw, depth=depth, downstream=downstream, fold=fold
-    )
+    with cycle_collector_paused():
+        view = with_progress(
+            cas.lineage, store, names, raw=raw, depth=depth, downstream=downstream, fold=fold
+        )
+        if not (outputs or session.as_json):
+            _print_tree(view)
+        _leave_until_exit(view)
     for path in outputs or ():
         written = cas.draw(view, path, timeout=timeout)
         if not session.as_json:
@@ -219,8 +227,14 @@ def lineage(
         from cas_manifest.render.exports import to_node_link
 
         sys.stdout.write(to_node_link(view))
-    elif not outputs:
-        _print_tree(view)
+
+
+def _leave_until_exit(view: "Lineage") -> None:
+    """Keep Python from searching and freeing a large view, which is a tenth of the command."""
+    if len(view.objects) > _OBJECTS_WORTH_LEAVING:
+        cycle: list[object] = [view]
+        cycle.append(cycle)
+        gc.freeze()
 
 
 def _check_lineage(session: Session, names: list[str], require: list[str]) -> None:
