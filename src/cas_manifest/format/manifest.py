@@ -14,6 +14,7 @@ HEAD_BYTES = 64 * 1024
 """How much of an object is read to decide whether it may be a manifest."""
 
 _DECODER = json.JSONDecoder()
+_JSON_SPACE = " \t\n\r"
 _OPENS_AN_OBJECT = re.compile(rb"\s*\{").match
 _TOKEN = re.compile(rb'\s*("(?:[^"\\]|\\.)*+"|[{:,])')
 _OPENINGS = (("{", "class", ":", None, ",", "value", ":", "{"), ("{", "value", ":", "{"))
@@ -60,7 +61,8 @@ def parse_manifest(data: bytes, digest_length: int = 64) -> Manifest | None:
 
 def _parse(data: bytes, digest_length: int) -> Manifest | None:
     try:
-        document = _DECODER.decode(data.decode())
+        text = data.decode().strip(_JSON_SPACE)
+        document, end = _DECODER.raw_decode(text)
     except (json.JSONDecodeError, UnicodeDecodeError):
         return None
     except (RecursionError, ValueError) as error:
@@ -68,7 +70,7 @@ def _parse(data: bytes, digest_length: int) -> Manifest | None:
             return None
         raise (too_deep() if isinstance(error, RecursionError) else _number_too_long()) from None
     title, value = document.get("class"), document.get("value")
-    if type(title) is not str or type(value) is not dict:
+    if end < len(text) or type(title) is not str or type(value) is not dict:
         return None
     # A short manifest cannot be nested too deeply, and a Ref's key is spelled out or escaped.
     if len(data) <= 2 * MAX_NESTING and b"hash_str" not in data and b"\\" not in data:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from cas_manifest.format.shapes import FILE, OUTPUT, content_of, shape_of, value_of
+from cas_manifest.format.shapes import content_of, shape_of, value_of
 from cas_manifest.graph.reader import Node
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.notes import Note, in_force, read_notes
@@ -14,8 +14,6 @@ def subject_of(object_id: str, node_of: Callable[[str], Node]) -> str:
     An Output stands for its value, and a File for its bytes. So a note is seen by every name that
     leads to the same content: a run's tag, the value's id, or a path in a folder.
     """
-    if node_of(object_id).type not in (OUTPUT, FILE):
-        return object_id
     object_id, manifest = value_of(object_id, lambda oid: node_of(oid).manifest)
     shape = shape_of(manifest)
     content = content_of(manifest) if shape.is_file or shape.is_output else None

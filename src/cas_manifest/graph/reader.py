@@ -69,11 +69,13 @@ class Node(NamedTuple):
         """Build the node for `manifest`, or for a blob if `manifest` is None."""
         if manifest is None:
             return cls("blob", None, size)
+        title = sys.intern(manifest.title)
+        if not manifest.links:
+            return cls("manifest", title, size, (), (), manifest if keep else None)
         refs: list[str] = []
         blobs: list[str] = []
         for target, _, blob_size in manifest.links:
             (refs if blob_size is None else blobs).append(target)
-        title = sys.intern(manifest.title)
         held = tuple(blobs) if keep or len(blobs) <= _MOST_BLOBS_AS_STRINGS else IdList(blobs)
         return cls("manifest", title, size, tuple(refs), held, manifest if keep else None)
 

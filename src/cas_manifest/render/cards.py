@@ -59,22 +59,22 @@ def make_cards(
     objects: Objects, roots: Collection[str], notes: Mapping[str, list[Note]], *, raw: bool
 ) -> Flow:
     """Make the cards (picture boxes) and arrows for `objects`. `raw` gives every object a card."""
-    shown = set(objects) if raw else _ids_with_own_card(objects, roots)
+    parts = set() if raw else _ids_of_parts(objects, roots)
+    shown = objects.keys() - parts if parts else objects.keys()
     flow = Flow({}, {})
     folded: dict[str, _Contents] = {}
     built_in = {key: obj for key, obj in objects.items() if obj.type in BUILT_IN}
     asked_as, given = ({}, {}) if raw else _recorded_tags(built_in, objects)
-    plain = shown.difference(asked_as, notes)
+    unusual = parts.union(asked_as, notes)
     kinds_in = cache(lambda top: {objects[held].kind for held in held_by({top}, objects, ())})
     links = {object_id: obj.links for object_id, obj in objects.items()}
     for object_id in sources_first(links):
         obj = objects[object_id]
         # Most of a large lineage is users' manifests with no parts, recorded tags or notes.
-        is_plain = obj.value and obj.type and obj.type not in BUILT_IN and object_id in plain
-        if is_plain and shown.issuperset(obj.links):
+        is_plain = obj.value and obj.type and obj.type not in BUILT_IN and object_id not in unusual
+        if is_plain and parts.isdisjoint(obj.links):
             flow.cards[object_id] = _plain_card(object_id, obj, object_id in roots)
-            arrows = obj.links and {child: _distinct(paths) for child, paths in obj.links.items()}
-            flow.sources[object_id] = _in_order_of_names(arrows) if arrows else {}
+            flow.sources[object_id] = _plain_arrows(obj) if obj.links else {}
             continue
         contents = _Contents(obj.size if obj.kind == "blob" else None, obj.kind in ABSENT_STATES)
         for child, paths in obj.links.items():
@@ -119,6 +119,10 @@ def _plain_card(object_id: str, obj: Object, is_root: bool) -> Card:
         card.tags = list(map(printable, obj.tags))
         _set_title(card, (), ())
     return card
+
+
+def _plain_arrows(obj: Object) -> dict[str, list[str]]:
+    return _in_order_of_names({child: _distinct(paths) for child, paths in obj.links.items()})
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -191,19 +195,27 @@ def held_by(tops: set[str], objects: Objects, shown: Collection[str]) -> set[str
     return held
 
 
-def _ids_with_own_card(objects: Objects, roots: Collection[str]) -> set[str]:
-    parts: set[str] = set()
-    separate = set(roots)
-    for holder in objects.values():
-        for child, paths in holder.links.items():
-            (parts if _is_part_of(objects[child], holder, paths) else separate).add(child)
-    return separate | (objects.keys() - parts)
+def _ids_of_parts(objects: Objects, roots: Collection[str]) -> set[str]:
+    """Return the ids that get no box of their own, as all that refer to them hold them."""
+    others = {key for key, obj in objects.items() if obj.kind != "manifest"}
+    parts = {
+        child
+        for holder in objects.values()
+        if holder.links and (holder.type in BUILT_IN or not others.isdisjoint(holder.links))
+        for child, paths in holder.links.items()
+        if _is_part_of(objects[child], holder, paths)
+    }
+    separate = [
+        child
+        for holder in (objects.values() if parts else ())
+        for child, paths in holder.links.items()
+        if child in parts and not _is_part_of(objects[child], holder, paths)
+    ]
+    return parts.difference(roots, separate)
 
 
 def _is_part_of(child: Object, holder: Object, paths: list[str]) -> bool:
     """Whether `child` is drawn inside `holder`'s box. `paths` are the fields that refer to it."""
-    if child.kind == "manifest" and holder.type not in BUILT_IN:
-        return False
     if holder.is_output and paths == [OUTPUT_VALUE]:
         return not (child.is_output or child.is_run)
     if holder.is_run and paths == [RUN_SOURCE]:
@@ -215,7 +227,9 @@ def _is_part_of(child: Object, holder: Object, paths: list[str]) -> bool:
     return child.kind != "manifest" or (holder.is_folder and child.is_folder)
 
 
-def _whole_card(object_id: str, objects: Objects, contents: _Contents, shown: set[str]) -> Card:
+def _whole_card(
+    object_id: str, objects: Objects, contents: _Contents, shown: Collection[str]
+) -> Card:
     """Build the picture box for an object and its parts. A step's output is shown as its value."""
     obj = objects[object_id]
     value_id = obj.target_of(OUTPUT_VALUE) if obj.is_output else None
@@ -319,11 +333,21 @@ def describe(object_id: str, obj: Object) -> Card:
     return card
 
 
-def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> dict[str, object]:
+def plain_fields(fields: dict[str, Any]) -> dict[str, object]:
     """Flatten fields into numbers and short texts with dotted names. Refs are left out."""
     flat: dict[str, object] = {}
+    _flatten(fields, "", 1, flat)
+    return flat
+
+
+@lru_cache(1024)
+def _dotted(prefix: str, key: str) -> str:
+    return f"{prefix}{printable(key)}"
+
+
+def _flatten(fields: dict[str, Any], prefix: str, level: int, flat: dict[str, object]) -> None:
     for key, value in fields.items():
-        name, kind = prefix + (key if key.isprintable() else printable(key)), type(value)
+        name, kind = _dotted(prefix, key), type(value)
         if kind is float or kind is int:
             flat[name] = value
         elif kind is str and value:
@@ -333,13 +357,12 @@ def plain_fields(fields: dict[str, Any], prefix: str = "", level: int = 1) -> di
         elif (kind is dict and "hash_str" in value) or (kind is list and _holds_ref(value[0])):
             continue
         elif kind is dict and level < _LEVELS_TO_FLATTEN:
-            flat |= plain_fields(value, f"{name}.", level + 1)
+            _flatten(value, _dotted(name, "."), level + 1, flat)
         elif kind in (list, dict) and len(value) > _ITEMS_TO_LIST:
             flat[name] = f"({counted(len(value), 'item')})"
         else:
             text = json.dumps(value, ensure_ascii=False)
             flat[name] = printable(clip(text, _CHARACTERS_IN_A_VALUE))
-    return flat
 
 
 def _is_ref(value: object) -> bool:

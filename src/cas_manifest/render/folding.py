@@ -8,6 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
+from operator import attrgetter
 
 from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow, sources_first
@@ -71,8 +72,8 @@ def _crowds(flow: Flow, likeness: Callable[[Card], Hashable], limit: int) -> lis
     """Group the boxes by column and `likeness(box)`. Return the groups larger than `limit`."""
     layers = flow.layers_from_end()
     alike: dict[Hashable, list[Card]] = defaultdict(list)
-    for card in flow.cards.values():
-        alike[layers[card.id], likeness(card)].append(card)
+    for card, layer in zip(flow.cards.values(), layers.values(), strict=True):
+        alike[layer, likeness(card)].append(card)
     return [cards for cards in alike.values() if len(cards) > limit]
 
 
@@ -83,14 +84,15 @@ def _fold(flow: Flow, crowds: list[list[Card]]) -> Flow:
     """
     spared = {card_id for cards in crowds for card_id in _landmarks(cards)}
     makers = {source for card_id in spared for source in flow.sources[card_id]}
-    for cards in crowds:
+    for cards in crowds if makers else ():
         spared.update(_if_few(card for card in cards if card.role == "step" and card.id in makers))
     rests = ([card for card in cards if card.id not in spared] for cards in crowds)
-    return _replace_by_groups(flow, map(in_reading_order, rests))
+    return _replace_by_groups(flow, map(in_reading_order, rests if spared else crowds))
 
 
 def _landmarks(cards: list[Card]) -> list[str]:
     """Return the ids of boxes to keep visible: tagged ones and roots, if there are only a few."""
+    cards = [card for card in cards if card.tags or card.root]
     tagged = _if_few(card for card in cards if card.tags)
     return tagged + _if_few(card for card in cards if card.root and not card.members)
 
@@ -149,7 +151,7 @@ def _replace_by_groups(flow: Flow, crowds: Iterable[list[Card]]) -> Flow:
         return flow
     cards = {key: card for key, card in flow.cards.items() if key not in group_of} | groups
     names: dict[str, dict[str, dict[str, None]]] = {card_id: {} for card_id in cards}
-    for card_id in filter(flow.sources.get, flow.cards):
+    for card_id in flow.with_sources:
         target = group_of.get(card_id, card_id)
         for source_id, carried in flow.sources[card_id].items():
             if (source := group_of.get(source_id, source_id)) != target:
@@ -167,8 +169,8 @@ def _group(members: list[Card]) -> Card:
     artifacts = [member for member in members if member.role != "step"] if steps else members
     leading = steps or artifacts
     group = Card(f"group of {members[0].id}", leading[0].role, "", members=members)
-    names = Counter(member.name or member.type for member in leading)
-    types = Counter(member.type for member in leading)
+    names = Counter([member.name or member.type for member in leading])
+    types = Counter(map(attrgetter("type"), leading))
     if len(names) == 1:
         group.name = leading[0].name
         group.title = f"{len(leading):,} × {next(iter(names))}"

@@ -1,9 +1,11 @@
 """The two graphs of a lineage: objects with their Refs, and cards (the boxes that are drawn)."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, count
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from cas_manifest.errors import InvalidInputError
@@ -48,8 +50,7 @@ Objects = dict[str, Object]
 def from_nodes(nodes: Mapping[str, Node], tags: Mapping[str, list[str]]) -> Objects:
     """Convert graph nodes to `Object`s by id. The nodes must have their manifests loaded."""
     objects = {}
-    for object_id in sorted(nodes):
-        node = nodes[object_id]
+    for object_id, node in sorted(nodes.items(), key=itemgetter(0)):
         kind, title, size, refs, blobs, manifest = node
         links = dict(sorted(fields_by_target(node).items())) if refs or blobs else {}
         value = manifest.value if manifest else None
@@ -204,8 +205,13 @@ class Flow:
             targets[source][target] = names
         return targets
 
+    @cached_property
+    def with_sources(self) -> list[str]:
+        """The ids of the cards that an arrow leads to, in order."""
+        return list(filter(self.sources.get, self.cards))
+
     def arrows(self) -> Iterable[tuple[str, str, list[str]]]:
-        for target in self.cards:
+        for target in self.with_sources:
             for source, names in self.sources[target].items():
                 yield source, target, names
 
@@ -215,19 +221,19 @@ class Flow:
 
     def layers(self) -> dict[str, int]:
         """Map each card's id to its column: the length of the longest path that ends at it."""
-        lengths: dict[str, int] = {}
-        for card_id in self.cards:
-            sources = self.sources[card_id]
-            lengths[card_id] = 1 + max(map(lengths.__getitem__, sources)) if sources else 0
+        lengths = dict.fromkeys(self.cards, 0)
+        for card_id in self.with_sources:
+            lengths[card_id] = 1 + max(map(lengths.__getitem__, self.sources[card_id]))
         return lengths
 
     def layers_from_end(self) -> dict[str, int]:
         """Map each card's id to the length of the longest path that starts at it."""
-        lengths = dict.fromkeys(reversed(self.cards), 0)
-        for card_id, length in lengths.items():
+        lengths = dict.fromkeys(self.cards, 0)
+        for card_id in reversed(self.with_sources):
+            length = lengths[card_id] + 1
             for source in self.sources[card_id]:
-                if lengths[source] <= length:
-                    lengths[source] = length + 1
+                if lengths[source] < length:
+                    lengths[source] = length
         return lengths
 
     def within(self, depth: int, *, downstream: bool) -> "Flow":
@@ -249,20 +255,26 @@ class Flow:
 
 
 def sources_first(sources: Mapping[str, Collection[str]]) -> list[str]:
-    """Order the ids of a graph with no cycles as `graphlib` would, in a third of its time."""
-    targets: dict[str, list[str]] = {}
+    """Order the ids of a graph with no cycles exactly as `graphlib` would, but faster.
+
+    The leaves come first, as they are met. Any other id follows once its last source has come.
+    """
+    inner = {key: own for key, own in sources.items() if own}
+    met = dict.fromkeys(chain.from_iterable((key, *own) for key, own in sources.items()))
+    for key in inner:
+        del met[key]
+    leaves = dict(zip(met, count()))
+    targets: defaultdict[str, list[str]] = defaultdict(list)
     waiting: dict[str, int] = {}
-    for target, own in sources.items():
-        waiting.setdefault(target, 0)
-        if own:
-            waiting[target] = len(own)
-            for source in own:
-                waiting.setdefault(source, 0)
-                targets.setdefault(source, []).append(target)
-    order = [key for key, count in waiting.items() if not count]
+    for key, own in inner.items():
+        waiting[key] = len(others := list(filter(inner.__contains__, own)))
+        for source in others:
+            targets[source].append(key)
+    order = [key for key, left in waiting.items() if not left]
+    order.sort(key=lambda key: max(map(leaves.__getitem__, inner[key])))
     for key in order:
         for target in targets.get(key, ()):
-            waiting[target] = left = waiting[target] - 1
-            if not left:
+            waiting[target] -= 1
+            if not waiting[target]:
                 order.append(target)
-    return order
+    return [*leaves, *order]

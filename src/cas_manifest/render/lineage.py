@@ -18,7 +18,7 @@ from cas_manifest.render.diagrams import lay_out, to_dot
 from cas_manifest.render.folding import SIMILAR_CARDS_IN_A_TREE, fold_fan_outs, fold_for_picture
 from cas_manifest.render.graphs import Card, Flow, Objects, from_digraph, from_nodes, only
 from cas_manifest.render.tree import tree_lines
-from cas_manifest.store.notes import Note
+from cas_manifest.store.notes import Note, has_notes
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.support.hashfs_types import HashFS
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 _LINES_IN_A_REPR = 60
+_MANY_OBJECTS = 1000
 
 
 @public
@@ -206,7 +207,9 @@ def lineage(
         raise InvalidInputError("Name an artifact to show the lineage of: a tag, an id or a Ref.")
     objects = from_nodes(closure.nodes, tags_by_id(store))
     try:
-        notes = current_notes(store, objects, lambda key: closure.nodes.get(key, MISSING))
+        # Most stores have no notes, and asking is quicker than finding each object's subject.
+        noted = objects if len(objects) < _MANY_OBJECTS or has_notes(store) else ()
+        notes = current_notes(store, noted, lambda key: closure.nodes.get(key, MISSING))
     except FormatError as error:
         log.warning("This lineage is shown without its notes. %s", error)
         notes = {}

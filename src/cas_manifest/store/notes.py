@@ -98,6 +98,11 @@ def read_notes(store: BaseStore, subjects: Collection[str] | None = None) -> dic
     return _by_subject(note for file in files for note in _notes_in(store, file, subjects))
 
 
+def has_notes(store: BaseStore) -> bool:
+    """Whether the store may have any note."""
+    return any(store.backend.list(NOTES))
+
+
 def change_notes(
     store: BaseStore, subject: str, decide: Callable[[list[Note]], list[Note]]
 ) -> list[Note]:
