@@ -4,11 +4,12 @@ import pytest
 
 import cas_manifest as cas
 from cas_manifest.errors import UnsafeCollectionError
+from cas_manifest.store.packs import inventory
 from cas_manifest.store.summary import SUMMARY
 from cas_manifest.store.tags.files import tag_key
 from support.fault_proxy import DENIED
 from tests.support.artifacts import NO_GRACE
-from tests.support.packed import get_file, keys, put_file
+from tests.support.packed import get_file, keys, put_file, reopened
 
 pytestmark = pytest.mark.slow
 
@@ -98,3 +99,22 @@ def test_a_real_gc_reads_what_the_summary_covers(watched, summarised):
     watched.rule = lambda request: DENIED if request.target.endswith(key) else None
     with pytest.raises(UnsafeCollectionError):
         cas.collect_garbage(summarised)
+
+
+@pytest.mark.parametrize("step", ["prepare", "settle", "finish"])
+def test_a_merge_that_is_cut_short_loses_nothing(packed, monkeypatch, step):
+    def die_after(self, *arguments):
+        real(self, *arguments)
+        raise KeyboardInterrupt
+
+    ids = [put_file(packed, b"%d" % number) for number in range(4)]
+    cas.Tags(packed)["kept"] = ids[0]
+    real = getattr(inventory.PackedInventory, step)
+    monkeypatch.setattr(inventory, "_YOUNG_PACKS_TO_MERGE", 3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(inventory.PackedInventory, step, die_after)
+        cas.collect_garbage(packed)
+    assert len(keys(packed)) == (1 if step == "finish" else 5)
+    assert not cas.collect_garbage(reopened(packed)).garbage
+    assert [get_file(packed, name) for name in ids] == [b"0", b"1", b"2", b"3"]
+    assert cas.verify(reopened(packed)).ok
