@@ -30,7 +30,7 @@ _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endlessly repeated fold
 _ABSENT_SOURCE_WORDS = {"erased": "erased", "evicted": "evicted", "omitted": "left out"}
 _LEVELS_TO_FLATTEN = 3
 _ITEMS_TO_LIST = 12
-_EMPTY = {type(empty): json.dumps(empty) for empty in (None, False, "", [], {})}
+_EMPTY = {type(None): "null", bool: "false", str: '""', list: "[]", dict: "{}"}
 _CHARACTERS_IN_A_VALUE = 200
 _name_order = lru_cache(1024)(in_natural_order)  # The same few field names recur on every box.
 

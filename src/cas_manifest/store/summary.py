@@ -79,7 +79,7 @@ class SummaryWriter:
         """Replace the summary. A refusal is ignored, since it only slows the next dry run."""
         if not _has_summaries(self._store):
             return
-        document = {
+        document: dict[str, list[object]] = {
             "objects": [(name, self.versions[name], *outline) for name, outline in objects],
             "tags": [
                 (tag.name, tag.version, tag.id, tag.events[-1].time.isoformat())
