@@ -190,14 +190,14 @@ class _Writer:
         name = f"writer-{self._job.slot}/{self._chance.randrange(_TAGS_PER_WRITER)}"
         moves = [self._dump_and_tag, self._dump_then_tag, self._copy, self._revive, self._untag]
         self._chance.choice([*moves, self._edit, self._merge])(store, name)
+        if self._chance.random() < _SHARE_OF_AUDITS:
+            self._note_and_retain(store)
 
     def _edit(self, store: cas.Store, name: str) -> None:
         stress_edits.edit(store, self._job.journal, self._chance)
 
     def _merge(self, store: cas.Store, name: str) -> None:
         stress_edits.merge(store, self._job.journal, self._chance, self._job.slot)
-        if self._chance.random() < _SHARE_OF_AUDITS:
-            self._note_and_retain(store)
 
     def _note_and_retain(self, store: cas.Store) -> None:
         """Put a note on garbage, for gc to drop, and one on a version that only a rule keeps."""
