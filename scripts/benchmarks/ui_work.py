@@ -45,7 +45,7 @@ window.drawn = new Promise((resolve) => {
 """
 # Both tools draw with Plotly.
 _HAS_CURVES = f"""[...document.querySelectorAll(".js-plotly-plot")].some((plot) =>
-  [...plot.querySelectorAll(".js-line")].filter((line) => line.getAttribute("d")?.length > 500)
+  [...plot.querySelectorAll(".js-line")].filter((line) => line.getAttribute("d")?.length > 100)
     .length >= {LONG_CURVES})"""
 
 
@@ -94,6 +94,7 @@ def ui(bench: Bench) -> None:
             if name not in bench.skipped:
                 bench.warm(kept)
                 first, *later = _loads(server, screen)
+                print(f"{title}, {name}:", *(f"{s:.2f}" for s in (first, *later)), flush=True)
                 samples[f"{title}, first load"][name].append(first)
                 samples[f"{title}, later loads"][name] += later
     print(f"\n{runs:,} runs, ten of them with {points:,} points. MLflow reads a local SQLite file.")

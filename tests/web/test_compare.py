@@ -68,7 +68,7 @@ def test_a_bad_address_is_explained(store, serve):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fate", ["left out", "evicted", "erased", "damaged"])
-def test_curves_that_cannot_be_read_say_why(store, make_store, visit, fate):
+def test_curves_that_cannot_be_read_say_why(store, make_store, visit, fate, monkeypatch, tmp_path):
     source = make_store("local") if fate == "left out" else store
     # A tag here would need the curves, which could then not be evicted.
     with cas.record_run(source, "train", source=False) as run:
@@ -84,6 +84,7 @@ def test_curves_that_cannot_be_read_say_why(store, make_store, visit, fate):
         cas.erase(store, blob, reason="a test")
     else:
         flip_a_byte(store, blob.hash_str)
+    monkeypatch.setenv("CASM_CACHE_DIR", str(tmp_path / "empty"))  # The writer has a sound copy.
 
     tab = settled(visit(store, f"/compare?run={run.ref.hash_str}&run=b"))
 
