@@ -1,7 +1,6 @@
 """Walking the graph: finding all that some roots reach, and putting it in order."""
 
 import itertools
-import struct
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from cas_manifest.format.shapes import EXTENSIONS, OUTPUT_VALUE, Shape
 from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Node, NodeMap, Nodes, Reader
 from cas_manifest.store.objects import Listing
-from cas_manifest.support.ids import IdMap, IdSet
+from cas_manifest.support.ids import IdSet, IdTable
 
 _STEPS_TO_SHOW = 8
 
@@ -195,24 +194,13 @@ def dependencies_first(
             path.append((current, iter(before(current))))
 
 
-class _Extensions(IdMap[str]):
-    row = struct.Struct("=B")
-    _known = tuple(EXTENSIONS.values())
-
-    def to_row(self, value: str) -> tuple[int]:
-        return (self._known.index(value),)
-
-    def from_row(self, key: str, fields: tuple[int, ...]) -> str:
-        return self._known[fields[0]]
-
-
 def built_in_blobs(nodes: Mapping[str, Node], named: Iterable[str]) -> Mapping[str, str]:
     """Return {blob id: file extension} for the blobs that only built-in classes refer to.
 
     Only these may be moved into packs. Other blobs, and the ids in `named`, must stay as
     separate files, because programs may open them by path.
     """
-    held, others = _Extensions(), IdSet(named)
+    held, others = IdTable[str](), IdSet(named)
     for _, node in parents_in(nodes):
         if node.type in EXTENSIONS:
             held.update(zip(node.blobs, itertools.repeat(EXTENSIONS[node.type])))

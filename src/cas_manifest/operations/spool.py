@@ -9,7 +9,8 @@ from typing import IO
 from cas_manifest.format.layout import Layout
 from cas_manifest.store.objects import Stored
 
-BYTES_IN_MEMORY = 32 * 1024 * 1024
+BYTES_IN_MEMORY = 8 * 1024 * 1024
+_LARGEST_OBJECT = 32 * 1024 * 1024
 BYTES_ON_DISK = 1024**3
 _SHARE_OF_FREE_SPACE = 0.1  # The destination may need the same disk.
 _BYTES_PER_ENTRY = 200  # This is the overhead of a dict entry and a bytes object.
@@ -33,7 +34,7 @@ class Spool:
             if len(data) <= self._room_in_memory:
                 self._room_in_memory -= len(data) + _BYTES_PER_ENTRY
                 self._in_memory[object_id] = data
-            elif len(data) <= min(self._room_on_disk, BYTES_IN_MEMORY):
+            elif len(data) <= min(self._room_on_disk, _LARGEST_OBJECT):
                 try:
                     self._append(object_id, data)
                 except OSError:
@@ -61,7 +62,7 @@ class Spool:
                 return None
             try:
                 self._file.seek(offset)
-                return self._file.read(min(stored.size, BYTES_IN_MEMORY))
+                return self._file.read(min(stored.size, _LARGEST_OBJECT))
             except OSError:
                 self._drop_file()
                 return None

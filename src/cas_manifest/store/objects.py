@@ -26,7 +26,7 @@ from cas_manifest.support.ids import IdMap, in_id_order
 from cas_manifest.support.parallel import SMALL_BYTES, batched, map_by_size
 from cas_manifest.support.streams import Chunk
 
-_IDS_PER_SEARCH = 50_000
+_IDS_PER_SEARCH = 25_000
 _MANY_OBJECTS = 10_000
 LARGE_BYTES = 256 * 1024
 PACKED_MANIFEST = ".cas-manifest"

@@ -16,7 +16,6 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
-    encode_sorted,
     encode_table,
     parse_table,
     row_format,
@@ -37,10 +36,7 @@ def mutated(draw, data):
 
 
 def table_of(places, name="name", bits=0):
-    rows = [ROW.pack(*place) for place in places]
-    if not bits:
-        return encode_table(name, rows)
-    return b"".join(encode_sorted(name, memoryview(b"".join(rows)), ROW.size, bits, {}))
+    return encode_table(name, (ROW.pack(*place) for place in places), bits)
 
 
 @many

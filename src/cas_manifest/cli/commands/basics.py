@@ -288,6 +288,7 @@ def copy(
         raise typer.BadParameter("a dry run creates no store.", param_hint="--create")
     if packed and not create:
         raise typer.BadParameter("it is for a new store, with --create.", param_hint="--packed")
+    share_one_heap()
     source = session.store if from_ is None else open_location(from_)
     location = session.location if to is None else to
     destination = open_location(location, create=create, packed=packed)

@@ -25,7 +25,7 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
-    encode_sorted,
+    encode_table,
     unreadable_as_damaged,
 )
 from cas_manifest.support.parallel import map_parallel
@@ -282,18 +282,22 @@ class ChunkIndex:
             return {}
         for table in old:
             table.buckets.clear()
-        rows = bytearray()
-        for packed_row in self._merged(old, fresh):
-            if not deleted or row.unpack(packed_row)[1] not in deleted:
-                rows += packed_row
-        count = len(rows) // row.size
+
+        def rows() -> Iterator[bytes]:
+            merged = self._merged(old, fresh)
+            return (
+                (raw for raw in merged if row.unpack(raw)[1] not in deleted) if deleted else merged
+            )
+
+        count = sum(len(held.places) for held in fresh.values()) + sum(table.rows for table in old)
+        if deleted:  # Reading the rows twice saves holding them.
+            count = sum(1 for _ in rows())
         bits = min((count // (_ROWS_PER_BUCKET + 1)).bit_length(), MAX_BITS)
-        parts = encode_sorted(INDEX + name, memoryview(rows), row.size, bits, sizes)
-        size = sum(map(len, parts))
-        self._backend.write(INDEX + name, parts, size)
+        data = encode_table(INDEX + name, rows(), bits, sizes)
+        self._backend.write(INDEX + name, [data], len(data))
         if self._cache:
             with suppress(StoreError):
-                self._cache.write(name, parts, size)
+                self._cache.write(name, [data], len(data))
         return {name: count}
 
     def _drop(self, old: Sequence[IndexTable]) -> None:

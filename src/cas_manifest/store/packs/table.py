@@ -3,13 +3,13 @@
 Each row describes one chunk. Rows are grouped by hash into buckets, each with its own checksum.
 """
 
+import io
 import itertools
 import struct
 import threading
 import zlib
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from cas_manifest.backends.base import Backend
 from cas_manifest.errors import StoreError, UnreachableError
 from cas_manifest.format.layout import INDEX, Layout
 from cas_manifest.support.parallel import batched, map_parallel
-from cas_manifest.support.streams import Chunk
 
 MAX_CHUNK_BYTES = 256 * 1024
 PACK_NAME_BYTES = 12
@@ -82,32 +81,27 @@ def bucket_of(key: bytes, bits: int) -> int:
     return int.from_bytes(key[:2]) >> (MAX_BITS - bits)
 
 
-def encode_table(name: str, rows: Iterable[bytes]) -> bytes:
-    """Encode `rows` as a table with one bucket, to be stored under the key `name`."""
-    data = b"".join(rows)
-    return _header(name, 0, [data], {}) + data
+def encode_table(
+    name: str, rows: Iterable[bytes], bits: int = 0, packs: Mapping[bytes, int] | None = None
+) -> bytes:
+    """Encode `rows` as a table, to be stored under the key `name`.
 
-
-def encode_sorted(
-    name: str, rows: memoryview, row_bytes: int, bits: int, packs: Mapping[bytes, int]
-) -> list[Chunk]:
-    """Encode sorted `rows` as a table with `2**bits` buckets, in parts, without copying them."""
-
-    def bucket_at(start: int) -> int:
-        return bucket_of(bytes(rows[start : start + 2]), bits)
-
-    starts = range(0, len(rows), row_bytes)
-    cuts = (bisect_left(starts, number, key=bucket_at) for number in range((1 << bits) + 1))
-    buckets = [rows[start * row_bytes : end * row_bytes] for start, end in itertools.pairwise(cuts)]
-    return [_header(name, bits, buckets, packs), rows]
-
-
-def _header(name: str, bits: int, buckets: Sequence[Chunk], packs: Mapping[bytes, int]) -> bytes:
-    ends = itertools.accumulate(map(len, buckets))
-    header = _START.pack(_MAGIC, bits, len(packs))
-    header += b"".join(itertools.starmap(_PACK.pack, packs.items()))
-    header += b"".join(map(_BUCKET.pack, ends, map(zlib.crc32, buckets)))
-    return header + _checksum(name, header)
+    The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
+    """
+    header = _START.pack(_MAGIC, bits, len(packs or ()))
+    header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
+    table = io.BytesIO()  # It grows in place. Joining parts for an upload would double the memory.
+    table.write(bytes(header_length(header)))
+    lengths, checksums = [0] * (1 << bits), [0] * (1 << bits)
+    buckets: Iterable[tuple[int, Iterable[bytes]]]
+    buckets = itertools.groupby(rows, lambda row: bucket_of(row, bits)) if bits else [(0, rows)]
+    for number, group in buckets:
+        lengths[number] = table.write(data := b"".join(group))
+        checksums[number] = zlib.crc32(data)
+    header += b"".join(map(_BUCKET.pack, itertools.accumulate(lengths), checksums))
+    table.seek(0)
+    table.write(header + _checksum(name, header))
+    return table.getvalue()
 
 
 def header_length(data: bytes) -> int:
