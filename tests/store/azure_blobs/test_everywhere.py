@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -99,12 +100,15 @@ def test_a_watched_command_may_use_the_store_and_its_key_is_not_recorded(make_st
     (tmp_path / "a.txt").write_text("text")
     casm("put", tmp_path / "a.txt", "--tag", "data", store=azure)
     project = Project(tmp_path / "project", azure).script("""
-        print(os.environ["AZURE_STORAGE_CONNECTION_STRING"])
-        open("out.txt", "w").write(cas.Tags(store)["data"].hash_str)
+        print("Connecting with", os.environ["AZURE_STORAGE_CONNECTION_STRING"])
+        import fsspec
+        with fsspec.open("casm://data", store=store.location) as file:
+            open("out.txt", "wb").write(file.read())
     """)
     step = [*CASM, "run", "--watch", "--cache", "--json", "--env", CONNECTION]
     step += ["--", sys.executable, "train.py"]
     runs = [project.run(*step) for _ in range(2)]
     assert [json.loads(run.stdout)["cached"] for run in runs] == [False, True], runs[1].stderr
     stored = b"".join(azure.backend.read(entry.key).data for entry in azure.backend.list(""))
-    assert b"AccountKey=<hidden>" in stored and KEY[:20].encode() not in stored
+    printed = re.findall(rb"Connecting with .*<hidden>", stored)
+    assert (bool(printed), KEY[:20].encode() in stored) == (True, False)

@@ -167,6 +167,18 @@ def test_soft_delete_and_versioning_are_reported(azure, azurite, proxy):
     assert "could not be read" in azure.backend.space_notes()[0]
 
 
+def test_an_empty_blob_that_is_replaced_during_a_read_comes_with_its_own_version(
+    azure, container, proxy
+):
+    def replace_after_the_first(request):
+        if next(requests) == 1:
+            container.upload_blob("store/.cas/x", b"new", overwrite=True)
+
+    azure.backend.write(".cas/x", [], 0)
+    requests, proxy.rule = itertools.count(), replace_after_the_first
+    assert azure.backend.read(".cas/x").data == b"new"
+
+
 def test_the_clock_is_the_servers(azure, proxy):
     proxy.rule = lambda _: Fault("late", True, headers=(("date", "Fri, 02 Jan 1970 00:00:00 GMT"),))
     assert azure.backend.now() == 86400

@@ -25,7 +25,8 @@ T = TypeVar("T")
 
 CONNECTIONS = 32
 _API_VERSION = "2023-11-03"  # The library's default is its newest, which a region may still lack.
-_WHOLE = 2**50
+WHOLE = 2**50
+"""More bytes than any blob can have."""
 # The library logs every request at INFO, which would flood the log of a training script.
 _SILENT = logging.Logger(__name__, logging.CRITICAL)
 # Without a handler, Python would print its warnings about requests that are then repeated.
@@ -133,8 +134,8 @@ def _client_options() -> dict[str, Any]:
         "retry_total": 0,
         "logger": _SILENT,
         # One request for each read or write, so that no read mixes two versions of a blob.
-        "max_single_get_size": _WHOLE,
-        "max_single_put_size": _WHOLE,
+        "max_single_get_size": WHOLE,
+        "max_single_put_size": WHOLE,
     }
 
 

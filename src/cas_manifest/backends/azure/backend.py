@@ -16,7 +16,7 @@ from typing import Any, Self
 from azure.core import MatchConditions
 from azure.storage.blob import BlobBlock, BlobProperties, ContainerClient
 
-from cas_manifest.backends.azure.account import CONNECTIONS, Account
+from cas_manifest.backends.azure.account import CONNECTIONS, WHOLE, Account
 from cas_manifest.backends.azure.errors import AZURE_ERRORS, code_of, explain
 from cas_manifest.backends.base import Content, KeyEntry, MetadataListing, has_stem
 from cas_manifest.backends.bucket import (
@@ -174,19 +174,30 @@ class AzureBackend(Bucket):
         return [entry for entry in entries if not entry.archived]
 
     def read(self, key: str, limit: int | None = None, start: int = 0) -> Content | None:
-        part = () if limit is None else (start, max(limit, 1))
         with self._explaining("read", key):
             try:
-                download = self._request("download_blob", key, *part, decompress=False)
+                content = self._download(key, start, WHOLE if limit is None else max(limit, 1))
             except AZURE_ERRORS as error:
                 if code_of(error) == "BlobNotFound":
                     return None
-                if code_of(error) == "InvalidRange" and part:  # It is empty, or has shrunk.
-                    return Content(b"", 0, None) if start else self.read(key)
                 raise
+        return content and content._replace(data=content.data[:limit])
+
+    def _download(self, key: str, start: int, length: int) -> Content | None:
+        # With no range, the library could pair an empty blob's bytes with a later version's ETag.
+        try:
+            download = self._request("download_blob", key, start, length, decompress=False)
+        except AZURE_ERRORS as error:
+            if code_of(error) != "InvalidRange":
+                raise
+            blob = self._request("get_blob_properties", key)  # It is empty, or has shrunk.
+            if blob.size > start:  # It has been replaced since.
+                return self._download(key, start, length)
+            data, size = b"", blob.size
+        else:
             blob, data = download.properties, download.readall()
-        size = int(blob.content_range.rpartition("/")[2])
-        return None if _is_folder(blob) else Content(data[:limit], size, _quoted(blob.etag))
+            size = int(blob.content_range.rpartition("/")[2])
+        return None if _is_folder(blob) else Content(data, size, _quoted(blob.etag))
 
     def write(self, key: str, chunks: Iterable[Chunk], size: int) -> None:
         with self._explaining("write", key):
