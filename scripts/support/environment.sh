@@ -35,8 +35,15 @@ peer() {
   fi
 }
 
+install_dvc3() { peer dvc 'dvc[s3]==3.67.1'; }
+
+# DVC 2 sets no upper bounds on these libraries, and fails with today's releases of some.
+install_dvc2() {
+  peer dvc2 dvc==2.58.2 dulwich==0.21.7 pygit2==1.14.1 pathspec==0.11.2 fsspec==2023.5.0 'setuptools<80'
+}
+
 use_dvc_and_minio() {
-  peer dvc 'dvc[s3]==3.67.1'
+  install_dvc3
   if [ ! -x "$tools/s3/bin/s5cmd" ]; then
     micromamba create --yes --quiet --prefix "$tools/s3" --channel conda-forge minio-server s5cmd
   fi

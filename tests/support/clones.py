@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+import tempfile
 from contextlib import chdir
+from pathlib import Path
 
 from tests.support.command import casm, casm_json
 
@@ -68,6 +70,12 @@ class Clone:
 
     def read(self, name):
         return (self.folder / name).read_text()
+
+    def stored(self, name, *options):
+        """The bytes of a stored file."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.casm("get", name, file := Path(folder, "file"), *options)
+            return file.read_bytes()
 
     def data(self):
         """The text of each file that is not git's or casm's own."""

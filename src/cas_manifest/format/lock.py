@@ -22,6 +22,7 @@ from cas_manifest.format.manifest import Manifest, as_dict, encode_manifest, ref
 from cas_manifest.format.shapes import LOCK, shape_of
 
 CONFIG_FILE, PERSONAL_FILE, LOCK_FILE = "casm.toml", "casm.local.toml", "casm.lock"
+IMPORTED_FILE = "casm.imported"
 OWN_FOLDER = ".casm"
 """The folder in a project that git ignores. By default it holds the store."""
 EMPTY_LOCK = "# The data of this commit. `casm add` edits this file.\n\n"
@@ -31,7 +32,7 @@ _PIN = re.compile(rf'\s*("(?:[^"\\]|\\.)*")\s*=\s*"([0-9a-f]{{32,128}}|{_REMOVED
 _MARKER = re.compile(r"([<=>|])\1{6}(?:\s|$)")
 _RESERVED = {
     *(".git", "git~1", ".gitattributes", ".gitignore", ".gitmodules"),
-    *(CONFIG_FILE, PERSONAL_FILE, LOCK_FILE, OWN_FOLDER),
+    *(CONFIG_FILE, PERSONAL_FILE, LOCK_FILE, IMPORTED_FILE, OWN_FOLDER),
 }
 
 

@@ -5,9 +5,10 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from cas_manifest.config import Config
+from cas_manifest.config import Config, read_own_file
 from cas_manifest.errors import InvalidInputError, MissingObjectError, UnknownNameError
-from cas_manifest.format.lock import LOCK_FILE, holder_of, parse_lock
+from cas_manifest.format.imported_pins import parse_imported
+from cas_manifest.format.lock import IMPORTED_FILE, LOCK_FILE, holder_of, parse_lock
 from cas_manifest.store.store import Store
 from cas_manifest.support.git import Repository
 from cas_manifest.support.text import some_of
@@ -77,4 +78,7 @@ def _pins_at(config: Config, revision: str) -> dict[str, str]:
         raise UnknownNameError(f"git knows no commit {revision!r} in {repository.top}.")
     path = (config.root / LOCK_FILE).relative_to(repository.top).as_posix()
     [lock] = repository.ids([f"{commit}:{path}"])
-    return parse_lock(repository.contents([lock])[0], f"{revision}:{path}") if lock else {}
+    if lock:
+        return parse_lock(repository.contents([lock])[0], f"{revision}:{path}")
+    imported = config.root / IMPORTED_FILE
+    return parse_imported(read_own_file(imported), str(imported)).get(commit, {})

@@ -4,11 +4,13 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from cas_manifest.config import Config, read_own_file
 from cas_manifest.errors import InvalidInputError
-from cas_manifest.format.lock import CONFIG_FILE, LOCK_FILE, Pin, pins_mentioned
+from cas_manifest.format.imported_pins import WORK_TREE, ImportedPins, parse_imported
+from cas_manifest.format.lock import CONFIG_FILE, IMPORTED_FILE, LOCK_FILE, Pin, pins_mentioned
 from cas_manifest.support.git import Repository
 from cas_manifest.support.text import some_of
 
@@ -33,7 +35,10 @@ class History:
                 "Run `git fetch --unshallow` first."
             )
         words = self._git.words("rev-list", "--timestamp", *_COMMITS)
-        return self._pins_in(dict(zip(words[1::2], map(float, words[::2]), strict=True)))
+        pins = self._pins_in(dict(zip(words[1::2], map(float, words[::2]), strict=True)))
+        # An import of the work tree may bring runs that neither a commit nor the lock pins.
+        found = (file.get(WORK_TREE, {}).items() for file in self._imported)
+        return dict.fromkeys((Pin(*pin) for items in found for pin in items), IN_USE) | pins
 
     def require_fetched(self) -> None:
         """Raise unless this clone has every branch and git tag of each of git's remotes."""
@@ -62,14 +67,26 @@ class History:
 
     def in_use(self) -> set[Pin]:
         """Return the versions at the tips of branches and tags, in stashes and in work trees."""
-        git = self._git
-        commits = [*git.words("rev-list", "--no-walk", "--all"), ""]  # The last is git's index.
-        commits += git.words("stash", "list", "--format=%H")
-        pins = set(self._pins_in(dict.fromkeys(commits, IN_USE)))
-        listed = os.fsdecode(git.run("worktree", "list", "--porcelain"))
-        for top in (git.top, *re.findall(r"(?m)^worktree (.*)$", listed)):
+        pins = set(self._pins_in(dict.fromkeys(self._tips(), IN_USE)))
+        for top in self._work_trees():
             pins |= pins_mentioned(read_own_file(Path(top, self._lock)))
         return pins
+
+    def _tips(self) -> list[str]:
+        commits = [*self._git.words("rev-list", "--no-walk", "--all"), ""]  # The last is the index.
+        return commits + self._git.words("stash", "list", "--format=%H")
+
+    def _work_trees(self) -> list[str]:
+        listed = os.fsdecode(self._git.run("worktree", "list", "--porcelain"))
+        return [str(self._git.top), *re.findall(r"(?m)^worktree (.*)$", listed)]
+
+    @cached_property
+    def _imported(self) -> list[ImportedPins]:
+        """Each `casm.imported` that is in use. The branch that is checked out may lack the file."""
+        path = str(PurePosixPath(self._lock).with_name(IMPORTED_FILE))
+        ids = set(filter(None, self._git.ids([f"{tip}:{path}" for tip in self._tips()])))
+        texts = {read_own_file(Path(top, path)) for top in self._work_trees()}
+        return [parse_imported(text, path) for text in texts.union(self._git.contents(list(ids)))]
 
     def _pins_in(self, commits: Mapping[str, float]) -> dict[Pin, float]:
         times: dict[str, float] = {}
@@ -81,7 +98,12 @@ class History:
                     times[lock] = max(time, times.get(lock, time))
         in_order = sorted(times, key=times.__getitem__)
         texts = zip(in_order, self._git.contents(in_order), strict=True)
-        return {pin: times[lock] for lock, text in texts for pin in pins_mentioned(text)}
+        pins = {pin: times[lock] for lock, text in texts for pin in pins_mentioned(text)}
+        for file in self._imported:
+            for commit in file.keys() & commits.keys():
+                for pin in map(Pin._make, file[commit].items()):
+                    pins[pin] = max(commits[commit], pins.get(pin, -math.inf))
+        return pins
 
     def _lock_paths(self) -> set[str]:
         """Return every path that a `casm.lock` has had in git, since a project can be moved."""

@@ -82,7 +82,7 @@ def settle(
                 [path],
             )
         keep(store, project.name, [Pin(path, target)] if target else [])
-        project.write_lock(settle_lock(before, path, target))
+        project.write_own_file(LOCK_FILE, settle_lock(before, path, target))
     return target, settled
 
 

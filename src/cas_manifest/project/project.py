@@ -96,15 +96,15 @@ class Project:
             pins = parse_lock(after)
             keep(self.store, self.name, map(Pin._make, pins.items()))
             if after != before:
-                self.write_lock(after)
+                self.write_own_file(LOCK_FILE, after)
         return pins
 
-    def write_lock(self, data: bytes) -> None:
-        """Replace `casm.lock` in one step. Call this inside `exclusively`."""
-        staged = self.own_folder() / LOCK_FILE
+    def write_own_file(self, name: str, data: bytes) -> None:
+        """Replace a file such as `casm.lock` in one step. Call this inside `exclusively`."""
+        staged = self.own_folder() / name
         staged.unlink(missing_ok=True)
         staged.write_bytes(data)
-        staged.replace(self.root / LOCK_FILE)
+        staged.replace(self.root / name)
 
 
 def keep(store: Store, project: str, pins: Iterable[Pin]) -> set[Pin]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from importlib import import_module
@@ -24,7 +24,7 @@ from cas_manifest.support.disk import explain
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.pickles import public
-from cas_manifest.support.streams import FilePath
+from cas_manifest.support.streams import CHUNK_BYTES, Copy, FilePath
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, log
 
 _MISTYPED_URL = re.compile(r"(s3a?|gs|az|file|https?)(:|//)", re.IGNORECASE)
@@ -154,6 +154,25 @@ def list_bucket(url: str) -> Iterator[tuple[str, int, str]]:
         is_folder_marker = entry.key.endswith("/") and not entry.size
         if entry.key.startswith(folder) and not is_folder_marker:
             yield entry.key[len(folder) :], entry.size, str(entry.version)
+
+
+def s3_reader(location: Location, options: S3Options) -> Callable[[str], Copy | None]:
+    """Return a function that opens a key below `location`, which need not be a store.
+
+    That function returns None if the key is absent.
+    """
+    from cas_manifest.store.s3 import whole_bucket
+
+    bucket = whole_bucket(str(location.bucket), options)
+
+    def open_key(name: str) -> Copy | None:
+        key = f"{location.path.strip('/')}/{name}".lstrip("/")
+        if (start := bucket.read(key, CHUNK_BYTES)) is None:
+            return None
+        data, size, _ = start
+        return Copy(size, lambda: iter([data]) if len(data) == size else bucket.stream(key, size))
+
+    return open_key
 
 
 def bucket_options_of(store: Store) -> dict[str, Any]:

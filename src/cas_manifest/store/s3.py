@@ -116,8 +116,8 @@ def open_in_bucket(
     return S3HashFS.over(backend, layout or Layout(), cache, timeout)
 
 
-def whole_bucket(name: str) -> Bucket:
-    return S3Backend(Connection.create(), name, "")
+def whole_bucket(name: str, options: S3Options | None = None) -> Bucket:
+    return S3Backend(Connection.create(options=options or S3Options()), name, "")
 
 
 def _find(backend: S3Backend) -> tuple[S3Backend, Layout | None]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any, Literal, Protocol, cast
+from typing import IO, Any, Literal, NamedTuple, Protocol, cast
 
 from cas_manifest.errors import SourceError
 from cas_manifest.support.local_paths import local_path
@@ -21,6 +21,13 @@ class Readable(Protocol):
 Chunk = bytes | memoryview
 FilePath = str | os.PathLike[str]
 Source = FilePath | Readable | IO[Any]
+
+
+class Copy(NamedTuple):
+    """Bytes that lie somewhere, and a function that reads them."""
+
+    size: int
+    chunks: Callable[[], Iterator[Chunk]]
 
 
 class ChunkStream:

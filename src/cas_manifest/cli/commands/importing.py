@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cas_manifest.cli.output import exit_on_errors, say, say_table
-from cas_manifest.cli.session import Session
+from cas_manifest.cli.options import argument, flag
+from cas_manifest.cli.output import exit_on_errors, say, say_table, with_progress
+from cas_manifest.cli.session import Session, open_location
 
 if TYPE_CHECKING:
     from cas_manifest.importers.report import ImportReport
@@ -22,6 +23,30 @@ def import_() -> None:
     """
 
 
+def dvc(
+    session: Session,
+    repository: str = argument("[REPO]", "A folder with DVC's files.  [default: here]", "."),
+    all_commits: bool = flag("--all-commits", "Bring the data and runs of every commit."),
+    accept: bool = flag("--accept", "Trust the endpoints and outside folders that DVC names."),
+) -> None:
+    """Bring a DVC repository's data and stages into a project in the same folder.
+
+    Data comes from DVC's cache, its remotes in folders or on S3, or the work tree, and is checked
+    against its md5. DVC need not be installed.
+
+    \b
+    Example:
+      casm import dvc --all-commits
+      git add --all && git commit -m "Move to casm"
+    """
+    from cas_manifest.importers.dvc.importing import import_dvc, project_for
+    from cas_manifest.project.project import Project
+
+    config = project_for(repository)
+    project = Project(config, open_location(session.location or config.place()))
+    _finish(session, with_progress(import_dvc, project, all_commits=all_commits, accept=accept))
+
+
 def _finish(session: Session, report: "ImportReport") -> None:
     """Print the report, and exit with 1 if something was not brought."""
     if not session.said_json(report):
@@ -30,4 +55,4 @@ def _finish(session: Session, report: "ImportReport") -> None:
     exit_on_errors([f"Not brought: {kind} {name}. {why}" for kind, name, why in report.skipped])
 
 
-SOURCES: list[Callable[..., None]] = []
+SOURCES: list[Callable[..., None]] = [dvc]

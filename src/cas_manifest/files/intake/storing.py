@@ -14,6 +14,7 @@ from cas_manifest.files.file_names import local_name, stored_name
 from cas_manifest.files.intake.known import KnownFiles
 from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import Folder, scan_tree
+from cas_manifest.format.layout import Layout
 from cas_manifest.format.shapes import Entry
 from cas_manifest.store.objects import LARGE_BYTES, Stored, holds
 from cas_manifest.store.opening import as_store
@@ -195,6 +196,15 @@ def store_paths(
 
         data = build_tree(folders, store.layout, put_files, tx.put_manifests)
         return str(tx.put_manifest(data, allow_missing=True).id)
+
+
+def store_listing(tx: Transaction, layout: Layout, blobs: Mapping[str, Stored]) -> bytes:
+    """Like `store_contents`, for a folder whose files are stored already. Keys are local paths."""
+    entries = {stored_name(path): Entry("", "file", None, at.size) for path, at in blobs.items()}
+    folders = _as_scanned(entries)
+    return build_tree(
+        folders, layout, lambda paths, _: [blobs[at] for at in paths], tx.put_manifests
+    )
 
 
 def _as_scanned(entries: Mapping[str, Entry]) -> list[Folder]:

@@ -55,6 +55,12 @@ def read_param_file(store: Store, path: str) -> ParamFile:
     return ParamFile(path, text, values, is_secret, state)
 
 
+def parse_values(path: str, data: bytes) -> Any:
+    """Parse a file by its extension, or else as YAML. Raise `ValueError` if it is malformed."""
+    parse = _PARSERS.get(os.path.splitext(path)[1].lower(), _parse_yaml)
+    return _plain(parse(data.decode("utf-8-sig")))
+
+
 def with_files(params: Mapping[str, Any], files: Iterable[ParamFile]) -> dict[str, Any]:
     """Merge the files' values into `params`. A clashing value is nested under its file's path."""
     merged = dict(params)

@@ -1,0 +1,215 @@
+"""Imports of records that are written by hand: damaged, unusual, or changed since."""
+
+import json
+import shutil
+from hashlib import md5, sha256
+
+import pytest
+
+from tests.support.clones import Clone
+
+pytestmark = pytest.mark.slow
+IMPORT = ("import", "dvc")
+
+
+class Repo(Clone):
+    def cached(self, text, suffix="", cache=".dvc/cache"):
+        digest = md5(text.encode()).hexdigest() + suffix
+        self.write({f"{cache}/files/md5/{digest[:2]}/{digest[2:]}": text})
+        return digest
+
+    def entry(self, path, text, **options):
+        return {"path": path, "md5": self.cached(text, **options), "hash": "md5"}
+
+    def track(self, path, text, **options):
+        self.dump(f"{path}.dvc", outs=[self.entry(path, text, **options)])
+
+    def dump(self, path, **record):
+        self.write({path: json.dumps(record)})
+
+    def pipeline(self, stages, locked):
+        self.dump("dvc.yaml", stages=stages)
+        self.dump("dvc.lock", schema="2.0", stages=locked)
+
+    def cat(self, name):
+        return self.stored(name).decode()
+
+
+@pytest.fixture
+def repo(tmp_path):
+    repo = Repo(tmp_path / "repo")
+    repo.git("init", "-q", "-b", "main")
+    repo.write({".dvc/config": "", ".dvc/.gitignore": "/cache\n/config.local\n"})
+    return repo
+
+
+@pytest.mark.parametrize("size", [1, 2**21])
+def test_a_damaged_copy_is_never_stored_and_a_sound_one_is_found_later(repo, size):
+    good, bad = "a" * size, "b" * size
+    repo.track("x", good)
+    [copy] = (repo.folder / ".dvc/cache").glob("files/md5/*/*")
+    copy.write_text(bad)
+    assert "The copy in DVC's cache has another md5" in repo.refusal(*IMPORT)
+    assert '"x"' not in repo.read("casm.lock")
+    repo.refusal("cat", sha256(bad.encode()).hexdigest())
+    repo.write({"x": good})
+    repo.casm(*IMPORT)
+    assert [path["state"] for path in repo.json("status")["paths"]] == ["current"]
+
+
+def test_a_moved_cache_is_read_only_once_it_is_accepted(repo):
+    repo.track("x", "one", cache="../big disk")
+    repo.write({".dvc/config.local": '\ufeff[cache]\r\n    dir = "../../big disk"\r\n'})
+    assert "which you have not accepted" in repo.refusal(*IMPORT)
+    repo.casm(*IMPORT, "--accept")
+    repo.casm("checkout")
+    assert repo.read("x") == "one"
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [
+        ("../outside", "outside the repository"),
+        ("s3://bucket/x", "outside the repository"),
+        (".git/hooks/x", "belongs to git"),
+        (".dvc/config", "DVC's own folder"),
+        ("link", "Found no copy"),
+    ],
+)
+def test_a_path_that_leads_out_is_listed_and_the_rest_is_brought(repo, tmp_path, path, cause):
+    (tmp_path / "outside").write_text("private")
+    (repo.folder / "link").symlink_to(tmp_path / "outside")
+    repo.dump("odd.dvc", outs=[{"path": path, "md5": md5(b"private").hexdigest()}])
+    repo.track("x", "one")
+    assert cause in repo.refusal(*IMPORT)
+    assert [path["path"] for path in repo.json("status")["paths"]] == ["x"]
+
+
+@pytest.mark.parametrize("path", ["../x", "/x", ".git/config", "", "a/b"])
+def test_a_listing_that_no_folder_can_hold_is_refused(repo, path):
+    listing = [{"md5": repo.cached("one"), "relpath": name} for name in ("a", path)]
+    repo.track("data", json.dumps(listing), suffix=".dir")
+    assert "which a folder cannot hold" in repo.refusal(*IMPORT)
+
+
+@pytest.mark.parametrize("text", ["<<<<<<< HEAD\nouts: [", "[]", "outs: [3]", "outs: [{md5: a}]"])
+def test_a_malformed_record_is_listed(repo, text):
+    repo.write({"x.dvc": text})
+    assert "record x.dvc in the work tree. It cannot be read" in repo.refusal(*IMPORT)
+
+
+def test_catching_up_takes_dvcs_changes_and_leaves_what_was_pinned_since(repo):
+    for name in "xy":
+        repo.track(name, "one")
+    repo.commit()
+    repo.casm(*IMPORT)
+    repo.add({"y": "mine"})
+    repo.track("x", "two")
+    repo.casm(*IMPORT)
+    repo.commit()
+    assert (repo.cat("git:HEAD:x"), repo.cat("git:HEAD:y")) == ("two", "mine")
+    repo.track("y", "three")
+    for _ in range(2):
+        assert "casm.lock has another version" in repo.refusal(*IMPORT)
+    repo.casm("add", "--remove", "y")
+    repo.casm(*IMPORT)
+    repo.commit()
+    assert (repo.cat("git:HEAD:y"), repo.cat("git:HEAD~2:y")) == ("three", "one")
+
+
+def test_forget_keeps_old_commits_from_any_branch_until_it_is_given_a_date(repo):
+    repo.casm("init", "--project")
+    (repo.folder / "casm.lock").rename(repo.folder / ".casm/lock")
+    for year in (2020, 2021):
+        repo.track("x", str(year))
+        repo.commit(f"{year}-01-01")
+    (repo.folder / ".casm/lock").rename(repo.folder / "casm.lock")
+    repo.casm(*IMPORT, "--all-commits")
+    repo.commit()
+    repo.git("checkout", "-qb", "without")
+    repo.git("rm", "-q", "casm.imported")
+    repo.commit()
+    assert repo.json("forget", "--yes")["versions"] == []
+    repo.git("checkout", "-q", "main")
+    [version] = repo.json("forget", "--yes", "--before", "2020-06-01")["versions"]
+    assert version["id"] == repo.json("show", "git:HEAD~2:x")["id"]
+
+
+def test_templates_are_filled_in_and_a_run_with_only_metrics_is_kept(repo):
+    repo.write(
+        {"params.yaml": "nets: {big: {dir: b}}\nfile: auc.json\n", "b/auc.json": '{"auc": 1}'}
+    )
+    body = {"cmd": "x", "wdir": "${item.dir}", "metrics": [{"${file}": {"cache": False}}]}
+    outs = [{"path": "auc.json", "md5": md5(b'{"auc": 1}').hexdigest()}]
+    entry = {
+        "cmd": "touch ran",
+        "outs": outs,
+        "params": {"params.yaml": {"password": "hunter2!x9"}},
+    }
+    repo.pipeline({"test": {"foreach": "${nets}", "do": body}}, {"test@big": entry, "gone": entry})
+    repo.casm(*IMPORT)
+    repo.casm("forget", "--yes")
+    repo.collect()
+    runs = repo.casm("runs", "--where", "metrics.auc=1", "--json").stdout
+    assert "test@big" in runs
+    assert "gone" not in runs and "hunter2" not in runs
+    assert not list(repo.folder.rglob("ran"))
+
+
+def test_an_edge_leads_to_the_data_that_was_read_and_not_to_what_has_its_path_now(repo):
+    repo.track("data", "new")
+    entry = {"cmd": "x", "deps": [repo.entry("data", "old")], "outs": [repo.entry("model", "m")]}
+    repo.pipeline({"train": {"cmd": "x"}}, {"train": entry})
+    repo.commit()
+    repo.casm(*IMPORT)
+    run = repo.json("show", "git:HEAD:model")["value"]["run"]["hash_str"]
+    assert repo.cat(repo.json("show", run)["value"]["inputs"]["data"]["hash_str"]) == "old"
+
+
+def test_a_folder_of_code_and_outputs_leads_to_the_stage_that_made_them(repo):
+    repo.write({"src/main.py": "pass"})
+    made = {"cmd": "x", "outs": [repo.entry("src/table", "t")]}
+    listing = [
+        {"md5": md5(text).hexdigest(), "relpath": path}
+        for path, text in (("main.py", b"pass"), ("table", b"t"))
+    ]
+    folder = {"path": "src", "md5": md5(json.dumps(listing).encode()).hexdigest() + ".dir"}
+    train = {"cmd": "y", "deps": [folder], "outs": [repo.entry("model", "m")]}
+    repo.pipeline({"tabulate": {}, "train": {}}, {"tabulate": made, "train": train})
+    repo.commit()
+    repo.casm(*IMPORT)
+    assert "tabulate" in repo.casm("lineage", "git:HEAD:model").stdout
+
+
+def test_an_input_that_is_found_later_completes_the_run_and_is_not_lost_again(repo, tmp_path):
+    dep = repo.entry("data", "old", cache="../lost")
+    entry = {"cmd": "x", "deps": [dep], "outs": [repo.entry("model", "m")]}
+    repo.pipeline({"train": {}}, {"train": entry})
+    repo.commit()
+    assert "input data of dvc.yaml:train" in repo.refusal(*IMPORT)
+    partial = repo.read("casm.lock")
+    repo.write({"data": "old"})
+    repo.casm(*IMPORT)
+    whole = repo.read("casm.lock"), repo.read("casm.imported")
+    assert whole[0] != partial
+    (repo.folder / "data").unlink()
+    shutil.rmtree(tmp_path / "cache")
+    repo.refusal(*IMPORT)
+    assert (repo.read("casm.lock"), repo.read("casm.imported")) == whole
+
+
+def test_a_repository_below_gits_top_is_imported_by_itself(repo):
+    inner = Repo(repo.folder / "team[1]")
+    inner.write({".dvc/config": ""})
+    inner.track("x", "one")
+    repo.commit()
+    repo.casm(*IMPORT, "team[1]", "--all-commits")
+    assert inner.cat("git:HEAD:x") == "one"
+    assert "a DVC repository of its own" in repo.refusal(*IMPORT)
+
+
+def test_a_folder_without_dvc_or_a_shallow_clone_is_refused(repo, tmp_path):
+    assert "no folder of a DVC repository" in repo.refusal(*IMPORT, tmp_path)
+    repo.commit(), repo.commit()
+    shallow = repo.clone(tmp_path / "shallow", "--depth", "1")
+    assert "shallow clone" in shallow.refusal(*IMPORT, "--all-commits")
