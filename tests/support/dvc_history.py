@@ -12,7 +12,7 @@ TOOLS = Path(os.environ.get("CASM_TOOLS") or Path(__file__).parents[2] / ".tools
 MIB = 2**20
 # DVC 2 hashes text without its carriage returns. These files probe where that rule ends.
 LINE_ENDS = {
-    "windows.txt": b"a\r\nb\r\n",
+    "windows.txt": b"w\r\nx\r\n",
     "binary.bin": b"\0a\r\nb",
     "accents.txt": "éèà\r\n".encode() * 9,
     "split.txt": b"a" * (MIB - 1) + b"\r\nb\r\n",
@@ -73,10 +73,11 @@ def run_dvc(release, repository, *words):
     own = str(repository.folder.parent / f"dvc{release}-settings")
     quiet = {"DVC_NO_ANALYTICS": "1", "CI": "true"}  # Under CI, DVC looks for no update.
     folders = dict.fromkeys(("DVC_SITE_CACHE_DIR", "DVC_GLOBAL_CONFIG_DIR", "XDG_CONFIG_HOME"), own)
+    (empty := repository.folder.parent / "aws-config").touch()  # DVC refuses /dev/null.
     done = subprocess.run(
         [home / "bin" / "dvc", *map(str, words)],
         cwd=repository.folder,
-        env=os.environ | quiet | folders,
+        env=os.environ | quiet | folders | {"AWS_CONFIG_FILE": str(empty)},
         capture_output=True,
         text=True,
     )
@@ -115,13 +116,12 @@ def build_history(folder):
     repo.git("tag", "v2", repo.commit("2022-01-01"))
     run_dvc(2, repo, "push", "--all-commits")
 
-    repo.write({"new/windows.txt": "a\r\nb\r\n", "pipes/dvc.yaml": NESTED, "work/.keep": ""})
+    repo.write({"new/windows.txt": "w\nx\n", "pipes/dvc.yaml": NESTED, "work/.keep": ""})
     (folder / "download.csv").write_text("x\n1\n")
     run_dvc(3, repo, "add", "new")
     run_dvc(3, repo, "import-url", folder / "download.csv", "fetched.csv")
     run_dvc(3, repo, "import", repo.folder, "sorted.txt", "--rev", "v1", "--out", "borrowed.txt")
-    run_dvc(3, repo, "repro", "--single-item", "pipes/dvc.yaml:copy")
-    run_dvc(3, repo, "repro", "--single-item", "pipes/dvc.yaml:grid")
+    run_dvc(3, repo, "repro", "--single-item", "pipes/dvc.yaml:copy", "pipes/dvc.yaml:grid")
     repo.git("tag", "v3", repo.commit("2023-01-01"))
     run_dvc(3, repo, "push")
     return repo

@@ -37,7 +37,8 @@ def repo(history, tmp_path):
 
 def files_in(*folders):
     paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+    lasting = (path for path in paths if path.parent.name != "pins")  # Writers leave these for gc.
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in lasting}
 
 
 def assert_has_old_data(repo, *options):
@@ -48,7 +49,7 @@ def assert_has_old_data(repo, *options):
     assert cat("git:v2:data/words.txt") == b"c\nb\na\n"
     assert cat("git:v1:model/weights") == b"b\na\n"
     assert cat("git:v3:pipes/top2.txt") == b"c\nb\n"
-    assert cat("git:v3:new/windows.txt") == b"a\r\nb\r\n"
+    assert cat("git:v3:new/windows.txt") == b"w\nx\n"  # It has the md5 of data/windows.txt.
     assert {name: cat(f"git:v1:data/{name}") for name in LINE_ENDS} == LINE_ENDS
 
 
@@ -140,8 +141,8 @@ def test_a_fresh_clone_gets_the_same_ids_from_s3_once_it_accepts_the_endpoint(
     refusal = ann.refusal("import", "dvc", "--all-commits")
     assert f"{s3_server.endpoint}, which you have not accepted" in refusal
 
-    # DVC does not push what `dvc import` has fetched, but the same bytes were once an output here.
-    ann.write({"borrowed.txt": "a\nb\n", "fetched.csv": "x\n1\n"})
+    # DVC does not push what `dvc import` has fetched.
+    ann.write({"borrowed.txt": "a\nb\n"})
     assert not ann.json(*IMPORT)["skipped"]
     assert_has_old_data(ann)
     assert ann.read("casm.lock") == lock
@@ -154,4 +155,4 @@ def test_the_work_tree_serves_if_it_is_the_only_copy_and_the_rest_is_listed(repo
     assert repo.casm("cat", "git:v3:data/windows.txt").stdout_bytes == LINE_ENDS["windows.txt"]
     refusal = repo.refusal(*IMPORT)
     assert f"version data in {repo.git('rev-parse', 'v1')[:7]}" in refusal
-    assert "does not pin 'data'" in repo.refusal("cat", "git:v1:data/words.txt")
+    assert "does not pin 'data/words.txt'" in repo.refusal("cat", "git:v1:data/words.txt")

@@ -97,7 +97,8 @@ class _Pinning:
         self._is_poorer = cache(self._has_less_lineage)
 
     def _pins(self, revision: Revision) -> dict[str, str]:
-        made, problems = [], {}
+        made: list[tuple[str, str]] = []
+        problems = {}
         for stage in revision.stages.values():
             result = self._stages.result(revision, stage)
             made += result.pins.items()

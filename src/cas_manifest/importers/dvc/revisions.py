@@ -86,7 +86,7 @@ class Revision:
 
     @cached_property
     def stages(self) -> dict[str, Stage]:
-        stages = {}
+        stages: dict[str, Stage] = {}
         inner = tuple(
             path.removesuffix(_CONFIG) for path in self.records if path.endswith(f"/{_CONFIG}")
         )
