@@ -38,7 +38,7 @@ _BY_SIGNAL = 128
 _OBJECTS_BETWEEN_SEARCHES = 50_000
 
 JOBS: dict[str, list[Callable[..., None]]] = {
-    "To begin": [basics.init, basics.put, basics.get, basics.ls, basics.copy],
+    "To begin": [basics.init, basics.put, basics.get, basics.ls, basics.copy, importing.import_],
     "Data that follows git": [
         pinning.add,
         pinning.checkout,
@@ -46,7 +46,6 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         sharing.pull,
         sharing.forget,
     ],
-    "Move in": [importing.import_],
     "Look and read": [
         reading.show,
         reading.tag,
