@@ -32,6 +32,7 @@ _SHORTEST_MIXED_SECRET = 6
 _SHORTEST_VARIABLE = 4
 _IS_A_NAME = re.compile(r"[A-Za-z_]+").fullmatch
 _HAS_A_SECRET_PART = re.compile(r"(?i).*(?:connection_?string|sas_token)").fullmatch
+_SECRET_PARTS = re.compile(r"(?i)(?:key|password|\bsig)=([^;&]+)").findall
 _ALLOWED = "pragma: allowlist secret"  # The comment that detect-secrets defines.
 _FIELDS_OF_A_REF = ("hash_str", "blob_size")
 
@@ -52,9 +53,8 @@ class Secrets:
 
     def learn_variables(self) -> None:
         for name in filter(_HAS_A_SECRET_PART, os.environ):
-            value = os.environ.get(name, "")
-            for start, end in find_secrets(value):
-                self._learn(value[start:end])
+            for secret in _SECRET_PARTS(os.environ.get(name, "")):
+                self._learn(secret)
         for name in filter(is_a_secret_variable, os.environ):
             value = os.environ.get(name, "")
             is_a_column = naming_of(name) == Naming.KEY and _IS_A_NAME(value)
