@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 from cas_manifest import Directory, File, Registry, Tags, verify
+from cas_manifest.store.transaction import Transaction
 from tests.support.artifacts import id_of, item
 from tests.support.command import CASM, casm, casm_json
 from tests.support.values import make_tree
@@ -69,15 +70,15 @@ def test_it_syncs_after_its_last_object(local, tmp_path, monkeypatch, words):
 
 def test_gc_cannot_come_between_the_put_and_its_tag(store, tmp_path, monkeypatch):
     Tags(store)["other"] = item(store, "other")
-    set_tag, outcomes = Tags.__setitem__, []
+    set_tag, outcomes = Transaction.set_tag, []
 
-    def collect_first(self, name, target):
+    def collect_first(*arguments):
         command = [*CASM, "gc", "--grace", "0", "--yes", "--store", store.location]
         impatient = os.environ | {"CASM_TIMEOUT": "0.1"}
         outcomes.append(subprocess.run(command, env=impatient, capture_output=True, text=True))
-        set_tag(self, name, target)
+        return set_tag(*arguments)
 
-    monkeypatch.setattr(Tags, "__setitem__", collect_first)
+    monkeypatch.setattr(Transaction, "set_tag", collect_first)
     casm("put", make_tree(tmp_path / "tree", {"in": {"a": b"1"}}), "--tag", "data", store=store)
     (gc,) = outcomes
     assert "Deleted 0 objects" in gc.stdout or "Gave up" in gc.stderr

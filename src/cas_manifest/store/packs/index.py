@@ -28,6 +28,7 @@ from cas_manifest.store.packs.table import (
     encode_table,
     unreadable_as_damaged,
 )
+from cas_manifest.support.compat import release_freed_memory
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.waiting import log
 
@@ -293,7 +294,9 @@ class ChunkIndex:
         if deleted:  # Reading the rows twice saves holding them.
             count = sum(1 for _ in rows())
         bits = min((count // (_ROWS_PER_BUCKET + 1)).bit_length(), MAX_BITS)
-        data = encode_table(INDEX + name, rows(), bits, sizes)
+        if count > _MOST_UNLISTED_ROWS:  # A large table is the peak of a long write's memory.
+            release_freed_memory()
+        data = encode_table(INDEX + name, rows(), bits, sizes, count * row.size)
         self._backend.write(INDEX + name, [data], len(data))
         if self._cache:
             with suppress(StoreError):

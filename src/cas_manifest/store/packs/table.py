@@ -82,16 +82,21 @@ def bucket_of(key: bytes, bits: int) -> int:
 
 
 def encode_table(
-    name: str, rows: Iterable[bytes], bits: int = 0, packs: Mapping[bytes, int] | None = None
+    name: str,
+    rows: Iterable[bytes],
+    bits: int = 0,
+    packs: Mapping[bytes, int] | None = None,
+    room: int = 0,
 ) -> bytes:
     """Encode `rows` as a table, to be stored under the key `name`.
 
     The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
+    `room` is about how many bytes the rows take. Reserving it saves copying a growing table.
     """
     header = _START.pack(_MAGIC, bits, len(packs or ()))
     header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
-    table = io.BytesIO()  # It grows in place. Joining parts for an upload would double the memory.
-    table.write(bytes(header_length(header)))
+    table = io.BytesIO(bytes(header_length(header) + room))
+    table.seek(header_length(header))
     lengths, checksums = [0] * (1 << bits), [0] * (1 << bits)
     buckets: Iterable[tuple[int, Iterable[bytes]]]
     buckets = itertools.groupby(rows, lambda row: bucket_of(row, bits)) if bits else [(0, rows)]
@@ -99,6 +104,7 @@ def encode_table(
         lengths[number] = table.write(data := b"".join(group))
         checksums[number] = zlib.crc32(data)
     header += b"".join(map(_BUCKET.pack, itertools.accumulate(lengths), checksums))
+    table.truncate()
     table.seek(0)
     table.write(header + _checksum(name, header))
     return table.getvalue()
