@@ -119,3 +119,16 @@ def test_a_rule_waits_for_an_earlier_releases_gc_and_names_what_it_took(
     process.communicate()
     assert asked[0].pid == process.pid and cas.verify(store).ok
     assert report.gone == ({} if first in ids_in(store) else {"model~1": first})
+
+
+@pytest.mark.slow
+def test_a_store_with_packed_manifests_opens_whole(tmp_path):
+    fixture = FIXTURE.with_name("format-3-packed")
+    ids = json.loads((fixture / "expected.json").read_text())
+    store = cas.open_store(shutil.copytree(fixture / "store", tmp_path / "store"))
+    assert (store.format, store.packed) == (3, True)
+    assert store.objects.find([ids["second"]])[ids["second"]][0].is_packed_manifest
+    assert [found.file for found in cas.diff(store, "data~2", "data").differences] == ["new"]
+    garbage = cas.collect_garbage(store, grace=NO_GRACE).garbage
+    assert garbage & set(ids.values()) == {ids["put"], ids["first"]}
+    assert cas.Tags(store)["data"].hash_str == ids["second"] and cas.verify(store).ok

@@ -26,6 +26,12 @@ def read_by_the_page(store, tag, destination):
     return subprocess.run(command, capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
+def test_the_page_is_enough_to_read_a_packed_manifest(tmp_path):
+    assert read_by_the_page(TESTS / "fixtures/format-3-packed/store", "data", tmp_path / "d") == ""
+    assert (tmp_path / "d" / "new").read_bytes() == b"second"
+
+
 def tree_of(folder):
     def facts(path):
         if path.is_symlink():

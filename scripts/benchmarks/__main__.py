@@ -1,6 +1,7 @@
 import argparse
 import compileall
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -86,12 +87,13 @@ def main() -> None:
         type=int,
         default=1,
         metavar="N",
-        help="try million, packed, project, tracking, ui or watching work at 1/N size",
+        help="try edit, million, packed, project, tracking, ui or watching work at 1/N size",
     )
     options = parser.parse_args()
     if unknown := set(options.work) - set(WORK):
         parser.error(f"no such work: {', '.join(unknown)}")
 
+    sys.stdout.reconfigure(line_buffering=True)  # so that a log shows how far a run has come
     # pip compiled the peers when it installed them, and an editable install is left as source.
     compileall.compile_dir(Path(__file__).parents[2] / "src", quiet=1)
     base = Path(options.folder).resolve()

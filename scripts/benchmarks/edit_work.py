@@ -1,6 +1,7 @@
 """One changed file in a million, edited on S3 by a machine that has none of the data."""
 
 import os
+import time
 from functools import partial
 
 import cas_manifest as cas
@@ -28,7 +29,12 @@ def _build(store: cas.Store, count: int) -> None:
         for at, stored in enumerate(wanted):
             use(at, iter([blobs[stored]]))
 
+    def say(what: str) -> None:
+        print(f"  {time.monotonic() - started:4.0f} s  stored {what}")
+
+    print(f"\nBuilding a packed bucket of {count:,} files")
     files: list[Entry] = []
+    started = time.monotonic()
     with store.transaction() as tx:
         for numbers in batched(range(count), _FILES_PER_WRITE):
             blobs = {}
@@ -38,6 +44,7 @@ def _build(store: cas.Store, count: int) -> None:
                 blobs[Stored(blob, "", _FILE_BYTES, packed=True)] = data
                 files.append(Entry(f"{number:07}.bin", "file", blob, _FILE_BYTES))
             tx.put_objects(list(blobs), partial(read, blobs))
+            say(f"{len(files):,} files")
         parts = [_directory(store, some, len(some)) for some in batched(files, _FILES_PER_FOLDER)]
         folders = [Entry(f"{at:04}", "folder", part.id) for at, (part, _) in enumerate(parts)]
         tops = {
@@ -45,8 +52,10 @@ def _build(store: cas.Store, count: int) -> None:
             "flat": _directory(store, files, count),
         }
         tx.put_manifests([dict(parts), dict(tops.values())])
+        say("the manifests")
         for tag, (top, _) in tops.items():
             cas.Tags(store)[tag] = top.id
+    say("the tags")
 
 
 def edit(bench: Bench) -> None:

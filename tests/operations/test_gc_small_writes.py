@@ -1,5 +1,7 @@
 """After many small writes, gc merges their packs and leaves a summary for dry runs."""
 
+import zlib
+
 import pytest
 
 import cas_manifest as cas
@@ -9,6 +11,7 @@ from cas_manifest.store.summary import SUMMARY
 from cas_manifest.store.tags.files import tag_key
 from support.fault_proxy import DENIED
 from tests.support.artifacts import NO_GRACE
+from tests.support.command import casm
 from tests.support.packed import get_file, keys, put_file, reopened
 
 pytestmark = pytest.mark.slow
@@ -97,8 +100,24 @@ def test_a_summary_hides_no_change_in_the_store(summarised, harm):
 def test_a_real_gc_reads_what_the_summary_covers(watched, summarised):
     key = summarised.layout.key(cas.Tags(summarised)["t3"].hash_str)
     watched.rule = lambda request: DENIED if request.target.endswith(key) else None
-    with pytest.raises(UnsafeCollectionError):
-        cas.collect_garbage(summarised)
+    plan = cas.collect_garbage(summarised, dry_run=True)
+    assert plan.unread == 40
+    assert "did not read 40 " in casm("gc", "--dry-run", store=summarised).stdout
+    for approved in (None, plan.garbage):
+        with pytest.raises(UnsafeCollectionError):
+            cas.collect_garbage(summarised, only=approved)
+
+
+def test_an_erase_leaves_none_of_a_files_text_in_the_summary(summarised):
+    def summary():
+        content = summarised.backend.read(SUMMARY)
+        return zlib.decompress(content.data) if content else b""
+
+    cas.Tags(summarised)["roll"] = put_file(summarised, b'{"class": "Ann Secret", "value": {}}')
+    cas.collect_garbage(summarised)
+    assert b"Ann Secret" in summary()
+    cas.erase(summarised, "roll", reason="asked")
+    assert b"Ann Secret" not in summary()
 
 
 @pytest.mark.parametrize("step", ["prepare", "settle", "finish"])
@@ -118,3 +137,24 @@ def test_a_merge_that_is_cut_short_loses_nothing(packed, monkeypatch, step):
     assert not cas.collect_garbage(reopened(packed)).garbage
     assert [get_file(packed, name) for name in ids] == [b"0", b"1", b"2", b"3"]
     assert cas.verify(reopened(packed)).ok
+
+
+@pytest.mark.parametrize("step", ["plan", "prepare"])
+def test_a_writer_may_reuse_blobs_whose_young_packs_are_being_merged(packed, monkeypatch, step):
+    def write_after(self, *arguments):
+        result = real(self, *arguments)
+        cas.Tags(writer)["again"] = put_file(writer, b"1")
+        cas.Tags(writer)["new"] = put_file(writer, b"new")
+        return result
+
+    writer = reopened(packed)
+    write_many(writer, range(6))
+    before, real = set(keys(packed)), getattr(inventory.PackedInventory, step)
+    monkeypatch.setattr(inventory, "_YOUNG_PACKS_TO_MERGE", 3)
+    monkeypatch.setattr(inventory.PackedInventory, step, write_after)
+    cas.collect_garbage(packed)
+    assert len(before & set(keys(packed))) <= 1
+    cas.Tags(writer)["late"] = put_file(writer, b"2")  # Its index still names the merged pack.
+    for store in (writer, reopened(packed)):
+        assert [get_file(store, tag) for tag in ("again", "new", "late")] == [b"1", b"new", b"2"]
+        assert cas.verify(store).ok

@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, root):
         self.root = root
         self.config = json.loads((root / ".cas/config.json").read_bytes())
-        require(self.config["format"] <= 2, "newer format")
+        require(self.config["format"] <= 3, "newer format")
         self.digest_bytes = len(self.hash(b"")) // 2
         erased = root / ".cas/erased.json"
         self.erased = json.loads(erased.read_bytes())["ids"] if erased.exists() else []

@@ -134,6 +134,8 @@ class Reader:
     def __post_init__(self) -> None:
         self.errors: dict[str, CasError] = {}
         self.known = NodeMap()
+        self.outlined: set[str] = set()
+        """The ids that were taken from `outlines`, and not read."""
         self._objects, self._layout = self.store.objects, self.store.layout
         self._cache = leased_cache(self.store)
 
@@ -215,6 +217,7 @@ class Reader:
         if stored.packed:  # Nothing else that may be a manifest is ever packed.
             return Node("blob", None, stored.size)
         if self.outlines and (outline := self.outlines.get(stored.id + stored.extension)):
+            self.outlined.add(stored.id)
             return Node("blob" if outline[0] is None else "manifest", *outline)
         return self._read(stored.id, stored.extension, cautious)
 

@@ -27,7 +27,7 @@ from cas_manifest.store.notes import NOTES, noted_ids
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.summary import Outline, Summary, SummaryWriter, read_summary
-from cas_manifest.store.tags.files import ids_of, survey_files
+from cas_manifest.store.tags.files import ids_of, survey_files, tag_key
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.ids import IdSet, frozen
 from cas_manifest.support.pickles import public
@@ -59,6 +59,8 @@ class GcReport(Report):
     """The stored bytes that were freed. In a packed store, they differ from `bytes`."""
     waste: int = field(default=0, compare=False)
     """The stored bytes that nothing needs, but that lie in packs not worth rewriting yet."""
+    unread: int = field(default=0, compare=False)
+    """How many unchanged tags and objects a dry run took from the last gc's summary, unread."""
 
     def table(self) -> TextTable:
         total = ("to delete" if self.dry_run else "deleted", (len(self.garbage), self.bytes))
@@ -266,6 +268,8 @@ class _Collection:
             notes=tuple(inventory.notes),
             freed=inventory.freed(garbage),
             waste=inventory.waste,
+            unread=len(self._reader.outlined)
+            + sum(file is self.summary.tags.get(tag_key(file.name)) for file in self._tag_files),
         )
 
 

@@ -38,6 +38,7 @@ from cas_manifest.store.notes import drop_notes
 from cas_manifest.store.objects import AnyFiles, Listing, Stored
 from cas_manifest.store.operation import current_operation
 from cas_manifest.store.segments import drop_segments
+from cas_manifest.store.summary import drop_summary
 from cas_manifest.store.tags.files import TagFile, tag_key, twin_key
 from cas_manifest.store.tags.history import pin_name, set_aside
 from cas_manifest.support.disk import NO_ROOM
@@ -198,6 +199,7 @@ class Collector:
             absences.add({blob: erasures[blob] for blob in removed.ids - absences.read().keys()})
             self._clear_leftovers()
             drop_segments(store)  # A run that could not delete them has left its output there.
+            drop_summary(store)
         store.flush()
         return removed
 

@@ -1,6 +1,6 @@
 """What the last gc read in a packed bucket, in one file, so that a dry run need not read it again.
 
-Manifests and tags are never packed, so each costs a request. An entry stands for its file only
+Tags and small manifests are not packed, so each costs a request. An entry stands for its file only
 while a listing shows the same version (ETag). That cannot reveal a disk that has decayed under the
 server, so whatever deletes or verifies must read the files themselves.
 """
@@ -54,6 +54,12 @@ def read_summary(store: BaseStore) -> Summary:
                 }
                 return Summary(objects, dict(_tag(*row) for row in document["tags"]))
     return Summary({}, {})
+
+
+def drop_summary(store: BaseStore) -> None:
+    """Delete the summary for an erase: it quotes a user's file that looks like a manifest."""
+    if _has_summaries(store):
+        store.backend.delete([SUMMARY])
 
 
 def _tag(name: str, version: str, target: str | None, time: str) -> tuple[str, TagFile]:

@@ -1,6 +1,7 @@
 """A packed store keeps the versions of a very large manifest as shared chunks."""
 
 import hashlib
+import io
 import json
 import subprocess
 from datetime import timedelta
@@ -11,7 +12,8 @@ import pytest
 import cas_manifest as cas
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import DIRECTORY, Entry
-from cas_manifest.store.collector import Collector
+from cas_manifest.store.base import BaseStore
+from cas_manifest.store.collector import Collector, Survey
 from tests.support.command import casm, release_1_2
 from tests.support.folders import change, put, value
 
@@ -135,3 +137,31 @@ def test_release_1_2_reads_edits_and_merges_until_a_manifest_is_packed(make_stor
     change(store, "data", new=b"1")
     with pytest.raises(subprocess.CalledProcessError):
         released("gc", "--grace", "0", "--yes", "--store", store.location)
+
+
+def test_the_command_says_once_that_it_shuts_out_earlier_releases(make_store):
+    store = flat(make_store("packed"))
+    said = [casm("edit", "data", "--remove", name, store=store).stderr for name in NAMES[:2]]
+    assert ["1.2 and earlier do not open" in text for text in said] == [True, False]
+
+
+def test_a_manifest_that_is_packed_after_gc_listed_it_goes_whole_or_stays_whole(
+    packed, monkeypatch
+):
+    """The edit looked for a running gc just before this one began."""
+
+    def after_an_edit(survey):
+        monkeypatch.setattr(Survey, "read_protected_ids", real)
+        change(packed, "data", old=None)
+        return real(survey)
+
+    with packed.transaction() as tx:
+        put(packed, {"same": b"same"})
+        tx.put_file(io.BytesIO(b"old"), "", is_last=False)
+        cas.Tags(packed)["data"] = tx.put_manifest(manifest(old=b"old"))
+    real = Survey.read_protected_ids
+    monkeypatch.setattr(BaseStore, "may_pack_manifests", lambda store: True)
+    monkeypatch.setattr(Survey, "read_protected_ids", after_an_edit)
+    cas.collect_garbage(packed, grace=NOW)
+    assert (value(packed, "data"), forms(packed)) == (id_of(), [True])
+    assert cas.verify(packed).ok

@@ -196,3 +196,40 @@ def test_an_edit_during_a_merge_is_kept(local, monkeypatch):
     monkeypatch.setattr(merging, "move_tag", after_an_edit)
     cas.merge(local, "data", "mine", tag="data")
     assert value(local, "data") == put(local, {"a": b"1", "b": b"1", "c": b"1"})
+
+
+def test_a_merge_of_only_their_last_change_leaves_the_others_for_the_next(local):
+    branched(local)
+    change(local, "mine", c=b"1")
+    cas.merge(local, "data", "mine", base="mine~1", tag="data")
+    assert value(local, "data") == put(local, {"a": b"1", "b": b"0", "c": b"1"})
+    cas.merge(local, "data", "mine", tag="data")
+    assert value(local, "data") == put(local, {"a": b"1", "b": b"1", "c": b"1"})
+
+
+def test_a_merge_that_was_undone_does_not_count_as_done(local):
+    branched(local)
+    merged = cas.merge(local, "data", "mine", tag="data")
+    cas.Tags(local)["data"] = "data~1"
+    for ours, theirs in (("data", "mine"), ("mine", "data")):
+        with pytest.raises(InvalidInputError, match="histories do not show"):
+            cas.merge(local, ours, theirs, tag=ours)
+    assert cas.merge(local, "data", "mine", base=merged.base, tag="data").id == merged.id
+    change(local, "mine", b=b"2")
+    cas.merge(local, "data", "mine", tag="data")
+    assert value(local, "data") == put(local, {"a": b"1", "b": b"2"})
+
+
+def test_a_third_tag_is_not_replaced_while_it_would_still_claim_a_merged_branch(local):
+    branched(local)
+    cas.Tags(local)["other"] = "data"
+    change(local, "other", c=b"1")
+    cas.merge(local, "data", "mine", tag="trial")
+    change(local, "mine", d=b"1")
+    cas.merge(local, "data", "mine", tag="trial")
+    with pytest.raises(InvalidInputError, match="neither side has"):
+        cas.merge(local, "data", "other", tag="trial")
+    del cas.Tags(local)["trial"]
+    cas.merge(local, "data", "other", tag="trial")
+    cas.merge(local, "trial", "mine", base="data~1", tag="trial")
+    assert value(local, "trial") == put(local, dict.fromkeys("abcd", b"1"))

@@ -93,6 +93,11 @@ def _say_collected(report: "cas.GcReport", grace: str, *, table: bool = True) ->
             f"That {freed} {format_bytes(report.freed)} of storage. "
             f"{format_bytes(report.waste)} that nothing needs stays in packs for now."
         )
+    if report.unread:
+        say(
+            f"This plan did not read {counted(report.unread, 'file')} that the bucket lists as "
+            "unchanged since the last gc. A real gc reads them, and stops if it cannot."
+        )
     if report.leftovers:
         say(f"Cleared {counted(report.leftovers, 'unfinished write')}.")
     say(*report.notes)

@@ -1,6 +1,7 @@
 """Finding the version that two tags both came from, by their histories."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 
 from cas_manifest.store.tags.files import TagEvent
 
@@ -31,6 +32,8 @@ def common_version(ours: History, theirs: History) -> str | None:
     """
     echoes = _echoes(ours), _echoes(theirs)
     if shared := _last_shared(ours, theirs, lambda event: event.marks[0]):
+        if _was_undone(ours, shared[0]) or _was_undone(theirs, shared[1]):
+            return None
         ours, theirs = ours[shared[0] :], theirs[shared[1] :]
         if ours[0].marks[0] != theirs[0].marks[0]:
             # Each has merged the other, so only a value that both have had since is a base.
@@ -44,6 +47,35 @@ def common_version(ours: History, theirs: History) -> str | None:
     )
     equal = _last_shared(ours, theirs, lambda event: event.id)
     return ours[equal[0]].id if equal and ours[equal[0]].id == theirs[equal[1]].id else None
+
+
+def _was_undone(history: History, at: int) -> bool:
+    """Whether the tag merged the event `at`, and then went back to a value from before that.
+
+    Whether the merged changes are unwanted, or are to be merged again, is then unknown.
+    """
+    before, since = (
+        [event.id for event in part if not event.is_history_only]
+        for part in (history[:at], history[at:])
+    )
+    if not history[at].is_history_only or not since:
+        return False
+    after_result = takewhile(lambda value: value != since[0], reversed(since))
+    return not set(before).isdisjoint(after_result)
+
+
+def merged_whole(lines: tuple[History, History], base: str) -> list[History]:
+    """Return the lines of which a merge from `base` takes every change.
+
+    A base that is later than their common version leaves out what its line changed until then.
+    """
+    common = common_version(*lines)
+
+    def is_skipping(line: History) -> bool:
+        later = takewhile(lambda event: event.id != common, reversed(line))
+        return common is not None and any(event.id == base for event in later)
+
+    return [line for line in lines if not is_skipping(line)]
 
 
 def _echoes(history: History) -> set[TagEvent]:

@@ -14,6 +14,7 @@ from cas_manifest.operations.editing.ancestry import (
     History,
     common_version,
     line_of_descent,
+    merged_whole,
     unknown_to,
 )
 from cas_manifest.operations.editing.draft import Draft, Parts, Versions, is_folder
@@ -80,16 +81,29 @@ def merge(
             # The expected value must be the one that was merged, or a change in between is lost.
             merged = [side for side in sides[: 1 + (origin is store)] if tag and side.tag == tag]
             latest = merged[0].history if merged else read_tag(store, tag).events if tag else ()
+            history = whole_history(store, tag, latest) if tag else ()
+            if latest and latest[-1].id not in (side.id for side in sides):
+                _check_replaceable(tag, history, lines)
             report = Merge(versions, tx, prefer, tag).run(*sides, start)
             if tag is None:
                 return report
-            news = unknown_to(whole_history(store, tag, latest), *lines)
+            news = unknown_to(history, *merged_whole(lines, start.id))
             if move_tag(store, tag, latest[-1].id if latest else None, report.id, reason, news):
                 return report
 
 
 def _line_of(store: Store, side: Resolved) -> History:
     return line_of_descent(whole_history(store, side.tag, side.history)) if side.tag else ()
+
+
+def _check_replaceable(tag: str | None, history: History, lines: tuple[History, History]) -> None:
+    """Refuse to replace a third tag whose history would go on claiming changes that it has lost."""
+    merged = [event for event in line_of_descent(history) if event.is_history_only]
+    if unknown_to([*lines[0], *lines[1]], merged):
+        raise InvalidInputError(
+            f"The tag {tag!r} holds merged changes that neither side has. "
+            "Make it one of the sides, choose another tag, or delete it first."
+        )
 
 
 def _base_of(sides: tuple[Resolved, Resolved], lines: tuple[History, History]) -> Resolved:
