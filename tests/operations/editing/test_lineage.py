@@ -90,3 +90,22 @@ def test_a_plain_folders_licence_does_not_cover_its_next_version(local, made, ca
     assert casm_json("show", "raw", store=local)["id"] == put(
         local, {"a": b"a", "more": b"unvetted"}
     )
+
+
+def test_a_merge_names_the_notes_that_their_subfolder_leaves_behind(local, caplog):
+    put(local, {"sub": {}}, "data", "mine")
+    change(local, "data", **{"sub/a": b"a"})
+    change(local, "mine", **{"sub/b": b"scraped"})
+    cas.Notes(local).add("mine:sub", {"license": "CC-BY-NC"})
+    cas.merge(local, "data", "mine", tag="data")
+    assert "license=CC-BY-NC" in caplog.text
+
+
+def test_an_edit_names_the_notes_of_a_version_that_came_meanwhile(local, caplog):
+    put(local, {}, "data")
+    theirs = put(local, {"scraped": b"x"})
+    with cas.edit(local, "data") as folder:
+        folder.put("a", b"a")
+        cas.Tags(local)["data"] = theirs
+        cas.Notes(local).add("data", {"license": "CC-BY-NC"})
+    assert "license=CC-BY-NC" in caplog.text

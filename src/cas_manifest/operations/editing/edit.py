@@ -164,17 +164,18 @@ class FolderEdit:
 
     def _publish(self, message: str) -> EditReport:
         versions, base, draft = self._versions, self.base, self._draft
-        store, pauses = versions.store, attempts()
+        store, pauses, warned = versions.store, attempts(), set[str]()
         while True:
             next(pauses)
             old, folder = versions.top(base, repr(self.tag)), draft.store(self._tx)
             target = base if folder == old else folder
             if folder != old and base in versions.outputs:
                 target = self._recorded(base, folder)
-            elif folder != old and base == self.base:
+            elif folder != old:
                 sources = (change.source for change in self._changes if change.source)
                 earlier = draft.replaced.union(*(source.holders for source in sources))
-                warn_of_notes_left(store, earlier, folder)
+                warn_of_notes_left(store, earlier - warned, folder)
+                warned |= earlier
             if move_tag(store, self.tag, base, target, message):
                 return EditReport(target, folder, folder != old, self.tag, base)
             base, draft = self._made_again()

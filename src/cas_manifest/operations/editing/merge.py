@@ -1,7 +1,7 @@
 """Merging two versions of a folder three ways, by whole files."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from cas_manifest.errors import InvalidInputError, MissingObjectError, PathConflictError
@@ -137,6 +137,8 @@ class Merge:
     tx: Transaction
     prefer: Side | None
     tag: str | None = None
+    _opened: set[str] = field(default_factory=set, init=False)
+    """Their folders that files were taken out of."""
 
     def run(self, ours: Resolved, theirs: Resolved, base: Resolved | None) -> EditReport:
         """Store the merged folder. A `base` of None stands for an empty folder."""
@@ -175,7 +177,7 @@ class Merge:
                 store, self.tx, folder, step=MERGE_STEP, params=params, inputs=inputs, tag=self.tag
             )
         else:
-            warn_of_notes_left(store, {other, *draft.replaced}, folder)
+            warn_of_notes_left(store, draft.replaced | self._opened, folder)
         start = base.id if base else None
         return EditReport(target, folder, folder != mine, self.tag, start, tuple(conflicts))
 
@@ -197,6 +199,7 @@ class Merge:
         while pending:
             path, folders = pending.pop()
             mine, other, before = listings = [self.versions.entries(at) for at in folders]
+            self._opened.update(filter(None, folders[1:2]))
             for folder, listing in zip(folders, listings, strict=True):
                 listed += 0 if folder in sizes else sizes.setdefault(folder, len(listing))
             entries += max(map(len, listings))
