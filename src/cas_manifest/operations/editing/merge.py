@@ -82,7 +82,7 @@ def merge(
             merged = [side for side in sides[: 1 + (origin is store)] if tag and side.tag == tag]
             latest = merged[0].history if merged else read_tag(store, tag).events if tag else ()
             history = whole_history(store, tag, latest) if tag else ()
-            if latest and latest[-1].id not in (side.id for side in sides):
+            if latest and latest[-1].id not in {side.id for side in sides}:
                 _check_replaceable(tag, history, lines)
             report = Merge(versions, tx, prefer, tag).run(*sides, start)
             if tag is None:
