@@ -101,7 +101,7 @@ class Config(NamedTuple):
         """
         place = self._resolved(self.store if remote is None else self.remotes[remote])
         outside = self._outside(place)
-        if outside and outside not in Settings().accepted():
+        if outside and outside not in Settings().accepted(place.location):
             raise InvalidInputError(
                 f"The project in {self.root} puts {remote or 'its store'} at {outside}, which you "
                 "have not accepted. If you trust it with your credentials and data, run "

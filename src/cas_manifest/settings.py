@@ -66,6 +66,15 @@ CLOUDS = {
 LOCATION_ADVICE = f"Give a folder, {' or '.join(cloud.form for cloud in CLOUDS.values())}."
 
 
+def azure_endpoint(account: str, setting: str) -> str:
+    """Return the URL of an Azure storage account. An error says that `setting` is at fault."""
+    if not re.fullmatch(r"[a-z0-9]{3,24}", account):
+        raise InvalidInputError(
+            f"{setting} must be an account's name: 3 to 24 small letters and digits."
+        )
+    return f"https://{account}.blob.core.windows.net"
+
+
 class Location(NamedTuple):
     """A path on this machine, or the bucket and the path in it that a cloud's URL names."""
 
@@ -177,11 +186,14 @@ class Settings:
         """The default store location, from `CASM_STORE`. None if that is not set."""
         return self._read("CASM_STORE") or None
 
-    def accepted(self) -> set[str]:
-        """Return the endpoints and outside folders that the user trusts projects to use."""
+    def accepted(self, location: str) -> set[str]:
+        """Return the endpoints and outside folders that the user trusts to serve `location`."""
         path = self._accepted_file()
         lines = path.read_text("utf-8-sig").splitlines() if path.exists() else []
-        own = (self._read(name).rstrip("/") for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"))
+        # The user's own S3 server is trusted with S3's credentials, and not with Azure's.
+        is_s3 = Location.parse(location).scheme == "s3"
+        variables = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3") if is_s3 else ()
+        own = (self._read(name).rstrip("/") for name in variables)
         try:
             return {*own, *(json.loads(line) for line in lines if line.strip())}
         except (ValueError, TypeError):

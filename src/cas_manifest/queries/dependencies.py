@@ -92,7 +92,7 @@ class Dependency(NamedTuple):
         """Return the current fingerprint, or None if there is none, which counts as changed."""
         store, name = workspace.store, self.name
         if workspace.offline and self.kind in (Kind.LOCATION, *PATH_KINDS) and is_in_bucket(name):
-            raise IncomparableError("It is on S3, where only `casm status` looks.")
+            raise IncomparableError("It is in a bucket, where only `casm status` looks.")
         match self.kind:
             case Kind.FILE | Kind.LISTING | Kind.PRESENCE | Kind.PRELOADED:
                 return self._of_path(store, workspace.path_of(name))
@@ -164,7 +164,7 @@ class Workspace(NamedTuple):
     inspect_python: Callable[[Dependency], str | None] | None = None
     """Takes the fingerprints of code and packages. A query has none, since it imports no code."""
     offline: bool = False
-    """Whether to leave data on S3 uncompared, so that only the store itself gets requests."""
+    """Whether to leave data in buckets uncompared, so that only the store itself gets requests."""
 
     def fingerprint(self, dependency: Dependency) -> str | None:
         return dependency.fingerprint(self)

@@ -85,7 +85,7 @@ def status_of(
 ) -> StatusReport:
     """Like `status`, for resolved names. Pass all the store's `tags` if they are already loaded.
 
-    With `offline`, a step that read data on S3 outside the store is in the state "unknown".
+    With `offline`, a step that read a bucket outside the store is in the state "unknown".
     """
     history = History(store, progress, tags, offline)
     found: dict[str, tuple[str, Finding] | None] = {}

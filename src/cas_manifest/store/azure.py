@@ -27,8 +27,8 @@ def open_in_bucket(
     return BucketStore.over(backend, layout or Layout(), cache, timeout)
 
 
-def whole_bucket(name: str) -> Bucket:
-    return _backend(name, "", None)
+def whole_bucket(name: str, options: S3Options | None = None) -> Bucket:
+    return _backend(name, "", options.endpoint if options else None)
 
 
 def _backend(container: str, prefix: str, endpoint: str | None) -> Bucket:

@@ -156,14 +156,12 @@ def list_bucket(url: str) -> Iterator[tuple[str, int, str]]:
             yield entry.key[len(folder) :], entry.size, str(entry.version)
 
 
-def s3_reader(location: Location, options: S3Options) -> Callable[[str], Copy | None]:
+def bucket_reader(location: Location, options: S3Options) -> Callable[[str], Copy | None]:
     """Return a function that opens a key below `location`, which need not be a store.
 
     That function returns None if the key is absent.
     """
-    from cas_manifest.store.s3 import whole_bucket
-
-    bucket = whole_bucket(str(location.bucket), options)
+    bucket: Backend = import_module(location.cloud.module).whole_bucket(location.bucket, options)
 
     def open_key(name: str) -> Copy | None:
         key = f"{location.path.strip('/')}/{name}".lstrip("/")

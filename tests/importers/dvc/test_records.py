@@ -66,6 +66,22 @@ def test_a_moved_cache_is_read_only_once_it_is_accepted(repo):
     assert repo.read("x") == "one"
 
 
+def test_a_remote_on_azure_is_read_from_the_users_own_account(repo, container):
+    repo.track("x", "one")
+    cache = repo.folder / ".dvc/cache"
+    [copy] = cache.glob("files/md5/*/*")
+    container.upload_blob(f"dvc/{copy.relative_to(cache)}", copy.read_bytes())
+    shutil.rmtree(cache)
+    remote = f"['remote \"cloud\"']\nurl = azure://{container.container_name}/dvc\n"
+    for account, words in (("stranger", "not accepted"), ("127.0.0.1:1/", "an account's name")):
+        repo.write({".dvc/config": f"{remote}account_name = {account}\n"})
+        assert words in repo.refusal(*IMPORT)
+    repo.write({".dvc/config": remote})
+    repo.casm(*IMPORT)
+    repo.casm("checkout")
+    assert repo.read("x") == "one"
+
+
 @pytest.mark.parametrize(
     ("path", "cause"),
     [

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import logging
 import pickle
+import re
 import ssl
 import sys
 import threading
@@ -16,6 +18,7 @@ import trustme
 
 from cas_manifest import Tags, collect_garbage, open_store
 from cas_manifest.backends.azure.account import Account
+from cas_manifest.config import Config
 from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError, StoreError
 from cas_manifest.masking.secrets import Secrets
 from support import fault_proxy
@@ -42,7 +45,8 @@ def use(monkeypatch):
 @pytest.mark.parametrize(
     "way", ["KEY", "ACCOUNT_KEY", "SAS_TOKEN", "?SAS_TOKEN", "CONNECTION_STRING"]
 )
-def test_each_credential_works_and_stays_secret(container, proxy, use, way):
+def test_each_credential_works_and_stays_secret(container, proxy, use, way, caplog):
+    caplog.set_level(logging.DEBUG)
     token = sas_for(container)
     value = {
         "SAS_TOKEN": token,
@@ -61,6 +65,8 @@ def test_each_credential_works_and_stays_secret(container, proxy, use, way):
             store.backend.read("ab/cd")
         shown += traceback.format_exception(caught.value)
     assert not any(secret in "".join(shown) for secret in (KEY[:20], "sig="))
+    assert container.container_name in caplog.text
+    assert (KEY[:20] in caplog.text, re.findall(r"sig=[\w%/+]", caplog.text)) == (False, [])
 
 
 @pytest.mark.slow
@@ -103,6 +109,15 @@ def test_one_accounts_secrets_do_not_go_to_another(use, way):
     use(SERVICE_ENDPOINT=f"http://127.0.0.1:1/{ACCOUNT}", **{way: own.get(way, "sv=1&sig=x")})
     with pytest.raises(AccessDeniedError, match="No key or SAS token is set for that"):
         open_store("az://models/store", endpoint="http://127.0.0.1:1/other")
+
+
+def test_the_users_s3_server_is_not_trusted_with_azures_credentials(tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint := "https://127.0.0.1:1")
+    remotes = {name: {"location": f"{name}://data", "endpoint": endpoint} for name in ("s3", "az")}
+    config = Config.checked(tmp_path, {"name": "p", "remotes": remotes}, "casm.toml")
+    assert config.place("s3").location == "s3://data"
+    with pytest.raises(InvalidInputError, match="not accepted"):
+        config.place("az")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """Finding an Azure storage account and its credentials, and sending requests to it with retries.
 
 This uses Azure's own library and not obstore, which hangs in a forked worker, cannot list by part
-of a name, and shows neither a blob's tier nor the server's clock.
+of a name, lists everything when asked to start at an offset, and shows neither a blob's tier nor
+the server's clock.
 """
 
 import logging
@@ -18,7 +19,7 @@ from requests.adapters import HTTPAdapter
 from cas_manifest.backends.azure.errors import AZURE_ERRORS, attempts_for
 from cas_manifest.backends.bucket import pause
 from cas_manifest.errors import AccessDeniedError, InvalidInputError
-from cas_manifest.settings import S3Options
+from cas_manifest.settings import S3Options, azure_endpoint
 from cas_manifest.support.own_connections import own_connections
 
 T = TypeVar("T")
@@ -31,6 +32,17 @@ WHOLE = 2**50
 _SILENT = logging.Logger(__name__, logging.CRITICAL)
 # Without a handler, Python would print its warnings about requests that are then repeated.
 logging.getLogger("azure").addHandler(logging.NullHandler())
+
+
+def _hide_signature(record: logging.LogRecord) -> bool:
+    """urllib3 logs each URL, and with it a SAS token, if the user's program logs at DEBUG."""
+    if "sig=" in (message := record.getMessage()):
+        record.msg, record.args = re.sub(r"\bsig=[^&\s]+", "sig=<hidden>", message), ()
+    return True
+
+
+for _name in ("urllib3.connection", "urllib3.connectionpool"):
+    logging.getLogger(_name).addFilter(_hide_signature)
 
 
 class Account:
@@ -82,11 +94,8 @@ class Account:
     def _from_variables(self) -> ContainerClient:
         get = self._variables.get
         name = get("ACCOUNT") or get("ACCOUNT_NAME")
-        if name and not re.fullmatch(r"[a-z0-9]{3,24}", name):
-            raise InvalidInputError(
-                "AZURE_STORAGE_ACCOUNT must be an account's name: 3 to 24 small letters and digits."
-            )
-        own = get("SERVICE_ENDPOINT") or (name and f"https://{name}.blob.core.windows.net")
+        usual = name and azure_endpoint(name, "AZURE_STORAGE_ACCOUNT")
+        own = get("SERVICE_ENDPOINT") or usual
         if not (endpoint := self.options.endpoint or own):
             raise AccessDeniedError(
                 "An az:// location needs a storage account. Set AZURE_STORAGE_ACCOUNT or "

@@ -1,7 +1,7 @@
 """A prefix in an Azure Blob Storage container as a backend.
 
-Listings are asked for only by prefix, and their order is never relied on. An account with a
-hierarchical namespace sorts `/` first, and some servers ignore a request to start at an offset.
+Listings are asked for only by prefix, since some servers ignore a request to start at an offset.
+A folder's keys come together, but not in S3's order: a hierarchical namespace sorts `/` first.
 """
 
 import hashlib

@@ -31,7 +31,7 @@ def dvc(
 ) -> None:
     """Bring a DVC repository's data and stages into a project in the same folder.
 
-    Data comes from DVC's cache, its remotes in folders or on S3, or the work tree, and is checked
+    Data comes from DVC's cache, its remotes in folders or buckets, or the work tree, and is checked
     against its md5. DVC need not be installed.
 
     \b

@@ -1,4 +1,4 @@
-"""The places that hold DVC's data by md5: its cache, and its remotes in folders or on S3."""
+"""The places that hold DVC's data by md5: its cache, and its remotes in folders or buckets."""
 
 import configparser
 import os
@@ -12,8 +12,8 @@ from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError
 from cas_manifest.format.lock import lines_of
 from cas_manifest.importers.dvc.md5 import Digest
 from cas_manifest.importers.dvc.revisions import plain_file
-from cas_manifest.settings import Location, S3Options, Settings
-from cas_manifest.store.opening import s3_reader
+from cas_manifest.settings import Location, S3Options, Settings, azure_endpoint
+from cas_manifest.store.opening import bucket_reader
 from cas_manifest.support.streams import Copy, read_source
 
 _S3_OPTIONS = {"endpointurl": "endpoint", "region": "region", "profile": "profile"}
@@ -37,7 +37,7 @@ class Source:
     @cached_property
     def _open(self) -> Callable[[str], Copy | None]:
         if (location := Location.parse(self.place.location)).is_bucket:
-            return s3_reader(location, S3Options(**self.place.options))
+            return bucket_reader(location, S3Options(**self.place.options))
         if not os.path.isdir(self.place.location):
             raise InvalidInputError(f"There is no folder {self.place.location}.")
         return partial(copy_in, Path(self.place.location))
@@ -80,7 +80,7 @@ def find_sources(config: Config, *, accept: bool) -> list[Source]:
         outside = [] if is_own else config._replace(store=place, remotes={}).outside_places()
         if accept:
             Settings().accept(outside)
-        if refused := set(outside) - Settings().accepted():
+        if refused := set(outside) - Settings().accepted(place.location):
             obstacle = (
                 f"{name} is at {refused.pop()}, which you have not accepted. If you trust it with "
                 "your credentials, give --accept."
@@ -101,9 +101,14 @@ def _place(own: Path, settings: dict[str, str]) -> Place:
         if settings.get("allow_anonymous_login", "").lower() == "true":
             options["anonymous"] = True
         return Place(url, options)
+    if url.startswith("azure://"):
+        Location.parse(url := url.replace("azure", "az", 1)).check()
+        if not (account := settings.get("account_name")):
+            return Place(url)
+        return Place(url, {"endpoint": azure_endpoint(account, "Its account_name")})
     if not url or "\0" in url or re.match(r"\w+://", url):
         raise InvalidInputError(
-            "Only folders and S3 are read. Run `dvc fetch --all-commits` first."
+            "Only folders, S3 and Azure are read. Run `dvc fetch --all-commits` first."
         )
     return Place(os.path.realpath(own / os.path.expanduser(url)))
 
