@@ -11,6 +11,7 @@ import pytest
 
 import cas_manifest as cas
 from tests.support.artifacts import NO_GRACE, ids_in
+from tests.support.backends import on_released_stores
 from tests.support.command import release_1_1, release_1_2
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-3"
@@ -88,6 +89,7 @@ def collect_later(store, variables, moment):
 
 
 @pytest.mark.slow
+@on_released_stores
 def test_an_earlier_release_refuses_the_store_even_if_it_has_it_open(store, release, capfd):
     released, variables = release
     process, first = collect_later(store, variables, "before gc")

@@ -5,12 +5,12 @@ import os
 import pytest
 
 from cas_manifest.errors import MissingObjectError
-from tests.support.backends import slow
+from tests.support.backends import first_then
 
 LARGE = os.urandom(1024) * 17 * 1024
 
 
-@pytest.fixture(params=["local", "s3", "boto3", *slow("azure")])
+@pytest.fixture(params=["local", "s3", *first_then("boto3", "azure")])
 def backend(request, make_store):
     return make_store(request.param).backend
 
@@ -67,6 +67,7 @@ def test_find_gives_every_extension_and_no_other_key(backend, others):
     assert keys(backend.list("a")) == ["ab/cd.tar.gz", "ab/cde", "ac/cd.txt"]
 
 
+@pytest.mark.also_on("azure")  # So the quick run tries Azurite, or says that it is missing.
 def test_swap_writes_only_over_the_expected_version(backend):
     assert backend.swap(".cas/x", b"one", None)
     assert not backend.swap(".cas/x", b"two", None)

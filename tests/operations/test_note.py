@@ -20,6 +20,7 @@ from cas_manifest.graph.reader import ShapeReader
 from cas_manifest.store.collector import Collector
 from cas_manifest.store.notes import NOTES, read_notes
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item, rewrite
+from tests.support.backends import on_released_stores
 from tests.support.clones import Clone
 from tests.support.command import CASM, casm, casm_json, release_1_1, release_1_2
 from tests.support.histories import written
@@ -515,6 +516,7 @@ def test_a_tags_message_survives_copies_and_gc(store, data, make_store):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [release_1_1, release_1_2])
+@on_released_stores
 def test_earlier_releases_lose_no_note_and_no_message(release, store, data, make_store, tmp_path):
     released, other = release(tmp_path), make_store()
     Notes(store).add(data, {"license": "NC"})

@@ -2,6 +2,11 @@
 
 import pytest
 
+on_released_stores = pytest.mark.parametrize(
+    "store", ["local", "s3", "packed", "packed-s3"], indirect=True
+)
+"""For tests that run an earlier release, which cannot open a store on Azure."""
+
 
 def first_then(first, *further):
     """Parameters of which the quick run has only the first, unless a test is marked `also_on`."""
