@@ -24,6 +24,8 @@ OURS, COMMAND = "ours", "casm"
 class Sample(NamedTuple):
     seconds: float
     peak_mib: float
+    cpu_seconds: float = 0.0
+    """Of the whole process, without a server's. Other work on the machine changes it little."""
 
 
 class Target(NamedTuple):

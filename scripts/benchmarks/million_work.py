@@ -79,6 +79,17 @@ def _commands(bench: Bench, data: Path, new_store: _NewStore) -> Iterator[tuple[
     bench.clear_scratch()
 
 
+def _typical(samples: list[Sample]) -> Sample:
+    """Return the median times and the highest peak."""
+    seconds, peaks, cpu_seconds = zip(*samples, strict=True)
+    return Sample(median(seconds), max(peaks), median(cpu_seconds))
+
+
+def _row(count: int, sample: Sample) -> str:
+    times = f"{sample.seconds:9.3f} s{sample.cpu_seconds:9.3f} s of CPU"
+    return f"{f'{count:,} files':<20}{times}{sample.peak_mib:9.0f} MiB"
+
+
 def _grow(bench: Bench, *, packed: bool) -> None:
     small = max(bench.sized(100), 3) * FILES_PER_FOLDER
     large = 10 * small
@@ -91,14 +102,14 @@ def _grow(bench: Bench, *, packed: bool) -> None:
         for count in turns:
             for name, sample in _commands(bench, data[count], new_store):
                 samples[name][count].append(sample)
+                print(f"{place:<8}{name:<12}{_row(count, sample)}", flush=True)
         for name, by_count in samples.items():
             print(f"\n{name}, {'packed' if packed else 'plain'}, {place}")
-            seconds = {n: median(sample.seconds for sample in by_count[n]) for n in by_count}
-            peaks = {n: max(sample.peak_mib for sample in by_count[n]) for n in by_count}
-            for count in (small, large):
-                print(f"  {f'{count:,} files':<20}{seconds[count]:9.3f} s{peaks[count]:9.0f} MiB")
-            print_verdict("growth", seconds[large] / seconds[small], _MOST_GROWTH)
-            print_verdict("peak MiB", peaks[large], _LIMIT_MIB, digits=0)
+            few, many = _typical(by_count[small]), _typical(by_count[large])
+            print(f"  {_row(small, few)}\n  {_row(large, many)}")
+            print_verdict("growth", many.seconds / few.seconds, _MOST_GROWTH)
+            print_verdict("growth of CPU time", many.cpu_seconds / few.cpu_seconds, _MOST_GROWTH)
+            print_verdict("peak MiB", many.peak_mib, _LIMIT_MIB, digits=0)
 
 
 def million(bench: Bench) -> None:

@@ -1,19 +1,19 @@
-"""Putting, getting and copying a folder in many batches, with the limits scaled down."""
+"""Working on a folder in many batches, with the limits scaled down."""
 
+import errno
+import io
 import pickle
+import tempfile
 
 import pytest
 
-from cas_manifest import Tags, copy_closure, erase, open_store, verify
+from cas_manifest import Tags, collect_garbage, copy_closure, erase, evict, open_store, verify
+from cas_manifest.backends.s3 import backend
 from cas_manifest.errors import ErasedError
-from cas_manifest.files import getting
-from cas_manifest.files.intake import manifests, storing
-from cas_manifest.operations import copy_plan
 from cas_manifest.serializers import get_path, put_path
-from cas_manifest.store import claims, writer
-from cas_manifest.store.packs import packer, table
-from cas_manifest.support import ids
-from tests.support.artifacts import id_of
+from tests.support.artifacts import NO_GRACE, id_of
+from tests.support.packed import reopened
+from tests.support.small_batches import small_batches  # noqa: F401
 from tests.support.values import make_tree, read_tree
 
 TREE = {
@@ -26,22 +26,6 @@ OBJECTS = 4 * 9 + 1 + 5
 @pytest.fixture
 def data(tmp_path):
     return make_tree(tmp_path / "data", TREE)
-
-
-@pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
-    for module, name in [
-        (ids, "MOST_PLAIN"),
-        (manifests, "ENTRIES_PER_ROUND"),
-        (storing, "_FILES_WORTH_LOOKING_AHEAD"),
-        (getting, "_FILES_AT_ONCE"),
-        (copy_plan, "_IDS_PER_SLICE"),
-        (writer, "_UPLOADS_PER_BATCH"),
-        (claims, "_MOST_WRITTEN_IDS"),
-    ]:
-        monkeypatch.setattr(module, name, 7)
-    monkeypatch.setattr(packer, "_IDS_WORTH_REMEMBERING", 3)
-    monkeypatch.setattr(table, "_MOST_ROWS_TO_HOLD", 0)
 
 
 @pytest.mark.also_on("packed")
@@ -70,6 +54,50 @@ def test_an_erased_file_of_a_late_batch_is_named_or_skipped(store, data, tmp_pat
     (data / "folder 3/file 8").unlink()
     back = get_path(store, "data", tmp_path / "back", skip_erased=True)
     assert read_tree(back) == read_tree(data)
+
+
+@pytest.mark.also_on("packed")
+def test_gc_and_evict_touch_only_what_they_should(store, data, tmp_path):
+    tags, other = Tags(store), open_store(tmp_path / "other", create=True)
+    tags["data"] = put_path(store, data)
+    tags["part"] = put_path(store, data / "folder 2")
+    copy_closure(store, other, "data")
+    del tags["data"]
+    plan = collect_garbage(store, grace=NO_GRACE, dry_run=True)
+    report = collect_garbage(store, grace=NO_GRACE, only=plan.garbage)
+    assert report.garbage == plan.garbage and len(report.garbage) == OBJECTS - 11
+    assert verify(store).ok and verify(store).checked == 11
+    assert read_tree(get_path(store, "part", tmp_path / "part")) == TREE["folder 2"]
+
+    copy_closure(other, store, "data", force=True)
+    evict(store, "data", kept_in=other)
+    assert verify(store).ok and verify(other).ok and len(verify(store).evicted) == 27
+    copy_closure(other, store, "data")
+    assert read_tree(get_path(store, "data", tmp_path / "back")) == TREE
+
+
+class FullDisk(io.BytesIO):
+    def write(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_a_large_index_table_goes_through_a_file_if_there_is_room(
+    packed, tmp_path, monkeypatch, is_full
+):
+    def new_file():
+        files.append(real())
+        return files[-1]
+
+    files, real = [], FullDisk if is_full else tempfile.TemporaryFile
+    monkeypatch.setattr("tempfile.TemporaryFile", new_file)
+    monkeypatch.setattr(backend, "PART_BYTES", 2000)  # The table is larger, and no manifest is.
+    tree = {f"{n}": {f"{m}": b"%d %d" % (n, m) for m in range(7)} for n in range(6)}
+    put_path(packed, make_tree(tmp_path / "data", tree))
+    assert files and all(file.closed for file in files)
+    index = reopened(packed).objects.index
+    assert len(index.scan(list)) == 6 * 7 and index.has_catalog
+    assert not (index._broken or index._unlisted)
 
 
 @pytest.mark.slow

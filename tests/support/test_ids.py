@@ -69,6 +69,17 @@ def test_operators_give_what_those_of_a_frozenset_give(limit, left, right):
         assert pickle.loads(pickle.dumps(frozen(left))) == one
 
 
+@pytest.mark.parametrize("apply", [operator.ior, operator.iand, operator.isub, operator.ixor])
+def test_the_large_set_of_a_report_gives_results_of_the_kinds_that_a_frozenset_gives(apply):
+    many = frozenset(digests(20))
+    some = [*sorted(many)[:9], "other"]
+    for kind in (set, frozenset):
+        result = apply(kind(some), frozen(many))
+        assert (type(result), result) == (kind, apply(kind(some), many))
+    assert hash(apply(frozen(many), set(some))) == hash(apply(many, set(some)))
+    assert hash(frozen(many).intersection(some, some[2:])) == hash(frozenset(some[2:9]))
+
+
 @given(st.lists(st.sampled_from(HEX)), keys)
 def test_a_list_keeps_its_order_and_its_repeats(some, key):
     assert list(IdList(some)) == some

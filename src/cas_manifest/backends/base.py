@@ -5,9 +5,9 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from cas_manifest.support.streams import Chunk
+from cas_manifest.support.streams import Chunk, read_source
 
 Abandoned = Callable[[Collection[str]], Collection[str]]
 """A function that takes the keys of unfinished writes, and returns those of dead writers."""
@@ -108,7 +108,11 @@ class Backend(ABC):
     def sync(self) -> None:
         """Make every finished write survive a power cut."""
 
-    # Override these four only for speed.
+    # Override these five only for speed or memory.
+
+    def write_file(self, key: str, file: IO[bytes], size: int) -> None:
+        """Like `write`, for all of a seekable `file`, which is never held in memory whole."""
+        self.write(key, read_source(file), size)
 
     def find(self, stems: Collection[str], *, every: bool, folder: str = "") -> Iterable[KeyEntry]:
         """Return the keys in `folder` whose stem (name without extension) is in `stems`.

@@ -28,7 +28,7 @@ from collections.abc import (
     MutableSet,
     Set,
 )
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 V = TypeVar("V")
 
@@ -157,7 +157,8 @@ class _Keys:
         latest, number = numbering.latest
         if key is not latest:
             number = numbering.find(key)
-        return number if number < len(self._flags) and self._flags[number] else 0
+        flags = self._flags  # Another thread may clear a `SharedIdSet` meanwhile.
+        return number if number < len(flags) and flags[number] else 0
 
     def _flag(self, key: str) -> int:
         """Flag `key` and return its number. Return 0 if it belongs in `_plain`."""
@@ -192,23 +193,29 @@ class _Algebra(Set[str]):
     def _from_iterable(cls, ids: Iterable[Any]) -> Any:
         return IdSet(ids)
 
+    def _new(self, ids: Iterable[str]) -> IdSet:
+        return cast(IdSet, self._from_iterable(ids))
+
     def __and__(self, other: Set[Any]) -> IdSet:
         few, many = sorted((self, other), key=len)
-        return IdSet(filter(many.__contains__, few))
+        return self._new(filter(many.__contains__, few))
 
     __rand__ = __and__
 
     def __sub__(self, other: Set[Any]) -> IdSet:
-        return IdSet(itertools.filterfalse(other.__contains__, self))
+        return self._new(itertools.filterfalse(other.__contains__, self))
 
     def union(self, *others: Iterable[str]) -> IdSet:
-        return IdSet(itertools.chain(self, *others))
+        return self._new(itertools.chain(self, *others))
 
     def difference(self, *others: Iterable[str]) -> IdSet:
         return self - IdSet(itertools.chain(*others))
 
-    def intersection(self, other: Iterable[str]) -> IdSet:
-        return IdSet(filter(self.__contains__, other))
+    def intersection(self, *others: Iterable[str]) -> IdSet:
+        found = self
+        for other in others:
+            found = IdSet(filter(found.__contains__, other))
+        return self._new(found)
 
     def symmetric_difference(self, other: Iterable[str]) -> Set[str]:
         return self ^ IdSet(other)
@@ -273,6 +280,26 @@ class SharedIdSet(IdSet):
 
 
 class _FrozenIdSet(_Keys, _Algebra):
+    """Stands for a frozenset in a public report, so its operators give what a frozenset's do."""
+
+    @classmethod
+    def _from_iterable(cls, ids: Iterable[Any]) -> Any:
+        return frozen(ids)
+
+    # With a built-in set on the left, as in `seen |= report.copied`, the result is one too.
+
+    def __ror__(self, other: Any) -> Any:
+        return other | frozenset(self)
+
+    def __rand__(self, other: Any) -> Any:  # type: ignore[override]
+        return other & frozenset(self)
+
+    def __rsub__(self, other: Any) -> Any:
+        return other - frozenset(self)
+
+    def __rxor__(self, other: Any) -> Any:
+        return other ^ frozenset(self)
+
     def __hash__(self) -> int:
         return self._hash()
 

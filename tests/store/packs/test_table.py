@@ -1,5 +1,6 @@
 """The parsers of format 2 give the right answer or a `DamagedError`, whatever they are fed."""
 
+import io
 from contextlib import suppress
 
 import pytest
@@ -16,9 +17,9 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
-    encode_table,
     parse_table,
     row_format,
+    write_table,
 )
 from tests.support.memory_backend import MemoryBackend
 
@@ -36,7 +37,8 @@ def mutated(draw, data):
 
 
 def table_of(places, name="name", bits=0):
-    return encode_table(name, (ROW.pack(*place) for place in places), bits)
+    write_table(file := io.BytesIO(), name, (ROW.pack(*place) for place in places), bits, {})
+    return file.getvalue()
 
 
 @many

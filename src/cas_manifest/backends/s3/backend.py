@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from cas_manifest.backends.base import Abandoned, Content, KeyEntry, MetadataListing, Tidied
 from cas_manifest.backends.bucket import PART_BYTES, PARTS_AT_ONCE, Bucket, FailedDelete, PartCutter
@@ -152,6 +152,14 @@ class S3Backend(Bucket):
                 f"so it would not find objects again. {PREFIX_ADVICE}"
             )
         self._prefix_is_kept = True
+
+    def write_file(self, key: str, file: IO[bytes], size: int) -> None:
+        if size <= PART_BYTES:
+            super().write_file(key, file, size)
+        else:
+            with self._explaining("write", key):
+                file.seek(0)
+                self._request("put_object", key, Body=file)
 
     def put(self, key: str, data: bytes) -> None:
         """Write a key in a single request."""

@@ -5,16 +5,18 @@ small file, the catalog, names the tables in use, since writers may be unable to
 """
 
 import heapq
+import io
 import itertools
 import json
 import os
 import re
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import IO, NamedTuple, TypeVar
 
 from cas_manifest.backends.base import Backend, KeyEntry
-from cas_manifest.errors import ArchivedError, StoreError, UnreachableError
+from cas_manifest.errors import ArchivedError, CasError, StoreError, UnreachableError
 from cas_manifest.format.layout import INDEX, RECIPES
 from cas_manifest.store.packs.files import Packs
 from cas_manifest.store.packs.table import (
@@ -25,8 +27,8 @@ from cas_manifest.store.packs.table import (
     DamagedTableError,
     IndexTable,
     Place,
-    encode_table,
     unreadable_as_damaged,
+    write_table,
 )
 from cas_manifest.support.compat import release_freed_memory
 from cas_manifest.support.parallel import map_parallel
@@ -40,6 +42,7 @@ _ROWS_PER_BUCKET = 128
 _MOST_ROWS_TO_MERGE = 1 << 20
 _MOST_UNLISTED_ROWS = 64_000
 _MOST_UNLISTED_PACKS = 64
+_MOST_ROWS_TO_ENCODE_IN_MEMORY = 100_000
 _MOST_BUCKETS_IN_MEMORY = 12_000
 _ATTEMPTS = 8
 _FORGOTTEN_PACK = bytes(PACK_NAME_BYTES)
@@ -277,6 +280,7 @@ class ChunkIndex:
         self, old: Sequence[IndexTable], fresh: dict[bytes, _Unlisted], deleted: Set[bytes]
     ) -> dict[str, int]:
         row, name = self._packs.row, os.urandom(12).hex()
+        key = INDEX + name
         sizes = {pack: size for table in old for pack, size in table.header.packs.items()}
         sizes |= {pack: held.size for pack, held in fresh.items()}
         if not (sizes := {pack: size for pack, size in sizes.items() if pack not in deleted}):
@@ -294,13 +298,11 @@ class ChunkIndex:
         if deleted:  # Reading the rows twice saves holding them.
             count = sum(1 for _ in rows())
         bits = min((count // (_ROWS_PER_BUCKET + 1)).bit_length(), MAX_BITS)
-        if count > _MOST_UNLISTED_ROWS:  # A large table is the peak of a long write's memory.
-            release_freed_memory()
-        data = encode_table(INDEX + name, rows(), bits, sizes, count * row.size)
-        self._backend.write(INDEX + name, [data], len(data))
-        if self._cache:
-            with suppress(StoreError):
-                self._cache.write(name, [data], len(data))
+        with _encoded(lambda file: write_table(file, key, rows(), bits, sizes), count) as encoded:
+            self._backend.write_file(key, *encoded)
+            if self._cache:
+                with suppress(StoreError):
+                    self._cache.write_file(name, *encoded)
         return {name: count}
 
     def _drop(self, old: Sequence[IndexTable]) -> None:
@@ -333,6 +335,26 @@ class ChunkIndex:
         # Look before the tables, as a thread may publish these, and after, as it may find more.
         before = self._unlisted.copy()
         return self._over_tables(work), before | self._unlisted
+
+
+@contextmanager
+def _encoded(write: Callable[[IO[bytes]], int], rows: int) -> Iterator[tuple[IO[bytes], int]]:
+    """Yield a file that `write` has filled, and its size. A large one is on disk, if it fits."""
+    with ExitStack() as files:
+        file: IO[bytes] | None = None
+        if rows > _MOST_ROWS_TO_ENCODE_IN_MEMORY:
+            release_freed_memory()  # A large merge is the peak of a long write's memory.
+            try:
+                size = write(file := files.enter_context(tempfile.TemporaryFile()))
+            except CasError:
+                raise
+            except OSError:  # gc must work on a full disk, so memory has to do.
+                file = None
+                with suppress(OSError):
+                    files.close()
+        if file is None:
+            size = write(file := io.BytesIO())
+        yield file, size
 
 
 def _smallest(tables: list[IndexTable], rows: int) -> list[IndexTable]:

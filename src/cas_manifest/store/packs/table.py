@@ -11,7 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from cas_manifest.backends.base import Backend
 from cas_manifest.errors import StoreError, UnreachableError
@@ -81,21 +81,21 @@ def bucket_of(key: bytes, bits: int) -> int:
     return int.from_bytes(key[:2]) >> (MAX_BITS - bits)
 
 
-def encode_table(
-    name: str,
-    rows: Iterable[bytes],
-    bits: int = 0,
-    packs: Mapping[bytes, int] | None = None,
-    room: int = 0,
-) -> bytes:
-    """Encode `rows` as a table, to be stored under the key `name`.
+def encode_table(name: str, rows: Iterable[bytes]) -> bytes:
+    """Encode `rows` as a table with one hash bucket, to be stored under the key `name`."""
+    write_table(table := io.BytesIO(), name, rows, 0, {})
+    return table.getvalue()
 
-    The table has `2**bits` hash buckets. If it has more than one, the rows must be sorted.
-    `room` is about how many bytes the rows take. Reserving it saves copying a growing table.
+
+def write_table(
+    table: IO[bytes], name: str, rows: Iterable[bytes], bits: int, packs: Mapping[bytes, int]
+) -> int:
+    """Write a table of `2**bits` hash buckets to an empty file, and return its size.
+
+    If it has more than one bucket, the rows must be sorted.
     """
-    header = _START.pack(_MAGIC, bits, len(packs or ()))
-    header += b"".join(itertools.starmap(_PACK.pack, (packs or {}).items()))
-    table = io.BytesIO(bytes(header_length(header) + room))
+    header = _START.pack(_MAGIC, bits, len(packs))
+    header += b"".join(itertools.starmap(_PACK.pack, packs.items()))
     table.seek(header_length(header))
     lengths, checksums = [0] * (1 << bits), [0] * (1 << bits)
     buckets: Iterable[tuple[int, Iterable[bytes]]]
@@ -104,10 +104,9 @@ def encode_table(
         lengths[number] = table.write(data := b"".join(group))
         checksums[number] = zlib.crc32(data)
     header += b"".join(map(_BUCKET.pack, itertools.accumulate(lengths), checksums))
-    table.truncate()
     table.seek(0)
     table.write(header + _checksum(name, header))
-    return table.getvalue()
+    return table.seek(0, io.SEEK_END)
 
 
 def header_length(data: bytes) -> int:
