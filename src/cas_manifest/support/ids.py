@@ -291,7 +291,7 @@ class _FrozenIdSet(_Keys, _Algebra):
     def __ror__(self, other: Any) -> Any:
         return other | frozenset(self)
 
-    def __rand__(self, other: Any) -> Any:  # type: ignore[override]
+    def __rand__(self, other: Any) -> Any:
         return other & frozenset(self)
 
     def __rsub__(self, other: Any) -> Any:
