@@ -1,0 +1,1 @@
+"""`casm import mlflow`: runs, artifacts and registered models, read through MLflow's client."""

@@ -1,0 +1,94 @@
+"""Storing the files at one of MLflow's artifact locations as a folder."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from cas_manifest.errors import InvalidInputError
+from cas_manifest.files.file_names import is_plain_name
+from cas_manifest.files.intake.storing import store_listing
+from cas_manifest.files.scratch import temporary_folder
+from cas_manifest.format.shapes import Entry
+from cas_manifest.graph.folders import Folders
+from cas_manifest.store.store import Store
+from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.progress import SILENT
+
+_DOWNLOADS_AT_ONCE = 8
+_FILES_IN_A_BATCH, _BYTES_IN_A_BATCH = 256, 2**30
+
+
+class Fetched(NamedTuple):
+    folder: str | None
+    """The id of the stored folder, or None if there are no files."""
+    failures: dict[str, Exception]
+    """Why each file that is missing or out of date could not be downloaded, by path."""
+
+
+def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: bool) -> Fetched:
+    """Store the repository's files over those of the folder `earlier`. Call it in a transaction.
+
+    MLflow has no checksums. With `reuse`, a file of the same path and size is not downloaded.
+    A file that MLflow no longer has is kept, since this may be the only copy.
+    """
+    listed = dict(_listing(repository, None))
+    entries = dict(_stored(Folders(store), earlier, "")) if earlier else {}
+    wanted = {
+        path: size
+        for path, size in listed.items()
+        if not (reuse and path in entries and size in (None, entries[path].size))
+    }
+    failures: dict[str, Exception] = {}
+    for batch in _batches(wanted):
+        with temporary_folder("mlflow") as scratch, store.transaction() as tx:
+            download = partial(_download, repository, scratch, wanted)
+            errors = zip(batch, map_parallel(download, batch, _DOWNLOADS_AT_ONCE), strict=True)
+            failures |= {path: error for path, error in errors if error}
+            paths = [path for path in batch if path not in failures]
+            files = [os.path.join(scratch, path) for path in paths]
+            blobs = tx.put_blobs(files, list(map(os.path.getsize, files)), SILENT) if files else []
+        for path, blob in zip(paths, blobs, strict=True):
+            entries[path] = Entry("", "file", blob.id, blob.size)
+    return Fetched(store_listing(store, entries) if entries and wanted else earlier, failures)
+
+
+def _listing(repository: Any, folder: str | None) -> Iterator[tuple[str, int | None]]:
+    for item in repository.list_artifacts(folder):
+        if item.path in (".", folder):  # Some buckets list a folder as its own entry.
+            continue
+        if not all(map(is_plain_name, item.path.split("/"))):
+            raise InvalidInputError(f"MLflow lists {item.path!r}, which is no path in a folder.")
+        yield from _listing(repository, item.path) if item.is_dir else [(item.path, item.file_size)]
+
+
+def _stored(folders: Folders, folder: str, prefix: str) -> Iterator[tuple[str, Entry]]:
+    for name, entry in folders.entries(folder).items():
+        if entry.kind == "folder":
+            yield from _stored(folders, entry.target, f"{prefix}{name}/")
+        else:
+            yield prefix + name, entry
+
+
+def _batches(sizes: dict[str, int | None]) -> Iterator[list[str]]:
+    """Group the paths, so that the temporary folder holds only a part of a large run."""
+    batch, total = list[str](), 0
+    for path, size in sizes.items():
+        batch.append(path)
+        if (total := total + (size or 0)) >= _BYTES_IN_A_BATCH or len(batch) == _FILES_IN_A_BATCH:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def _download(
+    repository: Any, scratch: str, sizes: dict[str, int | None], path: str
+) -> Exception | None:
+    try:
+        size = os.path.getsize(repository.download_artifacts(path, scratch))
+    except Exception as error:
+        return error
+    if sizes[path] not in (None, size):
+        return InvalidInputError(f"MLflow lists {sizes[path]:,} bytes, and sent {size:,}.")
+    return None

@@ -1,0 +1,187 @@
+"""Opening MLflow's client so that it changes nothing, and reading its pages."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from cas_manifest.errors import CasError, InvalidInputError, UnreachableError
+from cas_manifest.files.scratch import temporary_folder
+from cas_manifest.masking.secrets import Secrets
+
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_UNSUPPORTED = ("ENDPOINT_NOT_FOUND", "FEATURE_DISABLED", "NOT_IMPLEMENTED")
+_ACTIVE_AND_DELETED = 3
+_LONGEST_REASON = 400
+_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+}
+# With MLflow's own number of retries, a mistyped port would take minutes to fail.
+_DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_LOGGING_LEVEL": "ERROR"}
+
+
+class Tracking:
+    """One MLflow installation. `client` is its `MlflowClient`."""
+
+    def __init__(self, client: Any, uri: str, *, has_registry: bool) -> None:
+        self.client, self._uri, self._has_registry = client, uri, has_registry
+
+    def experiments(self) -> list[Any]:
+        return _all_pages(self.client.search_experiments, view_type=_ACTIVE_AND_DELETED)
+
+    def runs(self, experiment_id: str) -> list[Any]:
+        # Oldest first, so that a run which starts meanwhile does not shift the pages.
+        options = {"run_view_type": _ACTIVE_AND_DELETED, "order_by": ["attributes.start_time ASC"]}
+        return _all_pages(self.client.search_runs, experiment_ids=[experiment_id], **options)
+
+    def logged_models(self, experiment_id: str) -> list[Any]:
+        return _if_supported(self.client.search_logged_models, experiment_ids=[experiment_id])
+
+    def registered_models(self) -> list[Any]:
+        return _if_supported(self.client.search_registered_models) if self._has_registry else []
+
+    def model_versions(self) -> list[Any]:
+        order = ["name ASC", "version_number ASC"]
+        return _all_pages(self.client.search_model_versions, order_by=order)
+
+    def prompts(self) -> list[Any]:
+        return _if_supported(self.client.search_prompts) if self._has_registry else []
+
+    def has_traces(self, experiment_id: str) -> bool:
+        options = {"locations": [experiment_id], "max_results": 1, "include_spans": False}
+        return bool(_if_supported(lambda page_token: [*self.client.search_traces(**options)]))
+
+    def repository(self, location: str) -> Any:
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        uri = self.client.tracking_uri
+        if location.startswith("mlflow-artifacts:") and not uri.startswith("http"):
+            raise InvalidInputError("Only MLflow's server can reach them, so import from its URL.")
+        return get_artifact_repository(location, tracking_uri=uri, registry_uri=uri)
+
+    def reason(self, error: Exception) -> str:
+        """Say why one thing failed. Raise if MLflow has gone, since all else would fail too."""
+        if not isinstance(error, CasError):
+            with _reading(self._uri):
+                self.client.search_experiments(max_results=1)
+        return _explain(error, self._uri)
+
+
+def _all_pages(search: Callable[..., Any], **options: Any) -> list[Any]:
+    found = list(page := search(page_token=None, **options))
+    while token := getattr(page, "token", None):
+        found += (page := search(page_token=token, **options))
+    return found
+
+
+def _if_supported(search: Callable[..., Any], **options: Any) -> list[Any]:
+    """Like `_all_pages`, but a server that lacks the feature has nothing of it to bring."""
+    try:
+        return _all_pages(search, **options)
+    except Exception as error:
+        if getattr(error, "error_code", None) in _UNSUPPORTED:
+            return []
+        raise
+
+
+def _explain(error: Exception, uri: str) -> str:
+    secrets, text = Secrets(), " ".join(str(error).split()) or type(error).__name__
+    secrets.in_text(uri)  # It then knows the password, wherever the error repeats it.
+    if isinstance(error, ModuleNotFoundError):
+        text = f"MLflow needs the package {error.name} for this, which is not installed"
+    return secrets.in_text(text)[:_LONGEST_REASON].removesuffix(".") + "."
+
+
+@contextmanager
+def _reading(uri: str) -> Iterator[None]:
+    try:
+        yield
+    except CasError:
+        raise
+    except Exception as error:  # The client passes on the errors of many libraries.
+        shown = Secrets().in_text(uri)
+        raise UnreachableError(f"Cannot read MLflow at {shown}: {_explain(error, uri)}") from None
+
+
+def local_folder(uri: str) -> Path | None:
+    """Return the path that a URI of MLflow's names, or None if it names no local path."""
+    parts = urlsplit(uri)
+    if parts.scheme == "file":
+        return Path(url2pathname(parts.path))
+    return None if parts.scheme or uri == "databricks" else Path(uri)
+
+
+@contextmanager
+def open_tracking(uri: str) -> Iterator[Tracking]:
+    """Open what exists at `uri`. MLflow itself would create or migrate a database or a folder."""
+    scheme = uri.partition("://")[0].partition("+")[0]
+    if find_spec("mlflow") is None:
+        raise InvalidInputError(
+            "This needs MLflow's client. Install cas-manifest with its extra: '.[mlflow]'."
+        )
+    if scheme in _DATABASES and not (find_spec("sqlalchemy") and find_spec("alembic")):
+        raise InvalidInputError(
+            "MLflow's client needs more to read a database: pip install sqlalchemy alembic. "
+            "Or give the URL of an `mlflow server`."
+        )
+    os.environ.update(_DEFAULTS | dict(os.environ) | _SETTINGS)
+    with temporary_folder("mlflow") as scratch:
+        with _reading(uri):
+            opened, folder = uri, local_folder(uri)
+            if scheme == "sqlite":
+                opened = _copy_of_sqlite(uri, scratch)
+            elif scheme in _DATABASES:
+                _check_database(uri)
+            elif folder:
+                _check_folder(folder)
+            from mlflow import MlflowClient
+
+            client = MlflowClient(tracking_uri=opened, registry_uri=opened)
+            client.search_experiments(max_results=1)
+        # Opening a folder's registry would create it.
+        yield Tracking(client, uri, has_registry=not folder or (folder / "models").is_dir())
+
+
+def _copy_of_sqlite(uri: str, scratch: str) -> str:
+    """Return the URI of a copy, which MLflow is free to migrate."""
+    from sqlalchemy import make_url
+
+    path, copy = Path(make_url(uri).database or "").absolute(), f"{scratch}/mlflow.db"
+    if not path.is_file():
+        raise InvalidInputError(f"There is no database at {path}.")
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+        tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master")}
+        if not tables >= {"experiments", "runs", "metrics", "params"}:
+            raise InvalidInputError(f"{path} is not a database of MLflow's.")
+        with closing(sqlite3.connect(copy)) as target:
+            database.backup(target)
+    return f"sqlite:///{copy}"
+
+
+def _check_database(uri: str) -> None:
+    from mlflow.store.db.utils import _all_tables_exist, create_sqlalchemy_engine
+
+    # This is the test by which MLflow decides to create tables and migrate.
+    if not _all_tables_exist(create_sqlalchemy_engine(uri)):
+        raise InvalidInputError(
+            f"{Secrets().in_text(uri)} is not a database of this version of MLflow, which would "
+            "change it. Give the URL of its `mlflow server` instead."
+        )
+
+
+def _check_folder(folder: Path) -> None:
+    if not any(folder.glob("*/meta.yaml")):
+        raise InvalidInputError(
+            f"{Secrets().in_text(str(folder))} is not an mlruns folder. Give one, or a URI such "
+            "as http://localhost:5000 or sqlite:///mlflow.db."
+        )
+    if not (folder / ".trash").is_dir():
+        raise InvalidInputError(f"MLflow would add {folder / '.trash'}. Create that folder first.")
