@@ -120,6 +120,10 @@ class StoredRun:
 
     imported_from = _Field("imported.tool", str)
     imported_origin = _Field("imported.origin", str)
+    imported_parent = _Field("details.parent", str)
+    imported_files = _FieldOrEmpty("details.files", dict)
+    incomplete_files = _FieldOrEmpty("details.incomplete", list)
+    imported_tags = _FieldOrEmpty("details.tags", dict)
     _import_gaps = _FieldOrEmpty("imported.gaps", list)
 
     @property

@@ -209,6 +209,8 @@ class Run(Registerable):
     """The start and the end of what a command printed, as plain text."""
     ranks: list[Rank] | None = None
     imported: Imported | None = None
+    details: dict[str, Any] | None = None
+    """What else the other tool says of an imported run, such as its tags and its parent."""
 
     @property
     def exclude_fields(self) -> Collection[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.lock import pins_of
 from cas_manifest.format.manifest import spelled, title_of
-from cas_manifest.format.shapes import FAILED_RUN, LOCK, Shape, built_in_title, shape_of
+from cas_manifest.format.shapes import FAILED_RUN, IMPORT, LOCK, Shape, built_in_title, shape_of
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.reader import Reader
@@ -168,10 +168,13 @@ def find(
                 if key in untagged:
                     summaries[key] = summaries[key]._replace(name=path)
         noted = wanted.notes().keys() if conditions and untagged else set[str]()
+        # Years of imported runs would bury all else, so only a search lists them.
+        imports = [match.id for match in matches if match.type == IMPORT and not titles]
+        imported = {at for key in imports if not conditions for at in (key, *node_of(key).refs)}
         parts = frozenset(
             key
             for key, match in untagged.items()
-            if _is_part(match, index, node_of, ids, locks, noted)
+            if key in imported or _is_part(match, index, node_of, ids, locks, noted)
         )
     if types:
         _note_misspellings(titles, types, wanted)

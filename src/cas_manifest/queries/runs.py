@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.layout import short
-from cas_manifest.format.manifest import flattened, spelled
+from cas_manifest.format.manifest import as_dict, flattened, spelled
 from cas_manifest.format.runs import StoredRun
-from cas_manifest.format.shapes import Shape
+from cas_manifest.format.shapes import IMPORT, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import matches
@@ -298,6 +298,13 @@ def list_runs(
 
 def _stored_runs(index: Index, tags: dict[str, list[str]]) -> Iterator[tuple[RunRow, StoredRun]]:
     titles = {object_id: title for object_id, title, _ in index.objects()}
+    # A run that changed in another tool is imported anew, and its earlier Run waits for gc.
+    imports = (index.fields(key) or {} for key in tags if titles.get(key) == IMPORT)
+    latest = {
+        origin: as_dict(as_dict(record).get("run")).get("hash_str")
+        for fields in imports
+        for origin, record in as_dict(fields.get("records")).items()
+    }
     for run_id, title in titles.items():
         if not Shape(title).is_run or index.is_opaque(run_id, tags):
             continue
@@ -306,6 +313,8 @@ def _stored_runs(index: Index, tags: dict[str, list[str]]) -> Iterator[tuple[Run
             tagged = (parent for parent, _ in index.referrers(run_id) if parent in tags)
             own = (key for key in tagged if Shape(titles[key]).is_output)
             names = sorted(name for key in (run_id, *own) for name in tags.get(key, ()))
+            if not names and latest.get(run.imported_origin or "", run_id) != run_id:
+                continue
             yield row_of(run_id, FAILED if shape.is_failed_run else FINISHED, run, names), run
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from cas_manifest.errors import CasError, NotFoundError
 from cas_manifest.format.layout import short
+from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Name, Resolved, resolve, split
@@ -204,11 +205,24 @@ def _describe(
         "step": step,
         "imported": imported.imported_from
         and f"from {imported.imported_from}, {imported.imported_origin}",
+        **_describe_details(own.as_run),
         "error": (own.as_run.error or "").partition("\n")[0],
         "params": params,
         "metrics": brief(summary.metrics, most=_MOST_VALUES),
     }
     return {label: text for label, text in lines.items() if text}
+
+
+def _describe_details(run: StoredRun) -> dict[str, str]:
+    """Return the lines for what another tool said of an imported run."""
+    own_tags = {key: tag for key, tag in run.imported_tags.items() if not key.startswith("mlflow.")}
+    files = (f"{name} {short(str(folder))}" for name, folder in run.imported_files.items())
+    return {
+        "parent": run.imported_parent or "",
+        "labels": brief(own_tags, most=_MOST_VALUES),
+        "files": ", ".join(files),
+        "incomplete": ", ".join(map(str, run.incomplete_files)),
+    }
 
 
 def _describe_notes(notes: list[Note]) -> dict[str, str]:

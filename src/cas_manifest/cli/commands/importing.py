@@ -47,6 +47,24 @@ def dvc(
     _finish(session, with_progress(import_dvc, project, all_commits=all_commits, accept=accept))
 
 
+def mlflow(
+    session: Session,
+    uri: str = argument("URI", "MLflow's server, its database, or an mlruns folder."),
+) -> None:
+    """Bring in MLflow's runs, curves, artifacts and registered models.
+
+    Each version and alias of a model becomes a tag, such as models/churn/champion.
+
+    \b
+    Example:
+      casm import mlflow http://localhost:5000
+      casm import mlflow sqlite:///mlflow.db
+    """
+    from cas_manifest.importers.mlflow.importing import import_mlflow
+
+    _finish(session, with_progress(import_mlflow, session.store, uri))
+
+
 def _finish(session: Session, report: "ImportReport") -> None:
     """Print the report, and exit with 1 if something was not brought."""
     if not session.said_json(report):
@@ -55,4 +73,4 @@ def _finish(session: Session, report: "ImportReport") -> None:
     exit_on_errors([f"Not brought: {kind} {name}. {why}" for kind, name, why in report.skipped])
 
 
-SOURCES: list[Callable[..., None]] = [dvc]
+SOURCES: list[Callable[..., None]] = [dvc, mlflow]

@@ -9,8 +9,8 @@ from cas_manifest.errors import InvalidInputError
 from cas_manifest.files.file_names import is_plain_name
 from cas_manifest.files.intake.storing import store_listing
 from cas_manifest.files.scratch import temporary_folder
-from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
+from cas_manifest.store.objects import Stored
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import map_parallel
 from cas_manifest.support.progress import SILENT
@@ -48,9 +48,12 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
             paths = [path for path in batch if path not in failures]
             files = [os.path.join(scratch, path) for path in paths]
             blobs = tx.put_blobs(files, list(map(os.path.getsize, files)), SILENT) if files else []
-        for path, blob in zip(paths, blobs, strict=True):
-            entries[path] = Entry("", "file", blob.id, blob.size)
-    return Fetched(store_listing(store, entries) if entries and wanted else earlier, failures)
+        entries.update(zip(paths, blobs, strict=True))
+    if len(failures) == len(wanted):
+        return Fetched(earlier, failures)
+    with store.transaction() as tx:
+        top = store_listing(tx, store.layout, entries)
+        return Fetched(tx.put_manifest(top, allow_missing=True).id, failures)
 
 
 def _listing(repository: Any, folder: str | None) -> Iterator[tuple[str, int | None]]:
@@ -62,12 +65,12 @@ def _listing(repository: Any, folder: str | None) -> Iterator[tuple[str, int | N
         yield from _listing(repository, item.path) if item.is_dir else [(item.path, item.file_size)]
 
 
-def _stored(folders: Folders, folder: str, prefix: str) -> Iterator[tuple[str, Entry]]:
+def _stored(folders: Folders, folder: str, prefix: str) -> Iterator[tuple[str, Stored]]:
     for name, entry in folders.entries(folder).items():
         if entry.kind == "folder":
             yield from _stored(folders, entry.target, f"{prefix}{name}/")
         else:
-            yield prefix + name, entry
+            yield prefix + name, Stored(entry.target, "", entry.size or 0)
 
 
 def _batches(sizes: dict[str, int | None]) -> Iterator[list[str]]:

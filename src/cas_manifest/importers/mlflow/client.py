@@ -122,7 +122,7 @@ def local_folder(uri: str) -> Path | None:
 @contextmanager
 def open_tracking(uri: str) -> Iterator[Tracking]:
     """Open what exists at `uri`. MLflow itself would create or migrate a database or a folder."""
-    scheme = uri.partition("://")[0].partition("+")[0]
+    scheme = uri.partition(":")[0].partition("+")[0]
     if find_spec("mlflow") is None:
         raise InvalidInputError(
             "This needs MLflow's client. Install cas-manifest with its extra: '.[mlflow]'."

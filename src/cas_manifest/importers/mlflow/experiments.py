@@ -148,10 +148,10 @@ class Experiments:
             return
         # MLflow lists a folder that is on another machine as empty. It makes an experiment's own
         # folder only for the first artifact, so the folder of all experiments is looked for.
-        if runs and (folder := local_folder(experiment.artifact_location)):
-            if not (root := folder.parent if folder.name == key else folder).is_dir():
-                reason = f"They would be in {root}, which is absent. If there are none, create it."
-                self.report.skip("artifact", f"folders of {name}", reason)
+        folder = local_folder(experiment.artifact_location) if runs else None
+        if folder and not (root := folder.parent if folder.name == key else folder).is_dir():
+            reason = f"They would be in {root}, which is absent. If there are none, create it."
+            self.report.skip("artifact", f"folders of {name}", reason)
         with self.attempt("trace", f"list of {name}"):
             if self.tracking.has_traces(key):
                 raise InvalidInputError("A store has no place for traces.")
@@ -204,7 +204,8 @@ class Experiments:
             is_current = key in whole or key not in earlier.get("files", {})
             record = {
                 "run": {"hash_str": stored},
-                "files": {owner: {"hash_str": folder} for owner, folder in folders.items()},
+                "files": earlier.get("files", {})
+                | {at: {"hash_str": folders[at]} for at in folders},
                 "files_as_of": heard.isoformat() if is_current else earlier["files_as_of"],
                 "refs": [{"hash_str": target} for target in (*inputs.values(), *outputs)],
             }
@@ -235,7 +236,8 @@ class Experiments:
             return
         self._brought[key] = None
         record = {"details": records.describe_model(model)}
-        before = catalog.records.get(key, {}).get("files", {}).get("hash_str")
+        of_its_run = catalog.records.get(model.source_run_id, {}).get("files", {}).get(key, {})
+        before = catalog.records.get(key, {}).get("files", of_its_run).get("hash_str")
         with self.lease.transaction():
             folder, is_whole = self.fetch(key, model.artifact_location, before)
             if folder:

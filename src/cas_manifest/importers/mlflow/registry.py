@@ -73,6 +73,9 @@ class Registry:
         experiments = self._experiments
         # A model that was deleted and made again counts from 1 again, so the time is in the key.
         key = f"{version.name}/{version.version}/{version.creation_timestamp}"
+        earlier = self._catalog.records.get(key, {})
+        if earlier and version.run_id and version.run_id not in experiments.runs:
+            return str(earlier["artifact"]["hash_str"])  # Only the store still knows its run.
         location = self._tracking.client.get_model_version_download_uri(
             version.name, version.version
         )
@@ -82,7 +85,7 @@ class Registry:
             raise InvalidInputError(f"Its run, {version.run_id}, was not brought.")
         with experiments.lease.transaction():
             if files is None:
-                before = self._catalog.records.get(key, {}).get("files", {}).get("hash_str")
+                before = earlier.get("files", {}).get("hash_str")
                 folder, is_whole = experiments.fetch(key.rpartition("/")[0], location, before)
                 if not (folder and is_whole):
                     raise InvalidInputError(f"Its folder, {location}, cannot be read.")
