@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.errors import TagConflictError
 from cas_manifest.importers.mlflow.catalog import follow_tag
 from cas_manifest.importers.mlflow.client import _all_pages
 from support.s3_server import free_port
@@ -175,7 +176,7 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         assert [found["reason"][:19] for found in report["skipped"]] == ["It is still running"]
         assert "deleted in MLflow: 1 run" in said
         assert downloads() == 6
-        casm("gc", "--grace", "0", store=store)
+        casm("gc", "--grace", "0", "--yes", store=store)
         casm("verify", store=store)
         check_runs(store)
         check_models(store)
@@ -268,7 +269,7 @@ def test_a_tag_follows_mlflow_until_someone_changes_it(local):
     tags["model"] = mine
     assert not follow_tag(local, "model", second)
     for target in (first, None):
-        with pytest.raises(cas.TagConflictError):
+        with pytest.raises(TagConflictError):
             follow_tag(local, "model", target)
     assert tags["model"].hash_str == mine
     del tags["model"]
