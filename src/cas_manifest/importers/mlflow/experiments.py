@@ -92,7 +92,8 @@ class Experiments:
         if run_id in self.runs and run_id not in self._brought:
             self._brought[run_id] = None
             with self.attempt("run", run_id):
-                self._bring_run(self.runs[run_id])
+                # A search leaves out the models that a run used.
+                self._bring_run(self.tracking.client.get_run(run_id))
         return self._brought.get(run_id)
 
     def files_of(self, key: str) -> Files | None:
