@@ -210,7 +210,8 @@ class Experiments:
                 "files_as_of": heard.isoformat() if is_current else earlier["files_as_of"],
                 "refs": [{"hash_str": target} for target in (*inputs.values(), *outputs)],
             }
-            self.lease.add([stored, *folders.values(), *outputs])
+            if record != earlier:  # Or else its catalog keeps it already.
+                self.lease.add([stored, *folders.values(), *outputs])
         self._brought[key] = stored
         self._files |= made
         self.report.add("run", key, stored, is_new=record["run"] != earlier.get("run"))
@@ -242,7 +243,7 @@ class Experiments:
         with self.lease.transaction():
             folder, is_whole = self.fetch(key, model.artifact_location, before)
             if folder:
-                self.lease.add([folder])
+                self.lease.add({folder} - {before or ""})
                 record["files"] = {"hash_str": folder}
         if is_whole:
             self._report_model(model, folder, before)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
-from cas_manifest.format.shapes import FILE
+from cas_manifest.format.shapes import FILE, Entry
 from cas_manifest.graph.folders import Folders
 from cas_manifest.importers.mlflow.catalog import Catalog, follow_tag, put_fields
 from cas_manifest.importers.mlflow.experiments import Experiments, Files
@@ -79,7 +79,7 @@ class Registry:
         location = self._tracking.client.get_model_version_download_uri(
             version.name, version.version
         )
-        files = self._among_runs(location.rstrip("/"))
+        files, path = self._among_runs(location.rstrip("/"))
         run = None if files else experiments.run_of(version.run_id)
         if not (files or run) and version.run_id in experiments.runs:
             raise InvalidInputError(f"Its run, {version.run_id}, was not brought.")
@@ -90,8 +90,10 @@ class Registry:
                 if not (folder and is_whole):
                     raise InvalidInputError(f"Its folder, {location}, cannot be read.")
                 files = Files(folder, run, version.name)
+            files = self._part(files, path) if path else files
             target = experiments.artifact(files)
-            experiments.lease.add([target])
+            if earlier.get("artifact") != {"hash_str": target}:
+                experiments.lease.add([target])
         self._catalog.records[key] = {
             "details": described(version, "description", "tags", "user_id", "current_stage"),
             "files": {"hash_str": files.folder},
@@ -99,29 +101,29 @@ class Registry:
         }
         return target
 
-    def _among_runs(self, location: str) -> Files | None:
-        """Find a location among the files of the runs and logged models. None if it is apart."""
+    def _among_runs(self, location: str) -> tuple[Files | None, str]:
+        """Return the files of the run or logged model that hold a location, and its path there."""
         root = location
         while root and root not in self._owners:
             root = root.rpartition("/")[0]
         if not root:
-            return None
+            return None, ""
         owner, path = self._owners[root], location[len(root) + 1 :]
         if files := self._experiments.files_of(owner):
             with suppress(UnknownNameError):
-                return self._part(files, path) if path else files
+                self._entry(files, path)
+                return files, path
         # MLflow 3 also reads `runs:/RUN/NAME` as the run's latest logged model of that name.
         for model in self._experiments.models_of[owner][::-1]:
             if model.name == path and (files := self._experiments.files_of(model.model_id)):
-                return files
+                return files, ""
         raise InvalidInputError(f"Its files, at {location}, were not brought.")
 
-    def _part(self, files: Files, path: str) -> Files:
+    def _entry(self, files: Files, path: str) -> Entry:
         folders = Folders(self._store)
-        entry = folders.at(folders.top(files.folder), path)
-        if entry.kind == "folder":
+        return folders.at(folders.top(files.folder), path)
+
+    def _part(self, files: Files, path: str) -> Files:
+        if (entry := self._entry(files, path)).kind == "folder":
             return Files(entry.target, files.run, path)
-        with self._experiments.lease.transaction():
-            file = put_fields(self._store, FILE, entry.as_a_file())
-            self._experiments.lease.add([file])
-        return Files(file, files.run, path)
+        return Files(put_fields(self._store, FILE, entry.as_a_file()), files.run, path)
