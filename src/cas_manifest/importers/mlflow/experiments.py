@@ -172,7 +172,7 @@ class Experiments:
             taken = [name for name, _ in places.values()]
             places[model.model_id] = _unused(model.name, taken), model.artifact_location
         with self.lease.transaction() as tx:
-            folders, whole = {}, []
+            folders, whole = dict[str, str](), []
             for owner, (_, location) in places.items():
                 # A run that was opened again may have written other bytes of the same size.
                 reuse = owner != key or earlier.get("files_as_of") == heard.isoformat()
