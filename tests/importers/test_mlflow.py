@@ -72,9 +72,11 @@ def server(folder):
     command = [python_of("mlflow"), "-m", "mlflow", "server", "--host", "127.0.0.1"]
     command += ["--port", str(port), "--workers", "1"]
     command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    # If it finds `docker` on its PATH, MLflow's server removes containers as it starts.
+    settings = variables(**QUIET, PATH=str(python_of("mlflow").parent))
     with open(folder / "server.log", "w") as log:
         options = {"stdout": log, "stderr": log, "start_new_session": True}
-        process = subprocess.Popen(command, cwd=folder, env=variables(**QUIET), **options)
+        process = subprocess.Popen(command, cwd=folder, env=settings, **options)
     try:
         for _ in range(3000):
             assert process.poll() is None, (folder / "server.log").read_text()
