@@ -1,7 +1,8 @@
 """How long `casm ui` and `mlflow ui` take to show the same runs, in Chromium.
 
 A time runs from the start of the navigation until the frame that has the content. A first load has
-a new server, a new browser and no cache of ours. A later load opens the same address again.
+a new server, a new browser and no cache of ours. A later load opens the same address again. The
+start of a server is timed apart. A screenshot of each last load is kept beside the data.
 """
 
 import json
@@ -16,6 +17,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlencode
@@ -27,7 +29,9 @@ if TYPE_CHECKING:
     from selenium.webdriver import Chrome
 
 _RUNS, _POINTS, _LATER_LOADS, _PATIENCE = 5_000, 100_000, 3, 300
-_MLFLOW, _MLFLOW_WORKERS = TOOLS / "mlflow/bin", 4
+# MLflow's usual four workers gain nothing on fewer cores.
+_MLFLOW, _MLFLOW_WORKERS = TOOLS / "mlflow/bin", min(os.cpu_count() or 1, 4)
+_CHART_VIEW, _METRIC_PAGE = "MLflow, chart view", "MLflow, metric page"
 _TABLE, _CURVES = "The table", "Ten curves"
 _CHROMIUM_FLAGS = [
     *("--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--window-size=1600,1400"),
@@ -41,6 +45,7 @@ window.drawn = new Promise((resolve) => {
     clearInterval(timer);
     requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
   }, 20);
+  setTimeout(() => resolve(null), %d);
 });
 """
 # Both tools draw with Plotly.
@@ -64,6 +69,8 @@ def ui(bench: Bench) -> None:
     os.environ.update(MLFLOW_MODEL_CATALOG_URI="", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
     runs, points = max(bench.sized(_RUNS), LONG_CURVES), bench.sized(_POINTS)
     kept = bench.folder.with_name(f"ui-{runs}-runs-{points}-points")
+    # A tool that was installed without bytecode would be compiled again at each start.
+    os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{kept.parent}/ui-bytecode")
     store, ours = _filled(kept / "ours", sys.executable, runs, points)
     database, theirs = _filled(kept / "mlflow", _MLFLOW / "python", runs, points)
 
@@ -79,30 +86,45 @@ def ui(bench: Bench) -> None:
         return _mlflow_ui(database)
 
     chosen = {"runs": json.dumps(theirs), "metric": '"loss"', "experiments": '["1"]'}
-    metric_page = "#/metric?" + urlencode(chosen | {"plot_metric_keys": '["loss"]'})
+    metric_page = "#/metric?" + urlencode(
+        chosen | {"plot_metric_keys": '["loss"]', "x_axis": "step"}
+    )
     table, chart_view = "#/experiments/1/runs", "#/experiments/1/runs?compareRunsMode=CHART"
     contenders: dict[tuple[str, str], tuple[Server, Screen]] = {
         (_TABLE, OURS): (casm, Screen("runs?", has_last_run("tbody tr"))),
         (_TABLE, "MLflow"): (mlflow, Screen(table, has_last_run(".ag-row"))),
         (_CURVES, OURS): (casm, Screen(f"compare?{urlencode({'run': ours}, True)}&", _HAS_CURVES)),
-        (_CURVES, "MLflow, chart view"): (mlflow, Screen(chart_view, _HAS_CURVES)),
-        (_CURVES, "MLflow, metric page"): (mlflow, Screen(metric_page, _HAS_CURVES)),
+        (_CURVES, _CHART_VIEW): (mlflow, Screen(chart_view, _HAS_CURVES)),
+        (_CURVES, _METRIC_PAGE): (mlflow, Screen(metric_page, _HAS_CURVES)),
     }
     samples = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
     for _ in range(bench.repeats):
         for (title, name), (server, screen) in contenders.items():
-            if name not in bench.skipped:
-                bench.warm(kept)
-                first, *later = _loads(server, screen)
-                print(f"{title}, {name}:", *(f"{s:.2f}" for s in (first, *later)), flush=True)
-                samples[f"{title}, first load"][name].append(first)
-                samples[f"{title}, later loads"][name] += later
+            if name in bench.skipped:
+                continue
+            # The metric page also fetches every point, which takes minutes. Only MLflow's quickest
+            # page counts, so that one gets as long as the chart view ever took.
+            rival = [s for times in samples.values() for s in times.get(_CHART_VIEW, ())]
+            is_cut_short = name == _METRIC_PAGE and bool(rival)
+            patience = max(rival) if is_cut_short else _PATIENCE
+            picture = kept / f"{title}, {name}.png"
+            bench.warm(kept)
+            start, loads = _loads(server, screen, patience, picture)
+            times_taken = " ".join(f"{s:.2f}" if s < inf else f"over {patience:.2f}" for s in loads)
+            print(f"{title}, {name}: start {start:.2f}, loads {times_taken}", flush=True)
+            if inf in loads and not is_cut_short:
+                sys.exit(f"That page was not drawn. See {picture}.")
+            samples[f"{title}, first load"][name].append(loads[0])
+            samples[f"{title}, later loads"][name] += loads[1:]
     print(f"\n{runs:,} runs, ten of them with {points:,} points. MLflow reads a local SQLite file.")
     for title, times in samples.items():
         print(title)
         medians = {name: statistics.median(taken) for name, taken in times.items()}
         for name, taken in times.items():
-            print(f"  {name:<20}{medians[name]:9.3f} s  ({min(taken):.3f} to {max(taken):.3f})")
+            figures = f"{medians[name]:9.3f} s  ({min(taken):.3f} to {max(taken):.3f})"
+            print(
+                f"  {name:<20}{figures if medians[name] < inf else '  slower than the chart view'}"
+            )
         if (own := medians.pop(OURS, None)) and medians:
             print_verdict("ours / MLflow's quickest", own / min(medians.values()), 0.5)
 
@@ -117,15 +139,32 @@ def _filled(folder: Path, python: object, runs: int, points: int) -> tuple[Path,
     return data, ids.read_text().split()
 
 
-def _loads(server: Server, screen: Screen) -> Iterator[float]:
-    with server() as address, _browser() as browser:
-        source = _WATCH % screen.is_drawn
+def _loads(
+    server: Server, screen: Screen, patience: float, picture: Path
+) -> tuple[float, list[float]]:
+    """Return the seconds that the server took to start, and those of each load.
+
+    A load that outlasts `patience` counts as infinite. No more follow a later load that does.
+    """
+    loads: list[float] = []
+    with _browser() as browser:
+        source = _WATCH % (screen.is_drawn, patience * 1000)
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
-        for _ in range(1 + _LATER_LOADS):
-            browser.get("about:blank")
-            time.sleep(2)  # The browser and the server finish what they were doing.
-            browser.get(address.format(screen.path))
-            yield browser.execute_async_script("drawn.then(arguments[0])") / 1000
+        # MLflow's assistant is no part of these pages, and can make its server call other programs.
+        browser.execute_cdp_cmd("Network.enable", {})
+        browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/mlflow/assistant/*"]})
+        began = time.monotonic()
+        with server() as address:
+            start = time.monotonic() - began
+            while len(loads) <= _LATER_LOADS and inf not in loads[1:]:
+                browser.get("about:blank")
+                time.sleep(2)  # The browser and the server finish what they were doing.
+                browser.get(address.format(screen.path))
+                loads.append(
+                    (browser.execute_async_script("drawn.then(arguments[0])") or inf) / 1000
+                )
+            browser.save_screenshot(picture)
+    return start, loads
 
 
 def _browser() -> "Chrome":
@@ -136,7 +175,7 @@ def _browser() -> "Chrome":
         sys.exit("This needs chromium and chromedriver.")
     options = webdriver.ChromeOptions()
     options.binary_location = programs[0]
-    options.timeouts = {"script": _PATIENCE * 1000}
+    options.timeouts = {"script": (_PATIENCE + 5) * 1000}
     for flag in _CHROMIUM_FLAGS:
         options.add_argument(flag)
     browser = webdriver.Chrome(options, webdriver.ChromeService(programs[1]))
@@ -182,7 +221,10 @@ def _casm_ui(store: Path) -> Iterator[str]:
 def _mlflow_ui(database: Path) -> Iterator[str]:
     port, uri = _free_port(), f"sqlite:///{database}"
     # As it starts, it clears its files in TMPDIR, and its containers if Docker is on PATH.
-    words = ["env", f"PATH={_MLFLOW}", f"TMPDIR={database.parent}", _MLFLOW / "mlflow", "ui"]
-    words += ["--backend-store-uri", uri, "--host", "127.0.0.1"]
+    words = ["env", f"PATH={_MLFLOW}", f"TMPDIR={database.parent}", f"HOME={database.parent}"]
+    words += [f"{_MLFLOW}/mlflow", "ui", "--backend-store-uri", uri, "--host", "127.0.0.1"]
+    # On a busy machine, uvicorn would take a worker that is still starting for dead.
+    words += ["--workers", str(_MLFLOW_WORKERS)]
+    words += ["--uvicorn-opts", f"--timeout-worker-healthcheck {_PATIENCE}"]
     with _started([*words, "--port", port], database.parent, "startup complete", _MLFLOW_WORKERS):
         yield f"http://127.0.0.1:{port}/{{}}"

@@ -6,6 +6,7 @@ import io
 import random
 import re
 import struct
+import subprocess
 import sys
 import tarfile
 import zlib
@@ -29,6 +30,7 @@ from cas_manifest.web import artifact
 from cas_manifest.web.pages import address, artifact_address
 from tests.support.artifacts import blob, flip_a_byte, id_of, item
 from tests.support.backends import first_then
+from tests.support.command import CASM
 from tests.support.faults import wait_for
 from tests.support.histories import ran
 from tests.support.projects import Project
@@ -258,6 +260,25 @@ def test_a_run_that_has_not_ended(local, visit, monkeypatch):
         for label in ("Output", "Source"):
             tab.follow(tab.find(".tabs a", label))
             assert tab.texts(".empty h2") == [f"No {label.lower()} is on record"]
+
+
+@pytest.mark.slow
+def test_a_running_commands_output_grows(local, visit, tmp_path):
+    script = 'echo first; read -r line; echo "$line"; read -r line'
+    words = [*CASM, "run", "-s", local.location, "--", "sh", "-c", script]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, cwd=tmp_path, bufsize=0) as process:
+        wait_for(lambda: list(unfinished_runs(local)))
+        [found] = unfinished_runs(local)
+        tab = visit(local, artifact_address(found.segments.id, tab="output"))
+        process.stdin.write(f"{SCRIPT}\n".encode())
+        printed = "return document.querySelector('#printed pre')?.textContent"
+        wait_for(lambda: tab.run(printed) == f"first\n{SCRIPT}\n")
+        process.stdin.write(b"\n")
+    wait_for(lambda: tab.run("return !document.getElementById('ended').hidden"))
+    tab.expect_status(404)
+    tab.screenshots("artifact-ended")
+    tab.follow(tab.find("#ended a", "Open it"))
+    assert tab.texts("#legend .badge") == ["finished"]
 
 
 @pytest.fixture(params=first_then("local", "s3", "packed"))

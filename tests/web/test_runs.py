@@ -7,6 +7,7 @@ import pytest
 from selenium.webdriver.common.keys import Keys
 
 import cas_manifest as cas
+from cas_manifest.graph.index import Index
 from cas_manifest.web.pages import address
 from tests.support.artifacts import overwrite
 from tests.support.command import casm_json
@@ -57,6 +58,24 @@ def test_the_table_follows_the_store(store, serve):
 
     page = site.get("/runs").text
     assert "3 runs" in page and ">best<" in page and "sweep/1" not in page
+
+
+def test_each_run_is_parsed_once(store, serve, monkeypatch):
+    parsed, fields = [], Index.fields
+    monkeypatch.setattr(
+        Index, "fields", lambda index, key: parsed.append(key) or fields(index, key)
+    )
+    sweep(store, 2)
+    site = serve(store)
+    site.get("/runs")
+    cas.Tags(store)["best"] = "sweep/0"
+    assert ">best<" in site.get("/runs?sort=loss").text and len(parsed) == 2
+
+    with cas.record_run(store, "third", source=False) as run:
+        pass
+    assert "3 runs" in site.get("/runs").text and len(parsed) == 3
+    store.delete(run.ref.hash_str)
+    assert "2 runs" in site.get("/runs").text
 
 
 def test_a_damaged_run_is_not_passed_over_in_silence(store, serve):

@@ -36,6 +36,15 @@ def test_it_agrees_with_du(store, visit):
     assert not tab.overflows()
 
 
+def test_sorting_does_not_measure_again(local, serve):
+    site, tags = serve(local), cas.Tags(local)
+    tags["early"] = blob(local, b"early")
+    assert "early" in site.get("/space/usage?sort=name").text
+    tags["later"] = blob(local, b"later")
+    assert "later" not in site.get("/space/usage?sort=frees").text
+    assert "later" in site.get("/space/usage").text
+
+
 def test_it_shows_what_gc_would_free_and_why_it_would_refuse(local, visit, monkeypatch):
     tab = visit(local, "/space")
     tab.wait_until_loaded()

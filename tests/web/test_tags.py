@@ -8,8 +8,9 @@ import pytest
 from selenium.webdriver import Keys
 
 import cas_manifest as cas
+from cas_manifest.format.lock import Pin, encode_lock
 from cas_manifest.queries import tag_list
-from cas_manifest.store.tags.files import tag_key
+from cas_manifest.store.tags.files import lock_tag, tag_key
 from tests.support.artifacts import blob, id_of, item, overwrite, rewrite
 from tests.support.values import make_tree
 from tests.support.web import HOSTILE, PHONE
@@ -162,3 +163,17 @@ def test_data_in_another_bucket_gets_no_request(local, watched, s3_client, bucke
     site, pages = serve(local), []
     assert watched.during(lambda: pages.append(site.get("/tags/status").text)) == []
     assert "status unknown" in pages[0] and "only `casm status` looks" in pages[0]
+
+
+def test_a_projects_newest_lock_leads_to_its_data(local, serve):
+    names = []
+    for content in (b"old", b"new"):
+        data = id_of(blob(local, content))
+        lock = id_of(blob(local, encode_lock("shop", [Pin("data/raw.csv", data)])))
+        names.append(lock_tag("shop", lock))
+        cas.Tags(local)[names[-1]] = lock
+    site = serve(local)
+    page = site.get("/").text
+    assert names[1] in page and names[0] not in page
+    assert [site.get(f"/tags/{part}").status for part in ("details", "status")] == [200, 200]
+    assert f"/artifact?name={data}" in site.get(f"/artifact?name={names[1]}").text

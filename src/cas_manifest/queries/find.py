@@ -24,7 +24,7 @@ from cas_manifest.queries.summaries import (
 )
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import group_of_tag, ids_of, readable_files
+from cas_manifest.store.tags.files import group_of_tag, ids_of, newest_locks, readable_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback
@@ -190,8 +190,7 @@ def named_artifacts(store: Store, pattern: str | None = None) -> list[Summary]:
     files = readable_files(store, locks=pattern is None)
     live = tags_matching(store, files, pattern) if pattern else [file for file in files if file.id]
     tags = [file for file in files if group_of_tag(file.name) == file.name]
-    locks = sorted(set(live).difference(tags), key=lambda file: file.events[-1].time)
-    newest = {group_of_tag(file.name): file.id for file in locks if file.id}
+    newest = ids_of(newest_locks(live))
     pins = {
         key: path
         for lock, node in Reader(store, keep_manifests=True).read(newest.values()).items()

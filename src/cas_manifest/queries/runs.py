@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import chain
@@ -220,6 +221,49 @@ def cell_text(value: Any, length: int = _LONGEST_CELL) -> str:
     return text if len(text) <= length else f"{text[: length // 2]}...{text[3 - length // 2 :]}"
 
 
+class StoredRuns:
+    """Reads the runs that have ended. Objects never change, so it parses each only once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._found: dict[str, tuple[RunRow, StoredRun]] = {}
+        self._latest: dict[str, str | None] = {}
+        self._read_from: object = None
+
+    def read(self, index: Index, tags: dict[str, list[str]]) -> list[tuple[RunRow, StoredRun]]:
+        titles = {object_id: title for object_id, title, _ in index.objects()}
+        with self._lock:
+            if self._read_from != (titles, tags):
+                self._found = {
+                    run_id: self._one(index, run_id, titles, tags)
+                    for run_id, title in titles.items()
+                    if Shape(title).is_run and not index.is_opaque(run_id, tags)
+                }
+                imports = (key for key in tags if titles.get(key) == IMPORT)
+                self._latest = _latest_imports(index, imports)
+                self._read_from = titles, tags
+            # A run that changed in another tool is imported anew, and its earlier Run waits for gc.
+            return [
+                (row, run)
+                for row, run in self._found.values()
+                if not run.is_checkpoint
+                if row.tags or self._latest.get(run.imported_origin or "", row.id) == row.id
+            ]
+
+    def _one(
+        self, index: Index, run_id: str, titles: dict[str, str | None], tags: dict[str, list[str]]
+    ) -> tuple[RunRow, StoredRun]:
+        tagged = (parent for parent, _ in index.referrers(run_id) if parent in tags)
+        own = (key for key in tagged if Shape(titles[key]).is_output)
+        names = sorted(name for key in (run_id, *own) for name in tags.get(key, ()))
+        if run_id in self._found:
+            row, run = self._found[run_id]
+            return row._replace(tags=names), run
+        shape = Shape(titles[run_id], index.fields(run_id))
+        run = shape.as_run
+        return row_of(run_id, FAILED if shape.is_failed_run else FINISHED, run, names), run
+
+
 @public
 def runs(
     fs: HashFS,
@@ -250,7 +294,9 @@ def list_runs(
     *,
     reverse: bool = False,
     progress: ProgressCallback | None = None,
+    stored: StoredRuns | None = None,
 ) -> RunTable:
+    """Return the table of runs. Whoever asks again and again passes the same `stored`."""
     if not isinstance(pattern, str | None):
         raise InvalidInputError(f"A pattern is text such as 'sweep/*', not {pattern!r:.80}.")
     note_other_use("lists the runs of a store")
@@ -260,7 +306,7 @@ def list_runs(
     unfinished = {live.segments.id: live for live in unfinished_runs(store)}
     tags = names_by_id(ids_of(readable_files(store, locks=False)))
     with open_index(store, tags, progress) as index:
-        every = list(_stored_runs(index, tags))
+        every = (stored or StoredRuns()).read(index, tags)
         # A run that was tagged as lost, and has since gone on, has not ended.
         ended = {(row.step, run.started) for row, run in every if row.error != WAS_LOST}
         every += [
@@ -296,26 +342,13 @@ def list_runs(
     return table
 
 
-def _stored_runs(index: Index, tags: dict[str, list[str]]) -> Iterator[tuple[RunRow, StoredRun]]:
-    titles = {object_id: title for object_id, title, _ in index.objects()}
-    # A run that changed in another tool is imported anew, and its earlier Run waits for gc.
-    imports = (index.fields(key) or {} for key in tags if titles.get(key) == IMPORT)
-    latest = {
+def _latest_imports(index: Index, ids: Iterable[str]) -> dict[str, str | None]:
+    """Return {origin: the id of its newest Run} from the records of imports with these `ids`."""
+    return {
         origin: as_dict(as_dict(record).get("run")).get("hash_str")
-        for fields in imports
-        for origin, record in as_dict(fields.get("records")).items()
+        for key in ids
+        for origin, record in as_dict(index.fields(key).get("records")).items()
     }
-    for run_id, title in titles.items():
-        if not Shape(title).is_run or index.is_opaque(run_id, tags):
-            continue
-        shape = Shape(title, index.fields(run_id))
-        if not (run := shape.as_run).is_checkpoint:
-            tagged = (parent for parent, _ in index.referrers(run_id) if parent in tags)
-            own = (key for key in tagged if Shape(titles[key]).is_output)
-            names = sorted(name for key in (run_id, *own) for name in tags.get(key, ()))
-            if not names and latest.get(run.imported_origin or "", run_id) != run_id:
-                continue
-            yield row_of(run_id, FAILED if shape.is_failed_run else FINISHED, run, names), run
 
 
 def row_of(

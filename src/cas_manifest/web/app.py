@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 from cas_manifest.errors import CasError
 from cas_manifest.queries.browsing import LargeFolders
+from cas_manifest.queries.runs import StoredRuns
 from cas_manifest.store.store import Store
 from cas_manifest.web import artifact, charts, compare, pages, runs, space, stored_bytes, tags
 from cas_manifest.web.guard import Guard
@@ -27,7 +28,7 @@ SCREENS: list[BaseRoute] = [
 ]
 
 
-def create_app(store: Store, token: str) -> ASGIApp:
+def create_app(store: Store, token: str, stored_runs: StoredRuns) -> ASGIApp:
     """Return the application that shows `store` to whoever has `token`."""
     app = Starlette(
         routes=[
@@ -43,6 +44,8 @@ def create_app(store: Store, token: str) -> ASGIApp:
     app.state.store = store
     app.state.large_folders = LargeFolders()
     app.state.known_tags = {}
+    app.state.runs = stored_runs
+    app.state.measured = {}
     return Guard(app, token)  # Outermost, so that the page for a crash has its headers too.
 
 

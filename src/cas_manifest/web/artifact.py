@@ -17,6 +17,7 @@ from cas_manifest.format.manifest import ref_target, spelled
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.names import resolve
 from cas_manifest.queries.browsing import LargeFolders, Visit
+from cas_manifest.queries.chosen_runs import lasting_name
 from cas_manifest.queries.diff import diff
 from cas_manifest.queries.impact import find_affected
 from cas_manifest.queries.open_runs import console_of
@@ -220,7 +221,8 @@ def _output(request: Request, visit: Visit) -> Values:
         if visit.run.is_command:
             raise
         lines = []  # Only `casm run` keeps output.
-    return {"lines": lines[-_LINES_OF_OUTPUT:], "line_count": len(lines)}
+    name = lasting_name(visit.whole.id, visit.unfinished or visit.run)
+    return {"lines": lines[-_LINES_OF_OUTPUT:], "line_count": len(lines), "lasting_name": name}
 
 
 _TABS: dict[str, Callable[[Request, Visit], Values]] = {

@@ -20,7 +20,7 @@ def runs(request: Request) -> Response:
     where = typed + [f"state={state}" for state in query.getlist("state") if state]
     reverse, problem = bool(query.get("reverse")), None
     try:
-        table = list_runs(store, pattern or None, where)
+        table = list_runs(store, pattern or None, where, stored=request.app.state.runs)
     except FormatError:
         raise
     except (InvalidInputError, UnknownNameError) as error:  # The filters stay, to be corrected.

@@ -4,11 +4,15 @@ import errno
 import os
 import secrets
 import socket
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 
 import uvicorn
 
-from cas_manifest.errors import InvalidInputError
+from cas_manifest.errors import CasError, InvalidInputError
+from cas_manifest.queries.runs import StoredRuns, list_runs
 from cas_manifest.store.store import Store
 from cas_manifest.web.app import create_app
 
@@ -28,15 +32,25 @@ def serve(store: Store, port: int | None, announce: Callable[[str, int], None]) 
     """Serve `store` until a signal. `announce` gets the full address and the port."""
     token = secrets.token_urlsafe(24)
     with listen(port) as listener:
-        server = server_of(store, token)
+        runs = StoredRuns()
+        server = server_of(store, token, runs)
         port = listener.getsockname()[1]
         announce(f"http://{HOST}:{port}/?token={token}", port)
+        threading.Thread(target=_prepare, args=(store, runs), daemon=True).start()
         server.run([listener])
 
 
-def server_of(store: Store, token: str) -> uvicorn.Server:
+def _prepare(store: Store, runs: StoredRuns) -> None:
+    """Do the slow part of the first pages while the user turns to the browser."""
+    import_module("numpy")
+    if not store.objects.remote:  # Listing a bucket costs money, so that waits until it is asked.
+        with suppress(CasError, OSError):  # The page that needs the runs will say what is wrong.
+            list_runs(store, None, (), stored=runs)
+
+
+def server_of(store: Store, token: str, runs: StoredRuns | None = None) -> uvicorn.Server:
     config = uvicorn.Config(
-        create_app(store, token),
+        create_app(store, token, runs or StoredRuns()),
         access_log=False,  # It would hold the token.
         log_config=None,
         lifespan="off",

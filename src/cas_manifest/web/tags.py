@@ -10,7 +10,13 @@ from starlette.routing import Route
 from cas_manifest.errors import CasError
 from cas_manifest.queries import tag_list
 from cas_manifest.queries.summaries import brief
-from cas_manifest.store.tags.files import TagFile, survey_files, tag_key
+from cas_manifest.store.tags.files import (
+    TagFile,
+    newest_locks,
+    project_of_tag,
+    survey_files,
+    tag_key,
+)
 from cas_manifest.web.pages import Pager, query_of, render, store_of
 
 
@@ -24,9 +30,11 @@ class _Listing(NamedTuple):
 def _listing(request: Request) -> _Listing:
     store, query = store_of(request), query_of(request)
     state = request.app.state
-    every, unreadable = survey_files(store, deleted=False, locks=False, known=state.known_tags)
+    every, unreadable = survey_files(store, deleted=False, known=state.known_tags)
     if store.objects.remote:  # The next request reads only the tags that have changed.
         state.known_tags = {tag_key(file.name): file for file in every}
+    # A project has a lock for each change of its data, and those would bury the other tags.
+    every = [file for file in every if not project_of_tag(file.name)] + newest_locks(every)
     text, by = query.get("q", "").strip(), query.get("sort") or "age"
     found = tag_list.search_tags(store, every, text, by, reverse=bool(query.get("reverse")))
     page = Pager.of(request, len(found))

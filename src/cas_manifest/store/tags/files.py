@@ -238,6 +238,13 @@ def readable_tags(store: BaseStore, *, locks: bool = True) -> dict[str, str]:
     return ids_of(readable_files(store, locks=locks))
 
 
+def newest_locks(files: Iterable[TagFile]) -> list[TagFile]:
+    """Return, of each project's live lock tags, the one that was set last."""
+    locks = [file for file in files if file.id and project_of_tag(file.name)]
+    locks.sort(key=lambda file: file.events[-1].time)
+    return list({project_of_tag(file.name): file for file in locks}.values())
+
+
 def readable_files(store: BaseStore, *, locks: bool = True) -> list[TagFile]:
     files, errors = survey_files(store, deleted=False, locks=locks)
     for key in sorted(errors):

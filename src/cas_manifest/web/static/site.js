@@ -41,3 +41,24 @@ async function load(placeholder) {
 (async () => {
   for (const placeholder of document.querySelectorAll("[data-load]")) await load(placeholder);
 })();
+
+// Fetches the page again and again, and takes from it what a running command has printed.
+async function follow(shown) {
+  const isInUse = document.hidden || !getSelection().isCollapsed;
+  const response = isInUse ? null : await fetch(location.href).catch(() => null);
+  if (response?.status === 404) return document.getElementById("ended").removeAttribute("hidden");
+  const text = (await response?.text().catch(() => null)) ?? "";
+  const fresh = new DOMParser().parseFromString(text, "text/html").getElementById(shown.id);
+  if (fresh && fresh.textContent !== shown.textContent) {
+    const [old, listing] = [shown, fresh].map((part) => part.querySelector("pre"));
+    const [left, hadFocus] = [old?.scrollLeft, old === document.activeElement];
+    const wasAtEnd = scrollY > 0 && scrollY + innerHeight >= document.documentElement.scrollHeight - 4;
+    shown.replaceChildren(...fresh.childNodes);
+    listing?.scrollTo({ left });
+    if (hadFocus) listing?.focus({ preventScroll: true });
+    if (wasAtEnd) scrollTo({ top: document.documentElement.scrollHeight });
+  }
+  setTimeout(follow, 2000, shown);
+}
+
+for (const part of document.querySelectorAll("[data-grows]")) setTimeout(follow, 2000, part);
