@@ -5,7 +5,6 @@ a new server, a new browser and no cache of ours. A later load opens the same ad
 start of a server is timed apart. A screenshot of each last load is kept beside the data.
 """
 
-import json
 import os
 import shutil
 import signal
@@ -17,7 +16,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from math import inf
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlencode
@@ -31,7 +29,6 @@ if TYPE_CHECKING:
 _RUNS, _POINTS, _LATER_LOADS, _PATIENCE = 5_000, 100_000, 3, 300
 # MLflow's usual four workers gain nothing on fewer cores.
 _MLFLOW, _MLFLOW_WORKERS = TOOLS / "mlflow/bin", min(os.cpu_count() or 1, 4)
-_CHART_VIEW, _METRIC_PAGE = "MLflow, chart view", "MLflow, metric page"
 _TABLE, _CURVES = "The table", "Ten curves"
 _CHROMIUM_FLAGS = [
     *("--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--window-size=1600,1400"),
@@ -45,7 +42,6 @@ window.drawn = new Promise((resolve) => {
     clearInterval(timer);
     requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
   }, 20);
-  setTimeout(() => resolve(null), %d);
 });
 """
 # Both tools draw with Plotly.
@@ -72,7 +68,7 @@ def ui(bench: Bench) -> None:
     # A tool that was installed without bytecode would be compiled again at each start.
     os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{kept.parent}/ui-bytecode")
     store, ours = _filled(kept / "ours", sys.executable, runs, points)
-    database, theirs = _filled(kept / "mlflow", _MLFLOW / "python", runs, points)
+    database, _ = _filled(kept / "mlflow", _MLFLOW / "python", runs, points)
 
     def has_last_run(rows: str) -> str:
         texts = f"[...document.querySelectorAll({rows!r})].map((row) => row.textContent)"
@@ -85,35 +81,23 @@ def ui(bench: Bench) -> None:
     def mlflow() -> AbstractContextManager[str]:
         return _mlflow_ui(database)
 
-    chosen = {"runs": json.dumps(theirs), "metric": '"loss"', "experiments": '["1"]'}
-    metric_page = "#/metric?" + urlencode(
-        chosen | {"plot_metric_keys": '["loss"]', "x_axis": "step"}
-    )
+    # The chart view shows the newest ten runs, and fetches only a sample of their points. MLflow's
+    # other page of curves also fetches every point, and is slower.
     table, chart_view = "#/experiments/1/runs", "#/experiments/1/runs?compareRunsMode=CHART"
     contenders: dict[tuple[str, str], tuple[Server, Screen]] = {
         (_TABLE, OURS): (casm, Screen("runs?", has_last_run("tbody tr"))),
         (_TABLE, "MLflow"): (mlflow, Screen(table, has_last_run(".ag-row"))),
         (_CURVES, OURS): (casm, Screen(f"compare?{urlencode({'run': ours}, True)}&", _HAS_CURVES)),
-        (_CURVES, _CHART_VIEW): (mlflow, Screen(chart_view, _HAS_CURVES)),
-        (_CURVES, _METRIC_PAGE): (mlflow, Screen(metric_page, _HAS_CURVES)),
+        (_CURVES, "MLflow"): (mlflow, Screen(chart_view, _HAS_CURVES)),
     }
     samples = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
     for _ in range(bench.repeats):
         for (title, name), (server, screen) in contenders.items():
             if name in bench.skipped:
                 continue
-            # The metric page also fetches every point, which takes minutes. Only MLflow's quickest
-            # page counts, so that one gets as long as the chart view ever took.
-            rival = [s for times in samples.values() for s in times.get(_CHART_VIEW, ())]
-            is_cut_short = name == _METRIC_PAGE and bool(rival)
-            patience = max(rival) if is_cut_short else _PATIENCE
-            picture = kept / f"{title}, {name}.png"
             bench.warm(kept)
-            start, loads = _loads(server, screen, patience, picture)
-            times_taken = " ".join(f"{s:.2f}" if s < inf else f"over {patience:.2f}" for s in loads)
-            print(f"{title}, {name}: start {start:.2f}, loads {times_taken}", flush=True)
-            if inf in loads and not is_cut_short:
-                sys.exit(f"That page was not drawn. See {picture}.")
+            start, loads = _loads(server, screen, kept / f"{title}, {name}.png")
+            print(f"{title}, {name}: start {start:.2f}, loads", *map("{:.2f}".format, loads))
             samples[f"{title}, first load"][name].append(loads[0])
             samples[f"{title}, later loads"][name] += loads[1:]
     print(f"\n{runs:,} runs, ten of them with {points:,} points. MLflow reads a local SQLite file.")
@@ -121,12 +105,9 @@ def ui(bench: Bench) -> None:
         print(title)
         medians = {name: statistics.median(taken) for name, taken in times.items()}
         for name, taken in times.items():
-            figures = f"{medians[name]:9.3f} s  ({min(taken):.3f} to {max(taken):.3f})"
-            print(
-                f"  {name:<20}{figures if medians[name] < inf else '  slower than the chart view'}"
-            )
-        if (own := medians.pop(OURS, None)) and medians:
-            print_verdict("ours / MLflow's quickest", own / min(medians.values()), 0.5)
+            print(f"  {name:<20}{medians[name]:9.3f} s  ({min(taken):.3f} to {max(taken):.3f})")
+        if len(medians) == 2:
+            print_verdict("ours / MLflow", medians[OURS] / medians["MLflow"], 0.5)
 
 
 def _filled(folder: Path, python: object, runs: int, points: int) -> tuple[Path, list[str]]:
@@ -139,16 +120,11 @@ def _filled(folder: Path, python: object, runs: int, points: int) -> tuple[Path,
     return data, ids.read_text().split()
 
 
-def _loads(
-    server: Server, screen: Screen, patience: float, picture: Path
-) -> tuple[float, list[float]]:
-    """Return the seconds that the server took to start, and those of each load.
-
-    A load that outlasts `patience` counts as infinite. No more follow a later load that does.
-    """
+def _loads(server: Server, screen: Screen, picture: Path) -> tuple[float, list[float]]:
+    """Return the seconds that the server took to start, and those of each load."""
     loads: list[float] = []
     with _browser() as browser:
-        source = _WATCH % (screen.is_drawn, patience * 1000)
+        source = _WATCH % screen.is_drawn
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
         # MLflow's assistant is no part of these pages, and can make its server call other programs.
         browser.execute_cdp_cmd("Network.enable", {})
@@ -156,13 +132,11 @@ def _loads(
         began = time.monotonic()
         with server() as address:
             start = time.monotonic() - began
-            while len(loads) <= _LATER_LOADS and inf not in loads[1:]:
+            for _ in range(1 + _LATER_LOADS):
                 browser.get("about:blank")
                 time.sleep(2)  # The browser and the server finish what they were doing.
                 browser.get(address.format(screen.path))
-                loads.append(
-                    (browser.execute_async_script("drawn.then(arguments[0])") or inf) / 1000
-                )
+                loads.append(browser.execute_async_script("drawn.then(arguments[0])") / 1000)
             browser.save_screenshot(picture)
     return start, loads
 
@@ -175,7 +149,7 @@ def _browser() -> "Chrome":
         sys.exit("This needs chromium and chromedriver.")
     options = webdriver.ChromeOptions()
     options.binary_location = programs[0]
-    options.timeouts = {"script": (_PATIENCE + 5) * 1000}
+    options.timeouts = {"script": _PATIENCE * 1000}
     for flag in _CHROMIUM_FLAGS:
         options.add_argument(flag)
     browser = webdriver.Chrome(options, webdriver.ChromeService(programs[1]))
