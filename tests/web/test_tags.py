@@ -168,8 +168,8 @@ def test_data_in_another_bucket_gets_no_request(local, watched, s3_client, bucke
 def test_a_projects_newest_lock_leads_to_its_data(local, serve):
     names = []
     for content in (b"old", b"new"):
-        data = id_of(blob(local, content))
-        lock = id_of(blob(local, encode_lock("shop", [Pin("data/raw.csv", data)])))
+        data = blob(local, content)
+        lock = blob(local, encode_lock("shop", [Pin("data/raw.csv", data)]))
         names.append(lock_tag("shop", lock))
         cas.Tags(local)[names[-1]] = lock
     site = serve(local)
