@@ -4,9 +4,10 @@ import gc
 import re
 import struct
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Literal, NamedTuple, cast, get_args
@@ -41,6 +42,7 @@ from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 
 _IDS_PER_BATCH = 5000
+_MOST_BYTES_PARSED_FREELY = 16 * 1024
 _MOST_BLOBS_AS_STRINGS = 8
 _OWN_MANIFEST_START = b'{"class": "'
 _REF = re.compile(rb'"hash_str": "([^"]{32,400})"(, "blob_size": \d)?')
@@ -136,6 +138,7 @@ class Reader:
         self.known = NodeMap()
         self.outlined: set[str] = set()
         """The ids that were taken from `outlines`, and not read."""
+        self._parsing = threading.Lock()
         self._objects, self._layout = self.store.objects, self.store.layout
         self._cache = leased_cache(self.store)
 
@@ -245,7 +248,10 @@ class Reader:
                 data = self._whole(stored)
             elif self._layout.new_hash(data).hexdigest() != object_id:
                 raise corrupt(object_id, self.store.location)
-            manifest = parse_manifest(data, self._layout.digest_length)
+            # Parsed JSON is ten times as large, and threads would not parse it any faster.
+            with self._parsing if size > _MOST_BYTES_PARSED_FREELY else nullcontext():
+                manifest = parse_manifest(data, self._layout.digest_length)
+                node = Node.of(manifest, len(data), keep=self.keep_manifests)
         except MissingObjectError:
             return None
         except UnreachableError:
@@ -262,7 +268,7 @@ class Reader:
             self.visit(object_id, data, manifest)
         if manifest and self._cache and not held and size <= HEAD_BYTES:
             self._cache.keep(Stored(object_id, "", size), data)
-        return Node.of(manifest, len(data), keep=self.keep_manifests)
+        return node
 
     def _whole(self, stored: Stored) -> bytes:
         check_size(stored.size)

@@ -1,6 +1,6 @@
 """Deleting what nothing refers to, while others go on writing."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
@@ -164,7 +164,8 @@ class _Collection:
         self._eligible = listing if self.only is None else IdSet(self.only)
         self._spared = survey.recent(listing)
         meter = Meter(self.progress, "Reading", len(listing))
-        self._reader = Reader(self.store, listing=listing.copy(), remember=True, meter=meter)
+        # What the reader finds later must not get into the listing, which it therefore only reads.
+        self._reader = Reader(self.store, listing=ChainMap({}, listing), remember=True, meter=meter)
         self._reader.outlines = self.summary.objects
         with stopping_gc():
             candidates = self._unreachable(listing)
