@@ -1,7 +1,6 @@
 """Reading keys as openssl and cosign write them, and signing with them."""
 
 import base64
-import codecs
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -86,7 +85,7 @@ class PrivateKey:
 
 
 def read_text_file(file: FilePath, what: str, limit: int) -> tuple[str, bytes]:
-    """Return a file's path, and its text as UTF-8 with no byte order mark and no CRLF."""
+    """Return a file's path, and its text as UTF-8 with no byte order mark."""
     path = local_path(file)
     try:
         with open(path, "rb") as stream:
@@ -95,9 +94,7 @@ def read_text_file(file: FilePath, what: str, limit: int) -> tuple[str, bytes]:
         raise SourceError(f"Cannot read the {what} {path}: {error.strerror}.") from None
     if len(data) > limit:
         raise LimitError(f"{path} is over {format_bytes(limit)}, so it is no {what}.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's `>` does this.
-        data = data.decode("utf-16", "replace").encode()
-    return path, data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return path, data.decode(json.detect_encoding(data), "replace").encode()
 
 
 def read_public_key(file: FilePath) -> PublicKey:

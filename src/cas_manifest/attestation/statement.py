@@ -78,7 +78,7 @@ class Evidence:
                 "resolvedDependencies": list(dependencies.values()),
             },
             "runDetails": {
-                "builder": {"id": "pkg:pypi/cas-manifest"},
+                "builder": {"id": "urn:cas-manifest"},
                 "metadata": _given(invocationId=run_id, **times),
             },
             ARTIFACT: {"id": root.id, "path": root.part, "algorithm": self._algorithm}

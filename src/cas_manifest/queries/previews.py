@@ -1,6 +1,5 @@
 """A first look at a stored file of any size, from a few byte ranges. Nothing in it is run."""
 
-import codecs
 import csv
 import io
 import json
@@ -116,8 +115,7 @@ def lines_of(text: str) -> list[str]:
 
 
 def _decoded(head: bytes) -> str | None:
-    is_wide = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = head.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    text = head.decode(json.detect_encoding(head), "replace")
     return None if "\0" in text or text.count("\ufffd") > len(text) / 4 else text
 
 
