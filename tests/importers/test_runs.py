@@ -5,7 +5,8 @@ import pytest
 import cas_manifest as cas
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import RUN
-from cas_manifest.importers.runs import encode_output, run_fields
+from cas_manifest.format.writing import encode_output
+from cas_manifest.importers.runs import run_fields
 from tests.support.artifacts import item
 from tests.support.command import casm
 

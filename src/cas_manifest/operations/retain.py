@@ -118,9 +118,8 @@ def add_rule(store: Store, rule: RetentionRule) -> RetainReport:
     store.allow_rules()  # This comes first, so that no earlier release ever passes over a rule.
     with store.transaction(sync=True) as tx:
         change_rules(store, lambda rules: rules if rule in rules else [*rules, rule])
-        tx.missing(
-            version.id for version in retained_by(store, [rule])
-        )  # A running gc spares them.
+        # Asking for them makes a running gc spare them.
+        tx.missing(version.id for version in retained_by(store, [rule]))
     # A gc that began earlier may know nothing of the rule, so only its end shows what is left.
     outwait_collector(store, f"The rule {rule} is stored. Add it again to see what it has kept.")
     versions = {version.name: version.id for version in retained_by(store, [rule])}

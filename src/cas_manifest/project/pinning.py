@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from cas_manifest.files.file_names import stored_name
 from cas_manifest.files.intake.storing import store_contents, store_file
 from cas_manifest.format.manifest import encode_manifest
-from cas_manifest.format.shapes import FILE, OUTPUT, OUTPUT_RUN, OUTPUT_VALUE, Entry
+from cas_manifest.format.shapes import FILE, OUTPUT, Entry
+from cas_manifest.format.writing import encode_output
 from cas_manifest.graph.reader import ShapeReader
 from cas_manifest.project.comparing import is_executable
 from cas_manifest.provenance.watched.origins import Origin, Origins
@@ -60,9 +61,7 @@ def store_for_pin(
         if not is_exact(origin):
             # With an Output of its own, a file is pulled without the rest of what the run wrote.
             tx.require([str(run)])
-            fields = {OUTPUT_VALUE: {"hash_str": value}, OUTPUT_RUN: {"hash_str": run}}
-            name = f"{output.name}:{origin.part}"
-            data = encode_manifest(OUTPUT, fields | {"name": name})
+            data = encode_output(value, str(run), f"{output.name}:{origin.part}")
             target = tx.put_manifest(data, allow_missing=True).id
         return target, shapes.shape(run).name
 

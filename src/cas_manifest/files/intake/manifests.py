@@ -13,12 +13,12 @@ from os.path import join
 from cas_manifest.files.file_names import local_name
 from cas_manifest.files.intake.scan import Folder
 from cas_manifest.format.layout import Layout
-from cas_manifest.format.manifest import check_size, encode_manifest
-from cas_manifest.format.shapes import DIRECTORY, Entry
+from cas_manifest.format.manifest import check_size
+from cas_manifest.format.shapes import Entry
+from cas_manifest.format.writing import FOLDER_HEAD, folder_tail
 from cas_manifest.store.objects import Stored
 
 ENTRIES_PER_ROUND = 25_000
-_HEAD = encode_manifest(DIRECTORY, {"entries": []}).removesuffix(b"]}}")
 
 Levels = list[dict[Stored, bytes]]
 """Manifests grouped in levels. A manifest refers only to those in earlier levels."""
@@ -57,7 +57,7 @@ def build_tree(
                     folder.height = max(folder.height, inner.height + 1)
                 encoded.append(entry.encoded())
             if encoded:
-                text.write(b", " if text.tell() else _HEAD)
+                text.write(b", " if text.tell() else FOLDER_HEAD)
                 text.write(json.dumps(encoded)[1:-1].encode())
             if is_last:
                 data, text = _finished(folder, text), io.BytesIO()
@@ -70,9 +70,9 @@ def build_tree(
 
 
 def _finished(folder: Folder, text: io.BytesIO) -> bytes:
-    fields = {"entries": [], "files": folder.files, "size": folder.size}
-    whole = encode_manifest(DIRECTORY, fields)
-    text.write(whole[len(_HEAD) :] if text.tell() else whole)
+    if not text.tell():
+        text.write(FOLDER_HEAD)
+    text.write(folder_tail(folder.files, folder.size))
     check_size(text.tell())
     return text.getvalue()
 

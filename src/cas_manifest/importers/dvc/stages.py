@@ -9,13 +9,14 @@ from cas_manifest.files.file_names import stored_name
 from cas_manifest.format.lock import check_path, overlap
 from cas_manifest.format.manifest import encode_manifest, find_links
 from cas_manifest.format.shapes import RUN
+from cas_manifest.format.writing import encode_output
 from cas_manifest.importers.dvc.intake import Blobs, Intake
 from cas_manifest.importers.dvc.md5 import Digest, hashed, md5_of_files
 from cas_manifest.importers.dvc.records import MALFORMED, Data, Stage
 from cas_manifest.importers.dvc.revisions import Revision, Revisions
 from cas_manifest.importers.dvc.sources import UnavailableError
 from cas_manifest.importers.report import ImportReport
-from cas_manifest.importers.runs import encode_output, run_fields
+from cas_manifest.importers.runs import run_fields
 from cas_manifest.masking.secrets import Secrets
 from cas_manifest.project.comparing import is_within
 from cas_manifest.provenance.programs.param_files import parse_values

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from cas_manifest.errors import InvalidInputError, StoreError
 from cas_manifest.format.curves import EXTENSION
 from cas_manifest.format.shapes import FAILED_RUN, REFERENCE, RUN
+from cas_manifest.format.writing import encode_output
 from cas_manifest.importers.mlflow import records
 from cas_manifest.importers.mlflow.artifacts import fetch_folder
 from cas_manifest.importers.mlflow.catalog import Catalog, put_fields
 from cas_manifest.importers.mlflow.client import Tracking, local_folder
 from cas_manifest.importers.report import ImportReport
-from cas_manifest.importers.runs import encode_output
 from cas_manifest.masking.secrets import Secrets
 from cas_manifest.store.lease import Lease
 from cas_manifest.store.tags.files import readable_tags

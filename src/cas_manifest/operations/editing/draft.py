@@ -7,8 +7,9 @@ from functools import lru_cache
 
 from cas_manifest.errors import InvalidInputError, ManifestError
 from cas_manifest.format.layout import short
-from cas_manifest.format.manifest import Manifest, check_size, encode_manifest
-from cas_manifest.format.shapes import DIRECTORY, Entry, shape_of, value_of
+from cas_manifest.format.manifest import Manifest, check_size
+from cas_manifest.format.shapes import Entry, shape_of, value_of
+from cas_manifest.format.writing import FOLDER_HEAD, folder_tail
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.reader import cycle_collector_paused, read_node
 from cas_manifest.store.objects import Stored
@@ -20,7 +21,6 @@ Parts = tuple[str, ...]
 """A path in a stored folder, as the names on the way."""
 
 _ENTRIES_PER_BATCH = 10_000
-_HEAD = encode_manifest(DIRECTORY, {"entries": []}).removesuffix(b"]}}")
 
 
 class Versions:
@@ -197,6 +197,6 @@ def _manifest(entries: list[Entry], files: int, size: int) -> bytes:
     """Encode a Directory in batches, since a million entries as dicts would take gigabytes."""
     batches = batched(map(Entry.encoded, entries), _ENTRIES_PER_BATCH)
     listed = b", ".join(json.dumps(batch)[1:-1].encode() for batch in batches)
-    tail = encode_manifest(DIRECTORY, {"entries": [], "files": files, "size": size})[len(_HEAD) :]
-    check_size(len(_HEAD) + len(listed) + len(tail))
-    return b"".join((_HEAD, listed, tail))
+    tail = folder_tail(files, size)
+    check_size(len(FOLDER_HEAD) + len(listed) + len(tail))
+    return b"".join((FOLDER_HEAD, listed, tail))

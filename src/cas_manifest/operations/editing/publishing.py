@@ -11,8 +11,8 @@ from typing import Any
 
 from cas_manifest.errors import TagConflictError
 from cas_manifest.format.manifest import encode_manifest
-from cas_manifest.format.runs import RUN_INPUTS
-from cas_manifest.format.shapes import OUTPUT, OUTPUT_RUN, OUTPUT_VALUE, RUN
+from cas_manifest.format.shapes import RUN
+from cas_manifest.format.writing import encode_output, required_run_fields
 from cas_manifest.operations.note import fit_to_store
 from cas_manifest.operations.tag import MAX_MESSAGE_CHARACTERS
 from cas_manifest.store.notes import in_force, read_notes
@@ -108,27 +108,19 @@ def record_step(
     `inputs` maps a name to an artifact that `tx` protects, and the path that was taken from it.
     Their tags are not recorded: an edit is not out of date because a branch has moved on.
     """
-    now = datetime.now(UTC).isoformat()
-    fields = {
-        "step": step,
-        "params": params,
-        "metrics": {},
-        RUN_INPUTS: {name: {"hash_str": target} for name, (target, _) in inputs.items()},
-        "code": None,
+    now, ids = datetime.now(UTC), {name: target for name, (target, _) in inputs.items()}
+    fields = required_run_fields(step, params, ids, now, now) | {
         "environment": {
             "python": platform.python_version(),
             "host": platform.node(),
             "packages": {},
         },
-        "times": {"started": now, "finished": now},
         "source_gaps": {},  # It ran none of the user's code, so none is lacking.
-        "input_tags": {},
         "input_parts": {name: part for name, (_, part) in inputs.items() if part},
         "output_tags": {_OUTPUT_NAME: [tag] if tag else []},
     }
     run = identified(store, run_data := encode_manifest(RUN, fields))
-    refs = {OUTPUT_VALUE: {"hash_str": folder}, OUTPUT_RUN: {"hash_str": run.id}}
-    output = identified(store, data := encode_manifest(OUTPUT, refs | {"name": _OUTPUT_NAME}))
+    output = identified(store, data := encode_output(folder, run.id, _OUTPUT_NAME))
     tx.put_manifests([{run: run_data}, {output: data}])
     return output.id
 
