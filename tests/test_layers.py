@@ -15,7 +15,8 @@ def users_of(*attributes):
         if any(f".{name}" in path.read_text() for name in attributes)  # Parsing is slow.
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr in attributes
-        if ast.unparse(node) != "note.key"  # That is a user's word, and no place in a store.
+        # The keys of notes and of MLflow's tags are users' words, and no places in a store.
+        if ast.unparse(node) not in ("note.key", "mlflow_tag.key")
     }
 
 

@@ -10,8 +10,6 @@ from benchmarks.latency import delayed
 from benchmarks.restic import Restic
 from support.s3_server import point_boto3_at
 
-_TARGET = Target(1.0, ("restic",))
-
 
 class _RoundTrip:
     """Each put goes to a new store or repository, and each get reads the latest."""
@@ -54,15 +52,15 @@ class _RoundTrip:
             path.unlink()
 
 
-def _beside_restic(bench: Bench, title: str, data: Path) -> None:
-    trip = _RoundTrip(bench, data)
+def _beside_restic(bench: Bench, title: str, data: Path, most: float) -> None:
+    trip, target = _RoundTrip(bench, data), Target(most, ("restic",))
     with delayed(bench.server.endpoint, 0.020) as distant:
         for how, endpoint in (("direct", bench.server.endpoint), ("at 20 ms", distant)):
             point_boto3_at(endpoint)
             puts = {COMMAND: trip.put, "restic": trip.backup}
-            bench.compare(f"Put {title} to packed S3, {how}", puts, _TARGET, inputs=[data])
+            bench.compare(f"Put {title} to packed S3, {how}", puts, target, inputs=[data])
             gets = {COMMAND: trip.get, "restic": trip.restore}
-            bench.compare(f"Get {title} from packed S3, {how}", gets, _TARGET)
+            bench.compare(f"Get {title} from packed S3, {how}", gets, target)
             if trip.unsynced:
                 seconds = median(trip.unsynced)
                 print(
@@ -73,9 +71,9 @@ def _beside_restic(bench: Bench, title: str, data: Path) -> None:
 
 def small_files(bench: Bench) -> None:
     count = bench.sized(20_000)
-    _beside_restic(bench, f"{count:,} x 4 KiB", random_folder(bench.folder / "data", count))
+    _beside_restic(bench, f"{count:,} x 4 KiB", random_folder(bench.folder / "data", count), 0.7)
 
 
 def large_file(bench: Bench) -> None:
     size = bench.sized(512)
-    _beside_restic(bench, f"{size} MiB of float32", weights_file(bench.folder / "data", size))
+    _beside_restic(bench, f"{size} MiB of float32", weights_file(bench.folder / "data", size), 1.0)

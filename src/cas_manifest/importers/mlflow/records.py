@@ -92,7 +92,7 @@ def datasets_of(run: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
         place = source.get("uri") or source.get("url") or dataset.name
         location = f"{Secrets().in_text(str(place))}#{dataset.digest}"
         facts = described(dataset, "name", "digest", "source_type", "source", "schema", "profile")
-        tags = _sorted({tag.key: tag.value for tag in item.tags})
+        tags = _sorted({mlflow_tag.key: mlflow_tag.value for mlflow_tag in item.tags})
         yield facts | {"tags": tags}, {"location": location, "kind": "dataset", "fingerprint": None}
 
 
