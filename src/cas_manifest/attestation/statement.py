@@ -4,13 +4,14 @@ Verifying checks the signed lineage against the manifests, and then describes ea
 again. So what is said of an object must depend only on its manifest, which never changes.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, cast
 from urllib.parse import quote
+
+from packaging.utils import canonicalize_name
 
 from cas_manifest.attestation.claims import ClaimedLineage
 from cas_manifest.attestation.envelopes import in_toto
@@ -135,9 +136,8 @@ class Evidence:
             remote = as_dict(run.fields.get("code")).get("remote")
             facts = _given(role="commit", remote=remote, dirty=run.dirty)
             yield {"digest": {"gitCommit": run.commit}, "annotations": facts}
-        packages = as_dict(as_dict(run.fields.get("environment")).get("packages"))
-        for name, version in packages.items():
-            package = quote(re.sub(r"[-_.]+", "-", name).lower())
+        for name, version in run.packages.items():
+            package = quote(canonicalize_name(name))
             yield {"uri": f"pkg:pypi/{package}@{quote(str(version))}"}
 
     def _object(self, object_id: str, facts: Json) -> Json:

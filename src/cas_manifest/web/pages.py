@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cache
 from http import HTTPStatus
 from importlib.metadata import version
@@ -24,6 +24,7 @@ from starlette.responses import HTMLResponse
 
 from cas_manifest import errors
 from cas_manifest.format.layout import short
+from cas_manifest.queries.summaries import aware
 from cas_manifest.store.store import Store
 from cas_manifest.support.text import age, counted, format_bytes, printable, spell
 
@@ -194,7 +195,7 @@ def _lines(text: str) -> Markup:
 def _ago(moment: datetime | None) -> Markup:
     if moment is None:
         return Markup()
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    moment = aware(moment)
     exact = moment.isoformat(timespec="seconds")
     return Markup('<time datetime="{0}" title="{0}">{1} ago</time>').format(exact, age(moment))
 

@@ -12,7 +12,7 @@ from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.graph.folders import Folders
 from cas_manifest.store.objects import Stored
 from cas_manifest.store.store import Store
-from cas_manifest.support.parallel import map_parallel
+from cas_manifest.support.parallel import batched_by_size, map_parallel
 from cas_manifest.support.progress import SILENT
 
 _DOWNLOADS_AT_ONCE = 8
@@ -40,7 +40,9 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
         if not (reuse and path in entries and size in (None, entries[path].size))
     }
     failures: dict[str, Exception] = {}
-    for batch in _batches(wanted):
+    # In batches, so that the temporary folder holds only a part of a large run.
+    limits = _FILES_IN_A_BATCH, _BYTES_IN_A_BATCH
+    for batch in batched_by_size(wanted, lambda path: wanted[path] or 0, *limits):
         with temporary_folder("mlflow") as scratch, store.transaction() as tx:
             download = partial(_download, repository, scratch, wanted)
             errors = zip(batch, map_parallel(download, batch, _DOWNLOADS_AT_ONCE), strict=True)
@@ -71,18 +73,6 @@ def _stored(folders: Folders, folder: str, prefix: str) -> Iterator[tuple[str, S
             yield from _stored(folders, entry.target, f"{prefix}{name}/")
         else:
             yield prefix + name, Stored(entry.target, "", entry.size or 0)
-
-
-def _batches(sizes: dict[str, int | None]) -> Iterator[list[str]]:
-    """Group the paths, so that the temporary folder holds only a part of a large run."""
-    batch, total = list[str](), 0
-    for path, size in sizes.items():
-        batch.append(path)
-        if (total := total + (size or 0)) >= _BYTES_IN_A_BATCH or len(batch) == _FILES_IN_A_BATCH:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
 
 
 def _download(
