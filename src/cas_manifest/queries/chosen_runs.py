@@ -16,7 +16,8 @@ from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.reader import read_node
 from cas_manifest.queries.curve_summaries import Curves, curves_of
 from cas_manifest.queries.open_runs import FAILED, FINISHED, WAS_LOST, Unfinished, unfinished_run
-from cas_manifest.queries.runs import RunRow, RunTable, list_runs, row_of
+from cas_manifest.queries.run_table import RunRow, RunTable
+from cas_manifest.queries.runs import list_runs, row_of
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import map_parallel
 

@@ -14,7 +14,7 @@ from cas_manifest.errors import CasError, InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.queries.chosen_runs import ChosenRun, is_number, scatter
 from cas_manifest.queries.curve_summaries import Curves
-from cas_manifest.queries.runs import RunTable, cell_text, label_of
+from cas_manifest.queries.run_table import RunTable, cell_text, label_of
 from cas_manifest.queries.thinning import Line, line_of, smoothed, thinned
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import map_parallel

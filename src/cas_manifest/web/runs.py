@@ -7,7 +7,8 @@ from starlette.routing import Route
 from cas_manifest.errors import FormatError, InvalidInputError, UnknownNameError
 from cas_manifest.queries.chosen_runs import MOST_RUNS, is_number, lasting_name
 from cas_manifest.queries.open_runs import FAILED, FINISHED, LOST, RUNNING
-from cas_manifest.queries.runs import RunTable, cell_text, label_of, list_runs
+from cas_manifest.queries.run_table import RunTable, cell_text, label_of
+from cas_manifest.queries.runs import list_runs
 from cas_manifest.web.pages import Pager, query_of, render, store_of
 
 CELL_HELPERS = {"cell_text": cell_text, "label_of": label_of, "is_number": is_number}
