@@ -1,7 +1,8 @@
 """The text of `casm.imported`, which stands in for `casm.lock` in commits that another tool made.
 
 Each line is a JSON list: a commit, an earlier line's commit or null, and how its pins differ from
-that one's. So the file grows with what changed, and not with commits times paths.
+that one's, with null for a path that is gone. So the file grows with what changed, and not with
+commits times paths.
 """
 
 import json

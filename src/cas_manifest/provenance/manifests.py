@@ -146,7 +146,10 @@ class Rank(BaseModel):
 
 @public
 class Imported(BaseModel):
-    """Marks a Run that `casm import` made from another tool's record. Nothing observed it."""
+    """Marks a Run that `casm import` made from another tool's record. Nothing observed it.
+
+    The Run's `environment` is empty, and its `code.dirty` is true because it is unknown.
+    """
 
     tool: str
     """The tool's name as people write it, such as `DVC`."""

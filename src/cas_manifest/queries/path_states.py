@@ -1,4 +1,9 @@
-"""Describing a local path as a short text (its state), to tell later whether it has changed."""
+"""Describing a local path as a short text (its state), to tell later whether it has changed.
+
+States are stored in traces, so their spelling is fixed: `absent`, `folder`, `other`, `link TARGET`,
+`file`, `file SIZE`, `any`, `unreadable`, `unknown`, `private KEY HASH`, or the first 32 digits of a
+blob's id, followed by ` executable` if the file is.
+"""
 
 import hashlib
 import hmac

@@ -95,7 +95,8 @@ class Trace:
     """What a watched command read and wrote. Below, "it" is that command.
 
     Paths are portable names from `Places`. A state is a short text, such as a file's hash or
-    `absent`, and docs/format.md lists them.
+    `absent`, and `path_states` lists them. In the stored JSON, `paths` maps each folder to two
+    lists: its names and their states. A trace with an unknown key must not be compared.
     """
 
     paths: dict[str, dict[str, str]] = field(default_factory=dict)

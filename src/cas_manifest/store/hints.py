@@ -1,6 +1,8 @@
 """Hints: small files that tell the step cache which recorded Runs it may be able to reuse.
 
-A hint does not keep its Run from gc, so the Run may be gone.
+A hint does not keep its Run from gc, so the Run may be gone, and no hint is believed unchecked.
+Each file `.cas/steps/HASH` is a JSON list of hints, newest first. Some also name, under `output`
+and `part`, what was last written to a path or what has a certain content.
 """
 
 import hashlib

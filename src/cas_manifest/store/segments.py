@@ -1,7 +1,15 @@
 """Segments: files in which a run saves its progress while it is still running.
 
 They remain if the process is killed. Their keys are `.cas/runs/ID.NAME`. They are not objects, and
-they protect no object from gc.
+they protect no object from gc. The names are:
+
+- `alive`: JSON with the run's `step`, the time it `started`, and its `process` and `machine`.
+- `curves-NUMBER`: its curves so far, when joined in order.
+- `record`: JSON with the fields that it would have as a `cas.FailedRun`.
+- `console`: what it has printed.
+- `source`: zlib-compressed JSON that maps each file of its code to its bytes as Latin-1, whether it
+  is executable, and whether it is a link.
+- `ended`: written by a run that has ended and has no right to delete its segments.
 """
 
 import hashlib

@@ -3,6 +3,9 @@
 Tags and small manifests are not packed, so each costs a request. An entry stands for its file only
 while a listing shows the same version (ETag). That cannot reveal a disk that has decayed under the
 server, so whatever deletes or verifies must read the files themselves.
+
+The file is zlib-compressed JSON. `objects` has rows of id with extension, ETag, title or null,
+size, Refs and BlobRefs. `tags` has rows of name, ETag, id and time.
 """
 
 import itertools

@@ -1,4 +1,10 @@
-"""What earlier imports brought, in tagged manifests that also keep it all from gc."""
+"""What earlier imports brought, in tagged manifests that also keep it all from gc.
+
+Each is a `cas.Import`, with `details`, and with `records` that hold Refs by MLflow's ids.
+
+An imported Run has `details` too: its `parent`, `tags`, `datasets` and `models`, the ids of its
+folders in `files`, and in `incomplete` the names of those that lack files.
+"""
 
 from dataclasses import dataclass
 from typing import Any

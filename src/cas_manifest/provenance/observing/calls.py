@@ -1,5 +1,6 @@
 """The system calls that we intercept to watch a command, and which arguments are their paths."""
 
+# The aarch64 numbers match the kernel's headers, but have not been run.
 MACHINES = ("x86_64", "aarch64")
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x400, 0x1000
 
