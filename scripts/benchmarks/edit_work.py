@@ -9,7 +9,7 @@ from benchmarks.harness import CASM, Bench, command, print_verdict
 from benchmarks.wire import counted
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import DIRECTORY, Entry
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.parallel import batched
 
 _FILES, _FILES_PER_FOLDER, _FILE_BYTES, _FILES_PER_WRITE = 1_000_000, 1000, 32, 50_000

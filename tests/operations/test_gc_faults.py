@@ -7,7 +7,7 @@ import pytest
 
 from cas_manifest import Tags, collect_garbage, copy_closure, open_store, verify, walk
 from cas_manifest.errors import UnsafeCollectionError
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.parallel import map_parallel
 from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, id_of, ids_in, item
 from tests.support.command import casm

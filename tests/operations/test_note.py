@@ -16,7 +16,7 @@ import cas_manifest as cas
 from cas_manifest import Notes, Tags, collect_garbage, copy_closure, mirror, open_store
 from cas_manifest.errors import FormatError, InvalidInputError, LimitError, MissingObjectError
 from cas_manifest.graph.notes import current_notes, values_in
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.store.collector import Collector
 from cas_manifest.store.notes import NOTES, read_notes
 from tests.support.artifacts import NO_GRACE, blob, ids_in, item, rewrite

@@ -7,7 +7,7 @@ import pytest
 
 from cas_manifest.files import getting
 from cas_manifest.files.intake import manifests, storing
-from cas_manifest.graph import indexing, reader
+from cas_manifest.graph import indexing, nodes
 from cas_manifest.operations import copy_plan, verify
 from cas_manifest.store import claims, objects, writer
 from cas_manifest.store.guards import bucket
@@ -23,7 +23,7 @@ def small_batches(monkeypatch):
         (storing, "_FILES_WORTH_LOOKING_AHEAD", 2),
         (getting, "_FILES_AT_ONCE", 2),
         (indexing, "_BYTES_PER_READ", 100),
-        (reader, "_MOST_BLOBS_AS_STRINGS", 1),
+        (nodes, "_MOST_BLOBS_AS_STRINGS", 1),
         (copy_plan, "_IDS_PER_SLICE", 2),
         (verify, "_IDS_PER_REHASH", 2),
         (claims, "_MOST_WRITTEN_IDS", 2),

@@ -11,7 +11,7 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import as_dict, as_list
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.closure import breadth_first
-from cas_manifest.graph.reader import Node
+from cas_manifest.graph.nodes import Node
 
 Place = tuple[str, str]
 """An id, and a path in that artifact or else ""."""

@@ -12,7 +12,7 @@ from cas_manifest.format.manifest import Manifest
 from cas_manifest.format.shapes import Entry, content_of, shape_of, value_of
 from cas_manifest.graph.closure import Closure
 from cas_manifest.graph.names import Resolved
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.streams import Chunk
 from cas_manifest.support.text import some_of
 

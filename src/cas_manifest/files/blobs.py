@@ -13,8 +13,9 @@ from cas_manifest.format.hashing import verified
 from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.store.absences import Absence
 from cas_manifest.store.lease import leased_blob
-from cas_manifest.store.objects import Parts, Stored, Use
+from cas_manifest.store.objects import Parts, Use
 from cas_manifest.store.opening import as_store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_by_size
 from cas_manifest.support.progress import SILENT, Meter

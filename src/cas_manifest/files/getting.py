@@ -19,9 +19,9 @@ from cas_manifest.format.shapes import DIRECTORY, Entry, Shape, content_of, shap
 from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.graph.reader import Reader, read_node
 from cas_manifest.ref import BlobRef
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.disk import explain, write_to_disk
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.local_paths import local_path, names_a_folder

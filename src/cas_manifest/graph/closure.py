@@ -11,8 +11,9 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.format.shapes import EXTENSIONS, OUTPUT_VALUE, Shape
 from cas_manifest.graph.names import Resolved
-from cas_manifest.graph.reader import Node, NodeMap, Nodes, Reader
-from cas_manifest.store.objects import Listing
+from cas_manifest.graph.nodes import Node, NodeMap, Nodes, parents_in
+from cas_manifest.graph.reader import Reader
+from cas_manifest.store.stored import Listing
 from cas_manifest.support.ids import IdSet, IdTable
 
 _STEPS_TO_SHOW = 8
@@ -108,13 +109,6 @@ def read_reachable(
         nodes.update(found := reader.read(sorted(level) if in_id_order else level))
         level = distinct(ref for node in found.values() for ref in onward(node) if ref not in nodes)
     return nodes
-
-
-def parents_in(nodes: Mapping[str, Node]) -> Iterator[tuple[str, Node]]:
-    """Yield (id, node) for those of `nodes` that refer to something."""
-    if isinstance(nodes, NodeMap):
-        return nodes.parents()
-    return ((oid, node) for oid, node in nodes.items() if node.refs or node.blobs)
 
 
 def find_nearest(reader: Reader, roots: Sequence[Resolved], depth: int) -> Closure:

@@ -21,7 +21,8 @@ from cas_manifest.errors import CasError
 from cas_manifest.format.layout import is_hex
 from cas_manifest.format.manifest import as_dict, parse_manifest
 from cas_manifest.graph.closure import breadth_first
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.reader import Reader
 
 _CHECKSUM_AT = 60  # This is the header's `user_version`, which applications may use freely.
 _CHECKSUM_BYTES = 4

@@ -30,10 +30,11 @@ from cas_manifest.errors import CasError, StoreError
 from cas_manifest.format.manifest import HEAD_BYTES, Manifest
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.index import Index, key_of, load_database, save_database
-from cas_manifest.graph.reader import Node, Nodes, Reader
+from cas_manifest.graph.nodes import Node, Nodes
+from cas_manifest.graph.reader import Reader
 from cas_manifest.settings import Settings
-from cas_manifest.store.objects import Listing, Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Listing, Stored
 from cas_manifest.support.ids import IdMap, IdSet
 from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.progress import Meter, ProgressCallback

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cas_manifest.format.shapes import content_of, shape_of, value_of
-from cas_manifest.graph.reader import Node
+from cas_manifest.graph.nodes import Node
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.notes import Note, in_force, read_notes
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 from cas_manifest.format.shapes import OUTPUT_RUN, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.names import Resolved
-from cas_manifest.graph.reader import Node, Nodes, Reader
-from cas_manifest.store.objects import Files
+from cas_manifest.graph.nodes import Node, Nodes
+from cas_manifest.graph.reader import Reader
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Files
 
 
 class OwnBytes(NamedTuple):

@@ -1,16 +1,11 @@
 """Reading objects to learn whether they are manifests, and what they refer to."""
 
-import gc
-import re
-import struct
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple, cast, get_args
 
 from cas_manifest.errors import (
     CasError,
@@ -30,91 +25,18 @@ from cas_manifest.format.manifest import (
     parse_manifest,
     too_large_for_memory,
 )
-from cas_manifest.format.runs import StoredRun
-from cas_manifest.format.shapes import Shape, shape_of, value_of
-from cas_manifest.store.absences import REASONS, Absence
+from cas_manifest.graph.nodes import MISSING, ON_PURPOSE, UNREADABLE, Node, NodeMap, Nodes
+from cas_manifest.store.absences import Absence
 from cas_manifest.store.lease import leased_cache
-from cas_manifest.store.objects import Listing, Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Listing, Stored
 from cas_manifest.store.summary import Outline
-from cas_manifest.support.ids import IdList, IdMap
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import SILENT, Meter
 
 _IDS_PER_BATCH = 5000
 _MOST_BYTES_PARSED_FREELY = 16 * 1024
-_MOST_BLOBS_AS_STRINGS = 8
-_OWN_MANIFEST_START = b'{"class": "'
-_REF = re.compile(rb'"hash_str": "([^"]{32,400})"(, "blob_size": \d)?')
-_LONGEST_REF = 512
-
-Kind = Literal[
-    "manifest", "blob", "missing", "omitted", "evicted", "erased", "unreadable", "unparsed"
-]
-
-
-class Node(NamedTuple):
-    """One object in the graph: its kind, class name, size and the ids that it refers to."""
-
-    kind: Kind
-    type: str | None = None
-    size: int | None = None
-    refs: tuple[str, ...] = ()
-    """The ids that its Refs point at, except BlobRefs. A walk reads these next."""
-    blobs: Collection[str] = ()
-    """The targets of its BlobRefs."""
-    manifest: Manifest | None = None
-    """The parsed manifest, if the reader was made with `keep_manifests`."""
-
-    @classmethod
-    def of(cls, manifest: Manifest | None, size: int, *, keep: bool = True) -> "Node":
-        """Build the node for `manifest`, or for a blob if `manifest` is None."""
-        if manifest is None:
-            return cls("blob", None, size)
-        title = sys.intern(manifest.title)
-        if not manifest.links:
-            return cls("manifest", title, size, (), (), manifest if keep else None)
-        refs: list[str] = []
-        blobs: list[str] = []
-        for target, _, blob_size in manifest.links:
-            (refs if blob_size is None else blobs).append(target)
-        held = tuple(blobs) if keep or len(blobs) <= _MOST_BLOBS_AS_STRINGS else IdList(blobs)
-        return cls("manifest", title, size, tuple(refs), held, manifest if keep else None)
-
-    @property
-    def children(self) -> tuple[str, ...]:
-        return (*self.refs, *self.blobs)
-
-
-MISSING = Node("missing")
-_ON_PURPOSE = {reason: Node(cast(Kind, reason)) for reason in REASONS}
-UNREADABLE = Node("unreadable")
-_KINDS: tuple[Kind, ...] = get_args(Kind)
-
-Nodes = MutableMapping[str, Node]
-
-
-class NodeMap(IdMap[Node]):
-    """Nodes by id. Those that are not manifests take a few bytes each."""
-
-    row = struct.Struct("=Bq")
-
-    def to_row(self, value: Node) -> tuple[Any, ...]:
-        if value.type is not None or value.refs or value.blobs:
-            return ()
-        return _KINDS.index(value.kind), -1 if value.size is None else value.size
-
-    def from_row(self, key: str, fields: tuple[Any, ...]) -> Node:
-        kind, size = fields
-        return Node(_KINDS[kind], None, None if size < 0 else size)
-
-    def of_kind(self, kinds: Collection[str]) -> Iterator[str]:
-        yield from (oid for oid, node in self._plain.items() if node.kind in kinds)
-        yield from self.where({code for code, kind in enumerate(_KINDS) if kind in kinds})
-
-    def parents(self) -> Iterator[tuple[str, Node]]:
-        """Yield (id, node) for the nodes that refer to something, without visiting the blobs."""
-        return ((oid, node) for oid, node in self._plain.items() if node.refs or node.blobs)
 
 
 @dataclass(eq=False, repr=False)
@@ -205,7 +127,7 @@ class Reader:
     def absent(self, object_id: str) -> Node:
         """Return a node that says why an object is absent: missing, omitted, evicted, erased."""
         absence = self.absences.get(object_id)
-        return _ON_PURPOSE[absence.reason] if absence else MISSING
+        return ON_PURPOSE[absence.reason] if absence else MISSING
 
     def _read_likely_file(self, cautious: bool, object_id: str) -> Node | None:
         if files := self.listing.get(object_id):
@@ -278,35 +200,6 @@ class Reader:
             raise too_large_for_memory(stored.size) from None
 
 
-class ShapeReader:
-    """Reads an object by id, and returns it as a `Node`, a `Shape` or a `StoredRun`.
-
-    A `Shape` gives a manifest's fields without importing its class. Each object is read only once.
-    """
-
-    def __init__(self, store: Store, meter: Meter = SILENT) -> None:
-        self.reader = Reader(store, keep_manifests=True, remember=True, meter=meter)
-        self.length = store.layout.digest_length
-
-    def node(self, object_id: str) -> Node:
-        return self.reader.read([object_id])[object_id]
-
-    def shape(self, object_id: str | None) -> Shape:
-        return shape_of(self.node(object_id).manifest if object_id else None)
-
-    def run(self, run_id: str | None) -> StoredRun:
-        return self.shape(run_id).as_run
-
-    def run_of(self, object_id: str) -> str | None:
-        """The id of the Run that made an Output. For a Run, its own id."""
-        object_id = self.shape(object_id).run(self.length) or object_id
-        return object_id if self.shape(object_id).is_run else None
-
-    def value_of(self, object_id: str) -> str:
-        """The id of an Output's value. For any other object, its own id."""
-        return value_of(object_id, lambda at: self.node(at).manifest)[0]
-
-
 def read_node(store: Store, object_id: str) -> Node:
     """Read one object into a `Node` with its manifest. Raise if it is absent or unreadable."""
     reader = Reader(store, keep_manifests=True)
@@ -314,62 +207,3 @@ def read_node(store: Store, object_id: str) -> Node:
     if node.size is None:
         raise reader.error(object_id)
     return node
-
-
-def read_listed(reader: Reader, ids: Collection[str]) -> tuple[Nodes, set[str]]:
-    """Read objects that were found by listing the store, rather than by following Refs.
-
-    Return ({id: node}, the ids of large user files that only look like manifests). Those are known
-    by a BlobRef to them, and are not parsed, which could take gigabytes. `reader` must have
-    `remember` set.
-    """
-    nodes = reader.read(ids, cautious=True)
-    sizes = {oid: node.size or 0 for oid, node in nodes.items() if node.kind == "unparsed"}
-    known = reader.known.parents() if sizes else ()
-    blobs = {blob for _, node in known for blob in node.blobs if blob in sizes}
-    for object_id in sorted(sizes, key=sizes.__getitem__):
-        if object_id not in blobs:
-            nodes.update(reader.read([object_id]))
-            blobs.update(blob for blob in nodes[object_id].blobs if blob in sizes)
-    files = {blob for blob in sizes if nodes[blob].kind != "manifest" and blob in blobs}
-    nodes.update((blob, Node("blob", None, sizes[blob])) for blob in files)
-    return nodes, files
-
-
-def scan_for_refs(reader: Reader, object_id: str) -> Node:
-    """Search a user's file that resembles a manifest for Refs, and return a node with them.
-
-    Someone can save a manifest as a file while a run still relies on it, so gc keeps what the file
-    seems to refer to. A search takes no memory, and can only keep too much.
-    """
-    objects, (_, node) = reader.store.objects, next(reader.locate([object_id]))
-    if node.size is None:
-        return node
-    stored = reader.listing[object_id][0]
-    refs: set[str] = set()
-    blobs: set[str] = set()
-    head = objects.range(stored.id, stored.extension, 0, len(_OWN_MANIFEST_START))
-    is_own = stored.is_packed_manifest or (head and head.data == _OWN_MANIFEST_START)
-    window = b""
-    for chunk in objects.chunks(stored) if is_own else ():
-        window = window[-_LONGEST_REF:] + chunk
-        for text, sized in _REF.findall(window):
-            if target := objects.layout.digest_of(text.decode(errors="replace")):
-                (blobs if sized else refs).add(target)
-    return node._replace(refs=tuple(refs), blobs=tuple(blobs))
-
-
-@contextmanager
-def cycle_collector_paused() -> Iterator[None]:
-    """Hold off Python's cycle collector for one bounded batch of work.
-
-    Parsed JSON has no cycles, yet searching it for them again and again is a third of a large walk.
-    """
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from cas_manifest.graph.closure import Closure, find_closure, find_nearest
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.reader import Node, Reader, cycle_collector_paused
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.reader import Reader
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import readable_tags
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback

@@ -7,21 +7,17 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-from cas_manifest.errors import (
-    FormatError,
-    InvalidInputError,
-    MissingObjectError,
-    StoreError,
-)
+from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError, StoreError
 from cas_manifest.graph.names import Names, Resolved, flattened, resolve_all
 from cas_manifest.operations.copy_plan import CopyPlan, plan_copy
 from cas_manifest.operations.spool import Spool
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.store.absences import ERASED
 from cas_manifest.store.notes import NOTES, copy_notes
-from cas_manifest.store.objects import Stored, Use
+from cas_manifest.store.objects import Use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.tags.history import HISTORY
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.ids import frozen

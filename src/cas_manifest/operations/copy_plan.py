@@ -23,8 +23,8 @@ from cas_manifest.graph.names import Resolved
 from cas_manifest.graph.reader import Reader
 from cas_manifest.operations.spool import Spool
 from cas_manifest.store.absences import ERASED, OMITTED, REASONS, Absence
-from cas_manifest.store.objects import Files, Listing, Stored, holds
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Files, Listing, Stored, holds
 from cas_manifest.store.tags.files import survey_tags
 from cas_manifest.support.ids import IdSet, in_id_order
 from cas_manifest.support.parallel import batched

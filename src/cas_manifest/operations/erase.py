@@ -27,10 +27,10 @@ from cas_manifest.queries.summaries import names_and_times
 from cas_manifest.store.absences import ERASED, Absence, size_as_head
 from cas_manifest.store.collector import Collector, clear_cache
 from cas_manifest.store.notes import read_notes
-from cas_manifest.store.objects import LARGE_BYTES, Files
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.segments import open_runs
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import LARGE_BYTES, Files
 from cas_manifest.store.tags.files import KEEPER, readable_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_parallel

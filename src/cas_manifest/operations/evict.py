@@ -16,9 +16,9 @@ from cas_manifest.operations.tag import Tags
 from cas_manifest.operations.verify import rehash
 from cas_manifest.store.absences import EVICTED, Absence
 from cas_manifest.store.collector import Collector
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.tags.files import KEEPER, ids_of, survey_files
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public

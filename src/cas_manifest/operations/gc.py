@@ -9,8 +9,10 @@ from typing import NamedTuple
 from cas_manifest.errors import UnsafeCollectionError
 from cas_manifest.format.shapes import Shape
 from cas_manifest.graph.closure import ManyRoots, find_closure, parents_first
+from cas_manifest.graph.lookalikes import read_listed, scan_for_refs
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
-from cas_manifest.graph.reader import Node, Nodes, Reader, read_listed, scan_for_refs
+from cas_manifest.graph.nodes import Node, Nodes
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import (
     DEFAULT_GRACE,
     Roots,

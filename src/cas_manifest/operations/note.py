@@ -7,8 +7,9 @@ from cas_manifest.errors import InvalidInputError, LimitError
 from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.notes import subject_of, values_in
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Reader
 from cas_manifest.store.notes import Note, change_notes, in_force, read_notes, warn_of_conflicts
 from cas_manifest.store.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from cas_manifest.errors import IntegrityError, MissingObjectError
 from cas_manifest.graph.closure import built_in_blobs
-from cas_manifest.graph.reader import Reader, read_listed
+from cas_manifest.graph.lookalikes import read_listed
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import Roots
 from cas_manifest.operations.verify import rehash
 from cas_manifest.store.collector import Collector, Survey
-from cas_manifest.store.objects import Files, Stored, Use
+from cas_manifest.store.objects import Use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Files, Stored
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import batched_by_size
 from cas_manifest.support.pickles import public

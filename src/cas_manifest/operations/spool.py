@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import IO
 
 from cas_manifest.format.layout import Layout
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 
 BYTES_IN_MEMORY = 8 * 1024 * 1024
 _LARGEST_OBJECT = 32 * 1024 * 1024

@@ -15,17 +15,20 @@ from cas_manifest.errors import (
     UnreachableError,
     UnsafeCollectionError,
 )
-from cas_manifest.graph.closure import Closure, ManyRoots, find_closure, parents_first, parents_in
+from cas_manifest.graph.closure import Closure, ManyRoots, find_closure, parents_first
+from cas_manifest.graph.lookalikes import read_listed
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.reader import NodeMap, Reader, read_listed
+from cas_manifest.graph.nodes import NodeMap, parents_in
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import retained_by
 from cas_manifest.operations.copy import require_same_ids
 from cas_manifest.store.absences import ERASED, EVICTED
 from cas_manifest.store.config import RULES
 from cas_manifest.store.notes import read_notes
-from cas_manifest.store.objects import Files, Listing, Stored, Use, grouped
+from cas_manifest.store.objects import Use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Files, Listing, Stored, grouped
 from cas_manifest.store.tags.files import survey_tags
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.ids import IdSet

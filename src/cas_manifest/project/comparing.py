@@ -13,8 +13,8 @@ from cas_manifest.files.scratch import PREFIX, is_staging
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
-from cas_manifest.store.objects import Stored, holds
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored, holds
 from cas_manifest.support.ignoring import ignored_by
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import read_source

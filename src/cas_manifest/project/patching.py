@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from cas_manifest.files.blobs import Blobs
-from cas_manifest.store.objects import Stored, Use
+from cas_manifest.store.objects import Use
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.streams import Chunk
 
 

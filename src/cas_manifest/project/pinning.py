@@ -8,7 +8,7 @@ from cas_manifest.files.intake.storing import store_contents, store_file
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE, OUTPUT, Entry
 from cas_manifest.format.writing import encode_output
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.project.comparing import is_executable
 from cas_manifest.provenance.watched.origins import Origin, Origins
 from cas_manifest.queries.traces import Places

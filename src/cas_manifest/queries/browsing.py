@@ -13,8 +13,9 @@ from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import EXTENSIONS, Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Resolved, split
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.notes import subject_of
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Reader
 from cas_manifest.queries.open_runs import Unfinished, unfinished_run
 from cas_manifest.queries.show import ShowReport, show_stored, show_unfinished
 from cas_manifest.store.notes import Note, read_notes

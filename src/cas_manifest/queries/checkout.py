@@ -14,7 +14,7 @@ from cas_manifest.files.repeats import ENTRIES_TO_COMPARE
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import CELLS, OUTSIDE, RUN, Entry, Shape
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.queries.dependencies import (
     PATH_KINDS,
     Dependency,

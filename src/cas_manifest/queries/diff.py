@@ -10,7 +10,8 @@ from cas_manifest.format.manifest import ABSENT, field_path, parse_manifest, ref
 from cas_manifest.format.runs import ARGUMENTS_PATH, HOST_PATH, REMOTE_PATH, StoredRun
 from cas_manifest.format.shapes import DIRECTORY, HIDDEN, OUTPUT_VALUE, Shape
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.reader import Node, ShapeReader
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.queries.curve_summaries import curves_of, unequal_curves
 from cas_manifest.queries.differences import (
     Change,

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from cas_manifest.errors import UnknownTagError
 from cas_manifest.graph.closure import ManyRoots, find_closure, parents_first
 from cas_manifest.graph.names import Resolved, flattened
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import Roots, retained
 from cas_manifest.store.collector import Survey
 from cas_manifest.store.opening import as_store

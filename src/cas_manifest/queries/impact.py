@@ -10,7 +10,7 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import FAILED_RUN, LOCK, shape_of
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import flattened
-from cas_manifest.graph.reader import Node
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.walker import node_facts, tags_by_id, to_digraph
 from cas_manifest.queries.subjects import Subject, identify, references_to, unknown
 from cas_manifest.store.opening import as_store

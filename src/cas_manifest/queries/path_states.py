@@ -19,8 +19,8 @@ from cas_manifest.files.intake.fingerprints import fingerprint
 from cas_manifest.files.intake.known import KnownFiles
 from cas_manifest.queries.dependencies import NOT_THERE, IncomparableError, digest
 from cas_manifest.settings import Settings
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 
 ANYTHING, FOLDER, FILE, LINK, OTHER = "any", "folder", "file", "link", "other"
 PRIVATE, UNREADABLE, UNKNOWN = "private", "unreadable", "unknown"

@@ -15,7 +15,6 @@ from cas_manifest.format.shapes import IMPORT, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import matches
-from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.graph.walker import names_by_id
 from cas_manifest.queries.conditions import Filter, Where
 from cas_manifest.queries.frames import frame_of
@@ -25,6 +24,7 @@ from cas_manifest.store.journal import note_other_use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import ids_of, readable_files
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback

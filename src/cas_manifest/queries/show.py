@@ -12,9 +12,10 @@ from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import Entry, Shape, shape_of, value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Name, Resolved, resolve, split
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.notes import current_notes, values_in
 from cas_manifest.graph.ownership import own_blobs
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.walker import node_facts
 from cas_manifest.queries.curve_summaries import curves_of, summary_of, summary_row
 from cas_manifest.queries.open_runs import FAILED, FINISHED, LOST, Unfinished, unfinished_run

@@ -11,13 +11,9 @@ from cas_manifest.format.runs import StoredRun
 from cas_manifest.graph.closure import dependencies_first
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Names, Resolved, resolve_wholes
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.queries.checkout import Checkout
-from cas_manifest.queries.dependencies import (
-    Dependency,
-    Finding,
-    Kind,
-)
+from cas_manifest.queries.dependencies import Dependency, Finding, Kind
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import readable_tags

@@ -11,8 +11,9 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.shapes import content_of, shape_of, value_of
 from cas_manifest.graph.names import matches
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.ownership import own_blobs
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.reader import Reader
 from cas_manifest.store.absences import REASONS, Absence
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import TagFile

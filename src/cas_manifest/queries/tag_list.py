@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cas_manifest.graph.names import Resolved, matches
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.ownership import own_blobs
-from cas_manifest.graph.reader import Node
 from cas_manifest.queries.status import Standing, status_of
 from cas_manifest.queries.summaries import Summary, aware, in_order, of_tags, read_ahead, summarize
 from cas_manifest.store.store import Store

@@ -17,7 +17,8 @@ from cas_manifest.format.shapes import OUTPUT_RUN, Shape, content_of, shape_of
 from cas_manifest.graph.closure import breadth_first, followed, read_reachable
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import Names, Resolved, resolve_all
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.walker import fields_by_target, tags_by_id
 from cas_manifest.queries.undeclared import files_read, undeclared_data
 from cas_manifest.store.notes import Note, in_force, read_notes

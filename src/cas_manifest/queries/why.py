@@ -12,7 +12,8 @@ from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.closure import find_closure, followed, onward_to
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import Resolved
-from cas_manifest.graph.reader import Node, Reader
+from cas_manifest.graph.nodes import Node
+from cas_manifest.graph.reader import Reader
 from cas_manifest.graph.roots import DEFAULT_GRACE, Roots, Version, check_grace, retained
 from cas_manifest.graph.walker import fields_by_target, names_by_id, tags_by_id
 from cas_manifest.queries.subjects import Subject, identify, unknown

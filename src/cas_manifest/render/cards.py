@@ -11,7 +11,6 @@ from typing import Any
 from cas_manifest.format.layout import short
 from cas_manifest.format.runs import DEFAULTS, RUN_SOURCE, StoredRun
 from cas_manifest.format.shapes import BUILT_IN, OUTPUT_RUN, OUTPUT_VALUE
-from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import (
     ABSENT_STATES,
     FAILED,
@@ -24,6 +23,7 @@ from cas_manifest.render.graphs import (
 )
 from cas_manifest.render.wording import arrow_label, clip, in_natural_order
 from cas_manifest.store.notes import Note
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.text import counted, printable, some_of
 
 _TOO_MANY_BYTES = 2**80  # Only a malformed manifest, or endlessly repeated folders, reach this.

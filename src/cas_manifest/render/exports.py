@@ -10,10 +10,10 @@ from urllib.parse import quote
 
 from cas_manifest.format.runs import RUN_SOURCE
 from cas_manifest.format.shapes import OUTPUT_RUN, OUTPUT_VALUE
-from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import Object, Objects
 from cas_manifest.render.lineage import Lineage
 from cas_manifest.store.notes import Note
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.text import finite
 
 _encode = json.JSONEncoder(allow_nan=False).encode

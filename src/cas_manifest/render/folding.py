@@ -10,9 +10,9 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from operator import attrgetter
 
-from cas_manifest.graph.reader import cycle_collector_paused
 from cas_manifest.render.graphs import ABSENT_STATES, FAILED, Card, Flow, sources_first
 from cas_manifest.render.wording import arrow_label, clip, in_reading_order
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.text import counted, spell
 
 SIMILAR_CARDS_IN_A_PICTURE = 6

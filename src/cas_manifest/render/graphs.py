@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.format.shapes import OUTPUT_RUN, Shaped
-from cas_manifest.graph.reader import Node, cycle_collector_paused
+from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.walker import fields_by_target
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.pickles import public
 from cas_manifest.support.text import format_bytes, printable
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Self
 
 from cas_manifest.errors import FormatError, InvalidInputError, RenderError
 from cas_manifest.graph.names import Names, Resolved, resolve_all
+from cas_manifest.graph.nodes import MISSING
 from cas_manifest.graph.notes import current_notes
-from cas_manifest.graph.reader import MISSING
 from cas_manifest.graph.walker import tags_by_id, trace
 from cas_manifest.ref import Ref
 from cas_manifest.render.cards import held_by, make_cards

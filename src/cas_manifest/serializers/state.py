@@ -14,7 +14,7 @@ from cas_manifest.files.blobs import Blobs
 from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import SILENT

@@ -30,8 +30,9 @@ from cas_manifest.store.guards.folder import FolderGuard
 from cas_manifest.store.guards.guard import Guard
 from cas_manifest.store.inventory import Inventory
 from cas_manifest.store.journal import note_opening, note_other_use
-from cas_manifest.store.objects import Objects, Stored
+from cas_manifest.store.objects import Objects
 from cas_manifest.store.operation import operating
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.disk import explain
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, log

@@ -15,7 +15,8 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import Settings
 from cas_manifest.store.kept_paths import KeptPath, KeptPaths
-from cas_manifest.store.objects import Objects, Stored
+from cas_manifest.store.objects import Objects
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.disk import explain_cache
 from cas_manifest.support.streams import Chunk
 

@@ -9,7 +9,8 @@ from cas_manifest.errors import ErasedError
 from cas_manifest.store.absences import RECORDS, Absence
 from cas_manifest.store.guards.guard import Protection
 from cas_manifest.store.guards.pins import PACK_SUFFIX, stalled_writer_error
-from cas_manifest.store.objects import Files, Objects, Stored
+from cas_manifest.store.objects import Objects
+from cas_manifest.store.stored import Files, Stored
 from cas_manifest.support.ids import SharedIdSet
 from cas_manifest.support.waiting import log
 

@@ -35,9 +35,9 @@ from cas_manifest.store.guards.guard import Holder, Sweep
 from cas_manifest.store.guards.pins import PinReader
 from cas_manifest.store.inventory import Inventory, Weights
 from cas_manifest.store.notes import drop_notes
-from cas_manifest.store.objects import AnyFiles, Listing, Stored
 from cas_manifest.store.operation import current_operation
 from cas_manifest.store.segments import drop_segments
+from cas_manifest.store.stored import AnyFiles, Listing, Stored
 from cas_manifest.store.summary import drop_summary
 from cas_manifest.store.tags.files import TagFile, tag_key, twin_key
 from cas_manifest.store.tags.history import pin_name, set_aside

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 
-from cas_manifest.store.objects import Listing, Objects
+from cas_manifest.store.objects import Objects
+from cas_manifest.store.stored import Listing
 from cas_manifest.support.progress import ProgressCallback
 
 

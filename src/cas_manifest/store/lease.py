@@ -10,9 +10,9 @@ from cas_manifest.store.absences import RECORDS
 from cas_manifest.store.cache import Cache
 from cas_manifest.store.claims import Ledger
 from cas_manifest.store.guards.pins import Pin, stalled_writer_error
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.operation import current_operation, operating
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.transaction import Transaction
 
 _reading: ContextVar["Lease | None"] = ContextVar("lease_being_read", default=None)

@@ -11,8 +11,8 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import dotted
 from cas_manifest.store.base import BaseStore, ObjectId
 from cas_manifest.store.collector import Collector
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.operation import current_operation, operating
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.tags.history import pin_name
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashAddress

@@ -14,8 +14,9 @@ from cas_manifest.errors import AccessDeniedError, MissingObjectError
 from cas_manifest.format.manifest import Link
 from cas_manifest.store.absences import ERASED
 from cas_manifest.store.base import BaseStore
-from cas_manifest.store.objects import PACKED_MANIFEST, Files, Stored, Use
+from cas_manifest.store.objects import Use
 from cas_manifest.store.operation import Operation
+from cas_manifest.store.stored import PACKED_MANIFEST, Files, Stored
 from cas_manifest.store.tags.changing import Decide, change_tag
 from cas_manifest.store.writer import ObjectWriter, ReadEach
 from cas_manifest.support.hashfs_types import HashAddress

@@ -13,7 +13,8 @@ from cas_manifest.format.hashing import Hashed
 from cas_manifest.format.layout import Layout
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.claims import Claims
-from cas_manifest.store.objects import Listing, Stored, Use, holds
+from cas_manifest.store.objects import Use
+from cas_manifest.store.stored import Listing, Stored, holds
 from cas_manifest.support.disk import sync_path
 from cas_manifest.support.ids import IdSet, in_id_order
 from cas_manifest.support.parallel import batched, batched_by_size, map_by_size, map_parallel

@@ -1,8 +1,10 @@
-"""Helpers that hide differences between Python versions, and tune glibc's use of memory."""
+"""Helpers that hide differences between Python versions, and tune the use of memory."""
 
+import gc
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 # From Python 3.14, an annotation may use an undefined name, and reading it as usual would raise.
@@ -46,3 +48,19 @@ def _call_libc(name: str, *arguments: int) -> None:
 
     if function := getattr(ctypes.CDLL(None), name, None):
         function(*arguments)
+
+
+@contextmanager
+def cycle_collector_paused() -> Iterator[None]:
+    """Hold off Python's cycle collector for one bounded batch of work.
+
+    Parsed JSON has no cycles, yet searching it for them again and again is a third of a large walk.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -197,7 +197,7 @@ def lineage(
       casm lineage data/raw --downstream -o uses.html
       casm lineage prod/model --require license=MIT,Apache-2.0
     """
-    from cas_manifest.graph.reader import cycle_collector_paused
+    from cas_manifest.support.compat import cycle_collector_paused
 
     if require:
         if outputs or downstream or depth is not None:

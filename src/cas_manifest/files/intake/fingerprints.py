@@ -11,9 +11,9 @@ from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import is_folder, path_text, scan_tree
 from cas_manifest.format.hashing import Hashed
 from cas_manifest.settings import Location
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.opening import list_bucket
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.progress import Meter, ProgressCallback
 from cas_manifest.support.streams import read_source
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import Settings
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 
 _COARSEST_TICK_NS = 2 * 10**9
 _BYTES_WORTH_REMEMBERING = 2**20

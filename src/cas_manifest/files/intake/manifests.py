@@ -16,7 +16,7 @@ from cas_manifest.format.layout import Layout
 from cas_manifest.format.manifest import check_size
 from cas_manifest.format.shapes import Entry
 from cas_manifest.format.writing import FOLDER_HEAD, folder_tail
-from cas_manifest.store.objects import Stored
+from cas_manifest.store.stored import Stored
 
 ENTRIES_PER_ROUND = 25_000
 

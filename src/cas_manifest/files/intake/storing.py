@@ -16,9 +16,9 @@ from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import Folder, scan_tree
 from cas_manifest.format.layout import Layout
 from cas_manifest.format.shapes import Entry
-from cas_manifest.store.objects import LARGE_BYTES, Stored, holds
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import LARGE_BYTES, Stored, holds
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback

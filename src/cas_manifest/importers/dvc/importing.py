@@ -14,7 +14,7 @@ from cas_manifest.format.imported_pins import (
     parse_imported,
 )
 from cas_manifest.format.lock import CONFIG_FILE, IMPORTED_FILE, Pin, holder_of, overlap
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.importers.dvc.intake import Intake
 from cas_manifest.importers.dvc.revisions import Revision, Revisions
 from cas_manifest.importers.dvc.sources import find_sources

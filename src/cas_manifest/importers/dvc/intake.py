@@ -20,8 +20,8 @@ from cas_manifest.importers.dvc.md5 import Digest, Hasher, hashed, md5_of_files
 from cas_manifest.importers.dvc.records import MALFORMED, Data, is_md5
 from cas_manifest.importers.dvc.sources import Source, UnavailableError, copy_in
 from cas_manifest.project.comparing import parents_of
-from cas_manifest.store.objects import Stored, holds
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored, holds
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.parallel import batched, map_parallel
 from cas_manifest.support.progress import Meter

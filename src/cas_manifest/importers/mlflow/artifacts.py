@@ -10,8 +10,8 @@ from cas_manifest.files.file_names import is_plain_name
 from cas_manifest.files.intake.storing import store_listing
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.graph.folders import Folders
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.parallel import batched_by_size, map_parallel
 from cas_manifest.support.progress import SILENT
 

@@ -11,10 +11,11 @@ from cas_manifest.format.manifest import Manifest, check_size
 from cas_manifest.format.shapes import Entry, shape_of, value_of
 from cas_manifest.format.writing import FOLDER_HEAD, folder_tail
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.reader import cycle_collector_paused, read_node
-from cas_manifest.store.objects import Stored
+from cas_manifest.graph.reader import read_node
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.transaction import LARGEST_WHOLE_VERSION, Transaction
+from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.parallel import batched, map_parallel
 
 Parts = tuple[str, ...]

@@ -16,9 +16,9 @@ from cas_manifest.format.writing import encode_output, required_run_fields
 from cas_manifest.operations.note import fit_to_store
 from cas_manifest.operations.tag import MAX_MESSAGE_CHARACTERS
 from cas_manifest.store.notes import in_force, read_notes
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.rules import dated_by_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.tags.files import TagEvent, TagFile
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.pickles import public

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from cas_manifest.files.intake.fingerprints import fingerprint
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.provenance.draft import Result
 from cas_manifest.provenance.programs.command import Command
 from cas_manifest.provenance.recorder import Recorder

@@ -24,8 +24,8 @@ from cas_manifest.provenance.watched.zones import (
 from cas_manifest.queries.path_states import blobs_in
 from cas_manifest.queries.traces import BYTECODE, Places
 from cas_manifest.store.journal import journal_folder
-from cas_manifest.store.objects import Stored
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.support.ignoring import ignored_by
 from cas_manifest.support.local_paths import by_folder, folders_above, is_below
 

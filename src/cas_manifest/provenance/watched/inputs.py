@@ -12,7 +12,7 @@ from cas_manifest.files.intake.fingerprints import fingerprint
 from cas_manifest.files.intake.storing import FileContent
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE, Entry
-from cas_manifest.graph.reader import ShapeReader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.provenance.manifests import Reference
 from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.source.capture import read_file

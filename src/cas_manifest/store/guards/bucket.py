@@ -23,7 +23,7 @@ from cas_manifest.store.guards.guard import (
     Sweep,
 )
 from cas_manifest.store.guards.pins import TAG_SUFFIX, Pin
-from cas_manifest.store.objects import Files, Listing
+from cas_manifest.store.stored import Files, Listing
 from cas_manifest.support.ids import SharedIdSet
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.waiting import wait_until

@@ -15,7 +15,8 @@ from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.errors import BusyError, UnsafeCollectionError
 from cas_manifest.store.guards.guard import IN_A_FOLDER, SWEEP, Guard, Holder, Protection, Sweep
 from cas_manifest.store.guards.pins import Pin
-from cas_manifest.store.objects import Files, Listing, Objects
+from cas_manifest.store.objects import Objects
+from cas_manifest.store.stored import Files, Listing
 from cas_manifest.support.disk import explain
 from cas_manifest.support.waiting import wait_until
 

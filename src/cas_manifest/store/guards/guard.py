@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cas_manifest.backends.base import MetadataListing
-from cas_manifest.store.objects import Files, Listing
+from cas_manifest.store.stored import Files, Listing
 from cas_manifest.support.waiting import user_at_host
 
 SWEEP = ".cas/sweep"

@@ -8,7 +8,6 @@ from cas_manifest.errors import IntegrityError
 from cas_manifest.format.hashing import HOW_TO_HEAL
 from cas_manifest.format.layout import PACKS, RECIPES, Layout
 from cas_manifest.store.guards.pins import PACK_SUFFIX
-from cas_manifest.store.objects import PACKED_MANIFEST, Stored
 from cas_manifest.store.packs.table import (
     PACK_NAME_BYTES,
     DamagedError,
@@ -17,6 +16,7 @@ from cas_manifest.store.packs.table import (
     parse_table,
     row_format,
 )
+from cas_manifest.store.stored import PACKED_MANIFEST, Stored
 from cas_manifest.support.streams import Chunk
 
 _LENGTH_BYTES = 4

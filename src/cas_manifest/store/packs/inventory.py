@@ -12,13 +12,13 @@ from operator import attrgetter
 from cas_manifest.backends.base import KeyEntry
 from cas_manifest.errors import ArchivedError, MissingObjectError, StoreError
 from cas_manifest.store.inventory import Inventory, Weights
-from cas_manifest.store.objects import Listing, Stored, grouped
 from cas_manifest.store.packs.contents import PackContents, chunk_keys, chunk_name
 from cas_manifest.store.packs.files import pack_key, pin_name
 from cas_manifest.store.packs.filling import PackFiller
 from cas_manifest.store.packs.objects import PackedObjects, has_recipe, small_blobs
 from cas_manifest.store.packs.reading import Read, windows
 from cas_manifest.store.packs.table import Place
+from cas_manifest.store.stored import Listing, Stored, grouped
 from cas_manifest.support.disk import NO_ROOM
 from cas_manifest.support.ids import IdList, IdSet, IdTable
 from cas_manifest.support.parallel import batched, map_ahead, map_parallel

@@ -18,20 +18,12 @@ from cas_manifest.errors import (
 )
 from cas_manifest.format.hashing import verified
 from cas_manifest.format.layout import Layout
-from cas_manifest.store.objects import (
-    AnyFiles,
-    Files,
-    Listing,
-    Objects,
-    Parts,
-    Stored,
-    Use,
-    grouped,
-)
+from cas_manifest.store.objects import Objects, Parts, Use
 from cas_manifest.store.packs.files import Packs, Recipes, damaged
 from cas_manifest.store.packs.index import ChunkIndex
 from cas_manifest.store.packs.reading import ChunkReader, in_pack_order, windows
 from cas_manifest.store.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
+from cas_manifest.store.stored import AnyFiles, Files, Listing, Stored, grouped
 from cas_manifest.support.ids import IdList, in_id_order
 from cas_manifest.support.parallel import batched, map_ahead, map_by_size, map_parallel
 from cas_manifest.support.streams import CHUNK_BYTES, Chunk

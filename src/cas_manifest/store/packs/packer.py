@@ -18,13 +18,13 @@ from cas_manifest.store.absences import size_as_head
 from cas_manifest.store.claims import Claims
 from cas_manifest.store.config import check_config
 from cas_manifest.store.guards.pins import stalled_writer_error
-from cas_manifest.store.objects import PACKED_MANIFEST, Stored
 from cas_manifest.store.packs.codec import Encoder, cut
 from cas_manifest.store.packs.files import pack_key, pin_name
 from cas_manifest.store.packs.filling import Encoded, PackFiller
 from cas_manifest.store.packs.objects import PackedObjects, has_recipe
 from cas_manifest.store.packs.reading import ChunkReader, in_pack_order
 from cas_manifest.store.packs.table import BLOB, MAX_CHUNK_BYTES, PIECE, Place
+from cas_manifest.store.stored import PACKED_MANIFEST, Stored
 from cas_manifest.support.compat import release_freed_memory
 from cas_manifest.support.parallel import Background, map_parallel
 from cas_manifest.support.progress import Meter
