@@ -5,6 +5,7 @@ from cas_manifest.format.shapes import Shape, shape_of, value_of
 from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.reader import Reader
 from cas_manifest.store.store import Store
+from cas_manifest.support.progress import SILENT, Meter
 
 
 class ShapeReader:
@@ -13,8 +14,8 @@ class ShapeReader:
     A `Shape` gives a manifest's fields without importing its class. Each object is read only once.
     """
 
-    def __init__(self, store: Store) -> None:
-        self.reader = Reader(store, keep_manifests=True, remember=True)
+    def __init__(self, store: Store, meter: Meter = SILENT) -> None:
+        self.reader = Reader(store, keep_manifests=True, remember=True, meter=meter)
         self.length = store.layout.digest_length
 
     def node(self, object_id: str) -> Node:
