@@ -1,4 +1,14 @@
-"""Reading objects to learn whether they are manifests, and what they refer to."""
+"""Reading objects to learn whether they are manifests, and what they refer to.
+
+An object of up to 64 KiB is read whole and its hash checked, so a damaged manifest cannot pass for
+a blob. Of a larger one the first 64 KiB are read, and the rest only if they are all zeros or open
+like a manifest, in any spacing or key order.
+
+A listing also finds objects that no Ref has led to. One that opens like a manifest, and is over
+64 KiB or past a limit, is not parsed if only BlobRefs name it. If it starts exactly as our own
+manifests do, gc still searches its bytes for Refs, and keeps their targets while it is recent or
+in use.
+"""
 
 import threading
 from collections import deque

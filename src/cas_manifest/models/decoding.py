@@ -1,4 +1,9 @@
-"""Making pydantic 2 read classes and stored fields as pydantic 1 read them."""
+"""Making pydantic 2 read classes and stored fields as pydantic 1 read them.
+
+JSON keeps no types, so a value in a union loads as the first member that would be stored in the
+same way. A `list` member goes before a tuple or a set, and pydantic chooses among models that have
+the same fields.
+"""
 
 import collections.abc
 import dataclasses

@@ -2,6 +2,7 @@
 
 Pydantic 2 writes times and floats differently and drops a subclass's fields, so it is asked only
 about fields that have a serializer of their own, and about types that are unknown here.
+A model's own `dict` method is used. `json_encoders` applies only to types that are unknown here.
 """
 
 import copy

@@ -225,6 +225,9 @@ class LocalStore(Store):
     `depth`, `width` and `algorithm` default to those of the existing store, if there is one. Modes
     default to the folder's own, plus whatever the umask allows. With `durable`, every `put` and
     `dump` is synced to disk. `timeout` is how many seconds a writer and gc wait for each other.
+
+    Bookkeeping gets the folder's group and at least its modes, as do objects if others can write
+    there. What root writes gets the folder's owner.
     """
 
     def __init__(
