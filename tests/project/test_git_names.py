@@ -76,3 +76,10 @@ def test_a_tag_that_starts_with_git_keeps_its_meaning(ann, tmp_path):
 def test_it_works_with_the_variables_of_a_git_hook(ann, monkeypatch):
     monkeypatch.setenv("GIT_DIR", "../.git")
     assert ann.casm("get", "git:HEAD:c.txt", "-", cwd="data").stdout == "C"
+
+
+def test_a_pinned_path_given_as_a_name_is_answered_with_its_name(ann):
+    ann.add({"data/a": "1"})
+    assert "git:HEAD:data." in ann.refusal("note", "data/", "license=MIT")
+    assert "git:HEAD:a." in ann.refusal("lineage", "a", cwd="data")
+    assert "git:HEAD" not in ann.refusal("show", "other")

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cas_manifest.config import Config, read_own_file
-from cas_manifest.errors import InvalidInputError, MissingObjectError, UnknownNameError
+from cas_manifest.errors import CasError, InvalidInputError, MissingObjectError, UnknownNameError
 from cas_manifest.format.imported_pins import parse_imported
-from cas_manifest.format.lock import IMPORTED_FILE, LOCK_FILE, holder_of, parse_lock
+from cas_manifest.format.lock import IMPORTED_FILE, LOCK_FILE, holder_of, parse_lock, pins_mentioned
 from cas_manifest.store.store import Store
 from cas_manifest.support.git import Repository
 from cas_manifest.support.text import some_of
@@ -48,6 +48,21 @@ def id_in_git(name: str) -> str | None:
     """Return the id that a `git:REV:PATH` name refers to now, or None if the lookup fails."""
     with suppress(InvalidInputError, UnknownNameError):
         return pinned.id if (pinned := _look_up(name)) else None
+    return None
+
+
+def pinned_path(typed: str, *, or_inside: bool = False) -> str | None:
+    """Return a typed path as `casm.lock` spells it, if that pins it now. Otherwise return None.
+
+    With `or_inside`, a path in a pinned folder counts too.
+    """
+    with suppress(CasError, OSError, ValueError):
+        if config := Config.find():
+            pins = {
+                pin.path: pin.id for pin in pins_mentioned(read_own_file(config.root / LOCK_FILE))
+            }
+            path = os.path.relpath(typed, config.root)
+            return path if path in pins or (or_inside and holder_of(path, pins)) else None
     return None
 
 

@@ -82,22 +82,27 @@ class Project:
             )
         return parse_lock(data, str(path))
 
-    def update_lock(self, changes: Mapping[str, str | None]) -> dict[str, str]:
-        """Write `changes` to `casm.lock`, keep all its pins from gc, and return them.
+    def update_lock(
+        self, changes: Mapping[str, str | None], expect: Mapping[str, str] = {}
+    ) -> bool:
+        """Write `changes` to `casm.lock`, and keep all its pins from gc.
 
-        `changes` maps a path to its new id, or to None to unpin it.
+        `changes` maps a path to its new id, or to None to unpin it. If the lock lacks one of the
+        pins in `expect`, change nothing and return False.
 
         Call this inside the transaction that stored the ids, so that gc has no chance in between.
         """
         path = self.root / LOCK_FILE
         with exclusively(self.root):
             before = read_own_file(path)
+            if expect and not expect.items() <= parse_lock(before).items():
+                return False
             after = edit_lock(before, changes)
             pins = parse_lock(after)
             keep(self.store, self.name, map(Pin._make, pins.items()))
             if after != before:
                 self.write_own_file(LOCK_FILE, after)
-        return pins
+        return True
 
     def write_own_file(self, name: str, data: bytes) -> None:
         """Replace a file such as `casm.lock` in one step. Call this inside `exclusively`."""

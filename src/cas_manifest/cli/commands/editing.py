@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from cas_manifest.operations.editing.merge import Side
 
 _MESSAGE = option("--message -m", "TEXT", "Say why, in the tag's history.")
+_LOCK_CHANGED = "casm.lock has the result. Run `casm checkout`, and commit the lock."
 _SEPARATOR = re.compile(r"(?<!\\)=")
 
 
 def edit(
     session: Session,
-    tag: str = name_argument("TAG", "The tag of a folder."),
+    tag: str = name_argument("TAG", "The tag of a folder, or a path that casm.lock pins."),
     put: list[str] | None = repeatable(
         "--put", "PATH=SOURCE", "Set PATH to a local file or folder, or to a stored name."
     ),
@@ -49,8 +50,19 @@ def edit(
     if not changes:
         raise typer.BadParameter("say what to change, with --put, --remove or --move.")
     store = session.store
-    editing = partial(cas.edit, store, tag, message=message, restore_erased=restore_erased)
-    with _reporting(session), output.progress_bar() as bar, editing(progress=bar) as folder:
+    editing = partial(cas.edit, store, tag, message=message)
+    if path := _pinned_path(session, tag):
+        from cas_manifest.project.edit import edit_pinned
+
+        if message is not None:
+            advice = "a pinned path has no tag's history. Say why in the git commit."
+            raise typer.BadParameter(advice, param_hint="--message")
+        editing = partial(edit_pinned, session.project, path)
+    with (
+        _reporting(session),
+        output.progress_bar() as bar,
+        editing(restore_erased=restore_erased, progress=bar) as folder,
+    ):
         for verb, text in changes:
             if verb == "put":
                 folder.put(*_pair(text, "--put", lambda _, source: exists(store, source)))
@@ -58,7 +70,17 @@ def edit(
                 folder.move(*_pair(text, "--move", lambda old, _: old in folder))
             else:
                 folder.remove(text)
-    _say(session, cast("cas.EditReport", folder.report))
+    _say(session, report := cast("cas.EditReport", folder.report))
+    if path and report.changed:
+        output.warn(_LOCK_CHANGED)
+
+
+def _pinned_path(session: Session, name: str) -> str | None:
+    """Return `name` as `casm.lock` spells it, if it is a pinned path and no tag."""
+    from cas_manifest.graph.git_names import pinned_path
+
+    path = pinned_path(name)
+    return path if path and name not in cas.Tags(session.store) else None
 
 
 def _pair(text: str, flag: str, fits: Callable[[str, str], bool]) -> tuple[str, str]:
@@ -115,7 +137,7 @@ def merge(
         target, settled = output.with_progress(settle, session.project, path, **shared)
     _say_settled(settled)
     session.result({"id": target, "path": path, "settled": settled}, target or "removed")
-    output.warn("casm.lock has the result. Run `casm checkout`, and commit the lock.")
+    output.warn(_LOCK_CHANGED)
 
 
 def _say(session: Session, report: "cas.EditReport") -> None:

@@ -1,7 +1,7 @@
-"""Putting, removing and moving paths in a tagged folder, in one move of the tag."""
+"""Putting, removing and moving paths in a stored folder, in one move of its tag or pin."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -57,20 +57,46 @@ def edit(
     """
     store, reason = as_store(fs), checked_message(message)
     check_tag_name(tag, store.layout)
-    with store.transaction(tags=[tag], restore_erased=restore_erased) as tx:
-        if (base := _protected_value(store, tx, tag)) is None:
-            raise UnknownTagError(
-                f"There is no tag {tag!r} in {store.location}. An edit moves a tag, so give one "
-                "to the folder first."
-            )
-        versions = Versions(store)
-        draft = Draft(versions, versions.top(base, repr(tag)))
-        folder = FolderEdit(tag, base, tx, versions, draft, progress)
-        try:
-            yield folder
-        finally:
-            folder._is_open = False
-        folder.report = folder._publish(reason)
+    pointer = Pointer(
+        tag,
+        tag,
+        read=lambda: read_tag(store, tag).id,
+        move=lambda old, new: move_tag(store, tag, old, new, reason),
+    )
+    with (
+        store.transaction(tags=[tag], restore_erased=restore_erased) as tx,
+        editing(store, tx, pointer, progress) as folder,
+    ):
+        yield folder
+
+
+class Pointer(NamedTuple):
+    """What names the folder that is edited: a tag, or a line of `casm.lock`."""
+
+    name: str
+    tag: str | None
+    read: Callable[[], str | None]
+    move: Callable[[str, str], bool]
+    """Sets it to the second id if it still has the first, and returns whether it had."""
+
+
+@contextmanager
+def editing(
+    store: Store, tx: Transaction, pointer: Pointer, progress: ProgressCallback | None
+) -> Iterator["FolderEdit"]:
+    if (base := _protected_value(store, tx, pointer)) is None:
+        raise UnknownTagError(
+            f"There is no tag {pointer.name!r} in {store.location}. An edit moves a tag, so give "
+            "one to the folder first. `casm edit` also takes a path that casm.lock pins."
+        )
+    versions = Versions(store)
+    draft = Draft(versions, versions.top(base, repr(pointer.name)))
+    folder = FolderEdit(pointer.name, base, pointer, tx, versions, draft, progress)
+    try:
+        yield folder
+    finally:
+        folder._is_open = False
+    folder.report = folder._publish()
 
 
 class _Change(NamedTuple):
@@ -117,6 +143,7 @@ class FolderEdit:
     tag: str
     base: str
     """The tag's value when the edit began. Read from this, and no other change is overwritten."""
+    _pointer: Pointer
     _tx: Transaction
     _versions: Versions
     _draft: Draft
@@ -162,7 +189,7 @@ class FolderEdit:
         change.apply(self._draft)
         self._changes.append(change)
 
-    def _publish(self, message: str) -> EditReport:
+    def _publish(self) -> EditReport:
         versions, base, draft = self._versions, self.base, self._draft
         store, pauses, warned = versions.store, attempts(), set[str]()
         while True:
@@ -176,22 +203,23 @@ class FolderEdit:
                 earlier = draft.replaced.union(*(source.holders for source in sources))
                 warn_of_notes_left(store, earlier - warned, folder)
                 warned |= earlier
-            if move_tag(store, self.tag, base, target, message):
-                return EditReport(target, folder, folder != old, self.tag, base)
+            if self._pointer.move(base, target):
+                return EditReport(target, folder, folder != old, self._pointer.tag, base)
             base, draft = self._made_again()
 
     def _made_again(self) -> tuple[str, Draft]:
         """Return the tag's present value, and a draft of it with the same changes."""
         versions, name = self._versions, repr(self.tag)
-        now = _protected_value(versions.store, self._tx, self.tag)
+        now = _protected_value(versions.store, self._tx, self._pointer)
+        kind = "tag" if self._pointer.tag else "pin"
         if now is None:
-            raise PathConflictError(f"The tag {name} was deleted during this edit.")
+            raise PathConflictError(f"The {kind} {name} was deleted during this edit.")
         before, draft = (Draft(versions, versions.top(at, name)) for at in (self.base, now))
         touched = {path for change in self._changes for path in (change.path, change.to) if path}
         if paths := sorted("/".join(path) for path in touched if _differs(before, draft, path)):
             raise PathConflictError(
                 f"Someone else changed {some_of(paths)} in {name} during this edit. "
-                "The tag was left as they set it.",
+                f"The {kind} was left as they set it.",
                 paths,
             )
         for change in self._changes:
@@ -214,16 +242,22 @@ class FolderEdit:
         self._tx.put_manifests([files])
         params = {"changes": list(map(str, self._changes))}
         return record_step(
-            store, self._tx, folder, step=EDIT_STEP, params=params, inputs=inputs, tag=self.tag
+            store,
+            self._tx,
+            folder,
+            step=EDIT_STEP,
+            params=params,
+            inputs=inputs,
+            tag=self._pointer.tag,
         )
 
 
-def _protected_value(store: Store, tx: Transaction, tag: str) -> str | None:
-    """Return a tag's value, which `tx` then protects from gc with all that lies in it."""
-    value = read_tag(store, tag).id
+def _protected_value(store: Store, tx: Transaction, pointer: Pointer) -> str | None:
+    """Return the pointer's value, which `tx` then protects from gc with all that lies in it."""
+    value = pointer.read()
     while value and tx.missing([value], allow_omitted=False):
         # The tag may have moved on since it was read, and gc may have taken this value.
-        if (now := read_tag(store, tag).id) == value:
+        if (now := pointer.read()) == value:
             raise store.objects.absences.error(value)
         value = now
     return value
