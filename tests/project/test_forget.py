@@ -190,3 +190,10 @@ def test_a_retention_rule_outranks_forgetting_and_forget_says_so(ann):
     ann.casm("retain", "locks/*", "--forever")
     assert "The rule 'locks/*' --forever still keeps" in ann.casm("forget", "--yes").stderr
     assert surviving(ann, [draft, final]) == {draft, final}
+
+
+def test_gc_speaks_of_waste_in_packs_only_if_there_is_some(ann):
+    ann.add({"data/a": "1"})
+    ann.casm("put", "-", stdin="unwanted " * 1000)
+    said = ann.casm("gc", "--grace", "0", "--yes").stdout
+    assert "That freed" in said and "stays in packs" not in said

@@ -248,3 +248,13 @@ def test_all_but_history_works_with_no_git(tmp_path):
     assert bob.data() == {"a": "A"}
     for words in (["show", "git:HEAD:a"], ["forget", "--yes"], ["push", "--all-commits"]):
         assert "no git repository" in bob.refusal(*words)
+
+
+def test_a_push_names_the_tags_that_the_remote_lacks(ann):
+    ann.add({"data/a": "1"})
+    assert "tags" not in ann.casm("push").stderr
+    ann.casm("put", "data/a", "--tag", "models/net")
+    said = ann.casm("push").stderr
+    assert "models/net" in said and "casm copy TAG... --to origin" in said
+    ann.casm("copy", "models/net", "--to", "origin")
+    assert "tags" not in ann.casm("push").stderr

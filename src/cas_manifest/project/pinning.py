@@ -53,7 +53,11 @@ def store_for_pin(
         tx.put_manifest(data, allow_missing=True)
         origin = next(filter(has_content, candidates()), None)
         if pinned and pinned != value and is_exact(kept := Origin(pinned, "")):
-            origin = origin if origin and origin != kept and _is_outdated(store, pinned) else kept
+            origin = (
+                origin
+                if origin and origin != kept and _replaces(store, origin.id, pinned)
+                else kept
+            )
         if origin is None:
             return value, None
         target, output = origin.id, shapes.shape(origin.id)
@@ -92,7 +96,16 @@ def _outputs_of(shapes: ShapeReader, value: str) -> list[Origin]:
     return [Origin(output, "") for output in reversed(outputs)]
 
 
-def _is_outdated(store: Store, output: str) -> bool:
+def _replaces(store: Store, output: str, pinned: str) -> bool:
+    """Whether a newer Output of equal bytes is worth a change to the lock.
+
+    It is if the pinned one is out of date, or if only the new one is known to be up to date, as
+    after a step that was imported has run again.
+    """
     from cas_manifest.queries.status import status
 
-    return bool(status(store, output).outdated)
+    def state(name: str) -> str:
+        return status(store, name).artifacts[0].state
+
+    old = state(pinned)
+    return old == "outdated" or (old == "unknown" and state(output) == "current")

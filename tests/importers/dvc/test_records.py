@@ -229,3 +229,25 @@ def test_a_folder_without_dvc_or_a_shallow_clone_is_refused(repo, tmp_path):
     repo.commit(), repo.commit()
     shallow = repo.clone(tmp_path / "shallow", "--depth", "1")
     assert "shallow clone" in shallow.refusal(*IMPORT, "--all-commits")
+
+
+def test_the_next_step_is_named_until_the_project_has_a_remote(repo):
+    repo.track("x", "one")
+    assert "--remote origin=LOCATION" in repo.casm(*IMPORT).stdout
+    repo.casm("init", "--project", "--remote", "origin=remote")
+    assert "Next" not in repo.casm(*IMPORT).stdout
+
+
+def test_a_stage_that_is_run_again_takes_over_the_pin_although_the_bytes_are_equal(repo):
+    repo.write({"raw": "b\na\n", "sorted": "a\nb\n", ".gitignore": "/raw\n/sorted\n"})
+    repo.track("raw", "b\na\n")
+    stage = {"cmd": "sort -o sorted raw", "deps": ["raw"], "outs": ["sorted"]}
+    locked = {"deps": [repo.entry("raw", "b\na\n")], "outs": [repo.entry("sorted", "a\nb\n")]}
+    repo.pipeline({"sort": stage}, {"sort": stage | locked})
+    repo.commit()
+    repo.casm(*IMPORT)
+    assert [row["state"] for row in repo.json("status")["artifacts"]] == ["unknown"]
+    for state in ("updated", "unchanged"):
+        repo.casm("run", "--watch", "--", *stage["cmd"].split())
+        assert repo.json("add", "sorted")["paths"][0]["state"] == state
+    assert [row["state"] for row in repo.json("status")["artifacts"]] == ["current"]

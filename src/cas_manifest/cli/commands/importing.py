@@ -45,6 +45,11 @@ def dvc(
     config = project_for(repository)
     project = Project(config, open_location(session.location or config.place()))
     _finish(session, with_progress(import_dvc, project, all_commits=all_commits, accept=accept))
+    if not (config.remotes or session.as_json):
+        say(
+            "Next, add a remote with `casm init --project --remote origin=LOCATION`, commit the "
+            f"new files, and run `casm push{' --all-commits' if all_commits else ''}`."
+        )
 
 
 def mlflow(

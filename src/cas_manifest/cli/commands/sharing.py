@@ -1,5 +1,6 @@
 """The commands that share a project's data: push, pull and forget; and `init --project`."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 import typer
@@ -12,7 +13,7 @@ from cas_manifest.cli.output import say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location, open_remote
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.support.compat import reuse_buffers
-from cas_manifest.support.text import counted, format_bytes
+from cas_manifest.support.text import counted, format_bytes, some_of
 
 if TYPE_CHECKING:
     from cas_manifest.config import Config
@@ -47,7 +48,21 @@ def push(
     target = _open_remote(project.config, remote, session, create=True)
     report = with_progress(transfer, project.name, project.store, target, pins)
     session.result(_facts(report, target), _summary(report, "to", target))
+    _warn_of_tags_left(project.store, target, remote or str(project.config.default_remote))
     _exit_on_gaps(report, target, "Push from a clone that has it, or pull it --with-inputs first.")
+
+
+def _warn_of_tags_left(store: "cas.Store", remote: "cas.Store", name: str) -> None:
+    """A push covers only the lock, so trained models and imported runs may still have one copy."""
+    from cas_manifest.store.tags.files import readable_tags
+
+    tags = readable_tags(store, locks=False)
+    if tags and (left := sorted(tags.items() - readable_tags(remote, locks=False).items())):
+        warn(
+            f"A push sends no tags, and {name} lacks this clone's value of "
+            f"{some_of([tag for tag, _ in left])}. To share tags, and the runs behind them, "
+            f"run `casm copy TAG... --to {shlex.quote(name)}`."
+        )
 
 
 def pull(

@@ -89,10 +89,8 @@ def _say_collected(report: "cas.GcReport", grace: str, *, table: bool = True) ->
         f"keeping {report.kept:,}. The grace period is {grace}."
     )
     if report.freed != report.bytes or report.waste:
-        say(
-            f"That {freed} {format_bytes(report.freed)} of storage. "
-            f"{format_bytes(report.waste)} that nothing needs stays in packs for now."
-        )
+        left = f" {format_bytes(report.waste)} that nothing needs stays in packs for now."
+        say(f"That {freed} {format_bytes(report.freed)} of storage.{left if report.waste else ''}")
     if report.unread:
         say(
             f"This plan did not read {counted(report.unread, 'file')} that the bucket lists as "
