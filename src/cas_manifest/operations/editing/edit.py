@@ -19,7 +19,6 @@ from cas_manifest.format.shapes import FILE
 from cas_manifest.operations.editing.draft import Draft, Item, Parts, Versions, is_folder, shown
 from cas_manifest.operations.editing.publishing import (
     EditReport,
-    attempts,
     checked_message,
     identified,
     move_tag,
@@ -29,6 +28,7 @@ from cas_manifest.operations.editing.publishing import (
 from cas_manifest.operations.editing.sources import Source, Taken, take
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.swapping import Backoff
 from cas_manifest.store.tags.files import check_tag_name, read_tag
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashFS
@@ -191,9 +191,8 @@ class FolderEdit:
 
     def _publish(self) -> EditReport:
         versions, base, draft = self._versions, self.base, self._draft
-        store, pauses, warned = versions.store, attempts(), set[str]()
+        store, backoff, warned = versions.store, Backoff(), set[str]()
         while True:
-            next(pauses)
             old, folder = versions.top(base, repr(self.tag)), draft.store(self._tx)
             target = base if folder == old else folder
             if folder != old and base in versions.outputs:
@@ -205,6 +204,7 @@ class FolderEdit:
                 warned |= earlier
             if self._pointer.move(base, target):
                 return EditReport(target, folder, folder != old, self._pointer.tag, base)
+            backoff.before_retry()
             base, draft = self._made_again()
 
     def _made_again(self) -> tuple[str, Draft]:

@@ -20,7 +20,6 @@ from cas_manifest.operations.editing.ancestry import (
 from cas_manifest.operations.editing.draft import Draft, Parts, Versions, is_folder
 from cas_manifest.operations.editing.publishing import (
     EditReport,
-    attempts,
     checked_message,
     move_tag,
     record_step,
@@ -28,6 +27,7 @@ from cas_manifest.operations.editing.publishing import (
 )
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.swapping import Backoff
 from cas_manifest.store.tags.files import read_tag
 from cas_manifest.store.tags.history import whole_history
 from cas_manifest.store.transaction import Transaction
@@ -66,9 +66,8 @@ def merge(
     elif reason:
         raise InvalidInputError("A message is kept in a tag's history, so give a tag too.")
     with store.transaction(tags=[tag] if tag else []) as tx:
-        versions, pauses = Versions(store), attempts()
+        versions, backoff = Versions(store), Backoff()
         while True:
-            next(pauses)
             sides = resolve(store, ours), resolve(origin, theirs)
             lines = _line_of(store, sides[0]), _line_of(origin, sides[1])
             start = resolve(store, base) if base is not None else _base_of(sides, lines)
@@ -90,6 +89,7 @@ def merge(
             news = unknown_to(history, *merged_whole(lines, start.id))
             if move_tag(store, tag, latest[-1].id if latest else None, report.id, reason, news):
                 return report
+            backoff.before_retry()
 
 
 def _line_of(store: Store, side: Resolved) -> History:

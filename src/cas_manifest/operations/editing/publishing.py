@@ -1,12 +1,9 @@
 """Making a changed folder a tag's next value, with a Run if it has a lineage to carry on."""
 
 import platform
-import random
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import count
 from typing import Any
 
 from cas_manifest.errors import TagConflictError
@@ -26,7 +23,6 @@ from cas_manifest.support.text import Report, TextTable, some_of
 from cas_manifest.support.waiting import log
 
 _OUTPUT_NAME = "folder"
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
 @public
@@ -52,13 +48,6 @@ class EditReport(Report):
 
 def checked_message(message: str | None) -> str:
     return "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
-
-
-def attempts() -> Iterator[None]:
-    """Yield for ever, with ever longer random pauses. A race is lost only when another is won."""
-    for lost in count():
-        yield
-        time.sleep(random.SystemRandom().uniform(0, min(_FIRST_PAUSE * (lost + 1), _LONGEST_PAUSE)))
 
 
 def move_tag(
