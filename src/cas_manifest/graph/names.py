@@ -27,7 +27,7 @@ from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.git_names import Pinned, pinned_in_git, pinned_path
 from cas_manifest.ref import Ref
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import TagEvent, check_tag_name, read_tag
+from cas_manifest.store.tags.files import TagEvent, check_tag_name, own_events, read_tag
 from cas_manifest.store.tags.history import values_of, whole_history
 from cas_manifest.support.hashfs_types import HashAddress
 
@@ -159,11 +159,9 @@ def _earlier_value(store: Store, name: str) -> Resolved | None:
     except ValueError:
         return None
     if limit:
-        events = whole_history(store, tag, read_tag(store, tag).events)
-        known = [event.id for event in events if not event.is_history_only]
-        values = [
-            event.id for event in events if not event.is_history_only and event.time <= limit
-        ][-1:]
+        events = own_events(whole_history(store, tag, read_tag(store, tag).events))
+        known = [event.id for event in events]
+        values = [event.id for event in events if event.time <= limit][-1:]
     else:
         known = values_of(store, tag, int(back) + 1)
         values = known[int(back) :]

@@ -11,7 +11,7 @@ from cas_manifest.store.base import BaseStore
 from cas_manifest.store.collector import Survey
 from cas_manifest.store.rules import RetentionRule, read_rules
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import TagEvent, readable_tags
+from cas_manifest.store.tags.files import TagEvent, own_events, readable_tags
 from cas_manifest.store.tags.history import histories, values_of
 from cas_manifest.support.parallel import map_parallel
 
@@ -80,7 +80,7 @@ def _covered(
     rule: RetentionRule, tag: str, history: Sequence[TagEvent], now: float
 ) -> Iterator[Version]:
     """Yield the different values in a tag's `history` that `rule` covers, newest first."""
-    own = [event for event in reversed(history) if not event.is_history_only]
+    own = own_events(reversed(history))
     backs: dict[str, int] = {}
     ends: dict[str, float] = {}
     back, next_time = int(bool(own) and own[0].id is None), math.inf

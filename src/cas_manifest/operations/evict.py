@@ -19,7 +19,7 @@ from cas_manifest.store.collector import Collector
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.stored import Stored
-from cas_manifest.store.tags.files import KEEPER, ids_of, survey_files
+from cas_manifest.store.tags.files import KEEPER, all_files, ids_of, own_events
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -201,12 +201,10 @@ class Needs:
 
     def _tag_values(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return ({tag: id}, {`tag~N`: id} for old values still in gc's default grace period)."""
-        files, errors = survey_files(self._store, deleted=True)
-        if errors:  # An unreadable tag could point at anything.
-            raise errors[min(errors)]
+        files = all_files(self._store, deleted=True)
         earlier, cutoff = {}, self._store.objects.now() - DEFAULT_GRACE.total_seconds()
         for file in files:
-            newest_first = [event for event in reversed(file.events) if not event.is_history_only]
+            newest_first = own_events(reversed(file.events))
             ends = [(old.id, new.time) for new, old in itertools.pairwise(newest_first) if old.id]
             for back, (value, ended) in enumerate(ends, 1):
                 if ended.timestamp() > cutoff:

@@ -29,7 +29,7 @@ from cas_manifest.store.notes import NOTES, noted_ids
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.summary import Outline, Summary, SummaryWriter, read_summary
-from cas_manifest.store.tags.files import ids_of, survey_files, tag_key
+from cas_manifest.store.tags.files import all_files, ids_of, tag_key
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.ids import IdSet, frozen
 from cas_manifest.support.pickles import public
@@ -132,9 +132,7 @@ class _Collection:
 
     def read_tags(self, store: BaseStore) -> dict[str, str]:
         """Return {tag: id}. Raise if a tag is unreadable, or if gc would keep nothing at all."""
-        self._tag_files, errors = survey_files(store, deleted=True, known=self.summary.tags)
-        if errors:  # An unreadable tag could point at anything.
-            raise errors[min(errors)]
+        self._tag_files = all_files(store, deleted=True, known=self.summary.tags)
         tags = ids_of(self._tag_files)
         if tags or self.keep:
             return tags

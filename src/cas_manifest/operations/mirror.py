@@ -25,7 +25,7 @@ from cas_manifest.operations.verify import hurt_by, verify
 from cas_manifest.store.config import RULES
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import KEEPER, TagFile, survey_files
+from cas_manifest.store.tags.files import KEEPER, TagFile, own_events, survey_files
 from cas_manifest.store.tags.history import make_own
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.parallel import map_parallel
@@ -116,7 +116,7 @@ def mirror(
     moves, old = [move for move in moves if move.name not in failed], old - failed.keys()
 
     def adopt(move: TagMove) -> None:
-        copied = (event for event in move.history if event.id in old and not event.is_history_only)
+        copied = (event for event in own_events(move.history) if event.id in old)
         make_own(target, move.name, {event.marks[0] for event in copied})
 
     if old and not dry_run:
@@ -183,5 +183,5 @@ def _matching(store: Store, files: Sequence[TagFile], patterns: Sequence[str]) -
 def _earlier_values(store: Store, moves: Sequence[TagMove], workers: int) -> set[str]:
     """Return the ids that the tags in `moves` used to point at, and that `store` still has."""
     histories = map_parallel(lambda move: move.history[:-1], moves, workers)
-    events = (event for history in histories for event in history if not event.is_history_only)
+    events = (event for history in histories for event in own_events(history))
     return set(store.objects.find({event.id for event in events if event.id}))

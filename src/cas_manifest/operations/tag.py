@@ -14,8 +14,10 @@ from cas_manifest.store.opening import as_store
 from cas_manifest.store.rules import dated_by_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import (
+    History,
     TagEvent,
     TagFile,
+    own_events,
     read_tag,
     readable_files,
     readable_tags,
@@ -77,7 +79,7 @@ class Tags(MutableMapping[str, Ref]):
         """Return a tag's changes in this store, oldest first, even if the tag was deleted."""
         latest = read_tag(self._store, name).events
         if events := isinstance(name, str) and whole_history(self._store, name, latest):
-            return [event for event in events if not event.is_history_only]
+            return own_events(events)
         raise self._unknown(name)
 
     def set(self, name: str, target: Name | None, *, message: str | None = None) -> None:
@@ -108,26 +110,66 @@ class Tags(MutableMapping[str, Ref]):
         check: Callable[[str | None], None],
         message: str | None = None,
     ) -> None:
-        reason = "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
+        reason = checked_message(message)
         if artifact is not None:
             check_settable(self._store, name)
         target = None if artifact is None else target_id(self._store, artifact)
-
-        def decide(file: TagFile) -> list[TagEvent]:
-            check(file.id)
-            if file.id == target:
-                return []
-            return [dated_by_store(self._store, TagEvent.new(target, message=reason))]
-
-        with self._store.transaction() as tx:
-            if tx.set_tag(name, target, decide) == target and reason:
-                log.warning("The tag %r did not move, so the message is not recorded.", name)
+        _record(self._store, name, target, check, reason)
 
     def _snapshot(self) -> dict[str, Ref]:
         return {name: ref_of_tag(name, oid) for name, oid in readable_tags(self._store).items()}
 
     def _unknown(self, name: str) -> UnknownTagError:
         return UnknownTagError(f"There is no tag {name!r:.600} in {self._store.location}.")
+
+
+def checked_message(message: str | None) -> str:
+    return "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
+
+
+def _record(
+    store: Store,
+    name: str,
+    target: str | None,
+    check: Callable[[str | None], None],
+    message: str,
+    merged: History = (),
+) -> None:
+    """Add an event to a tag's history, unless `check` raises for the tag's present value."""
+
+    def decide(file: TagFile) -> list[TagEvent]:
+        check(file.id)
+        if file.id == target and not merged:
+            return []
+        event = dated_by_store(store, TagEvent.new(target, message=message))
+        return [*(earlier.as_history_only() for earlier in merged), event]
+
+    with store.transaction() as tx:
+        if tx.set_tag(name, target, decide) == target and not merged:
+            _warn_of_no_move(name, message)
+
+
+def _warn_of_no_move(name: str, message: str) -> None:
+    if message:
+        log.warning("The tag %r did not move, so the message is not recorded.", name)
+
+
+def move_tag(
+    store: Store, name: str, expected: str | None, target: str, message: str, merged: History = ()
+) -> bool:
+    """Point a tag at `target` if it is still at `expected`, and return whether it was.
+
+    `merged` are events of other tags whose values are now part of this one. They join its history
+    as values that it never had, where a later merge finds its base.
+    """
+    if target == expected and not merged:
+        _warn_of_no_move(name, message)
+        return True
+    try:
+        _record(store, name, target, partial(_must_match, store, name, expected), message, merged)
+    except TagConflictError:
+        return False
+    return True
 
 
 def require_value(store: Store, name: str, expected: Name | None) -> str | None:

@@ -1,11 +1,9 @@
 """Finding the version that two tags both came from, by their histories."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import takewhile
 
-from cas_manifest.store.tags.files import TagEvent
-
-History = Sequence[TagEvent]
+from cas_manifest.store.tags.files import History, TagEvent, own_events
 
 
 def line_of_descent(history: History) -> History:
@@ -37,10 +35,7 @@ def common_version(ours: History, theirs: History) -> str | None:
         ours, theirs = ours[shared[0] :], theirs[shared[1] :]
         if ours[0].marks[0] != theirs[0].marks[0]:
             # Each has merged the other, so only a value that both have had since is a base.
-            ours, theirs = (
-                [event for event in side[1:] if not event.is_history_only]
-                for side in (ours, theirs)
-            )
+            ours, theirs = (own_events(side[1:]) for side in (ours, theirs))
     ours, theirs = (
         [*side[:1], *(event for event in side[1:] if event not in skipped)]
         for side, skipped in zip((ours, theirs), echoes, strict=True)
@@ -55,8 +50,7 @@ def _was_undone(history: History, at: int) -> bool:
     Whether the merged changes are unwanted, or are to be merged again, is then unknown.
     """
     before, since = (
-        [event.id for event in part if not event.is_history_only]
-        for part in (history[:at], history[at:])
+        [event.id for event in own_events(part)] for part in (history[:at], history[at:])
     )
     if not history[at].is_history_only or not since:
         return False

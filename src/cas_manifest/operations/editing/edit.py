@@ -19,13 +19,12 @@ from cas_manifest.format.shapes import FILE
 from cas_manifest.operations.editing.draft import Draft, Item, Parts, Versions, is_folder, shown
 from cas_manifest.operations.editing.publishing import (
     EditReport,
-    checked_message,
     identified,
-    move_tag,
     record_step,
     warn_of_notes_left,
 )
 from cas_manifest.operations.editing.sources import Source, Taken, take
+from cas_manifest.operations.tag import checked_message, move_tag
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.swapping import Backoff

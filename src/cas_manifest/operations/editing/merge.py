@@ -11,24 +11,18 @@ from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.names import Name, Resolved, check_settable, resolve
 from cas_manifest.operations.copy import copy_closure
 from cas_manifest.operations.editing.ancestry import (
-    History,
     common_version,
     line_of_descent,
     merged_whole,
     unknown_to,
 )
 from cas_manifest.operations.editing.draft import Draft, Parts, Versions, is_folder
-from cas_manifest.operations.editing.publishing import (
-    EditReport,
-    checked_message,
-    move_tag,
-    record_step,
-    warn_of_notes_left,
-)
+from cas_manifest.operations.editing.publishing import EditReport, record_step, warn_of_notes_left
+from cas_manifest.operations.tag import checked_message, move_tag
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.swapping import Backoff
-from cas_manifest.store.tags.files import read_tag
+from cas_manifest.store.tags.files import History, read_tag
 from cas_manifest.store.tags.history import whole_history
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashFS

@@ -1,22 +1,17 @@
-"""Making a changed folder a tag's next value, with a Run if it has a lineage to carry on."""
+"""What an edit and a merge share: their report, their Run, and the warning about notes."""
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from cas_manifest.errors import TagConflictError
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import RUN
 from cas_manifest.format.writing import encode_output, required_run_fields
-from cas_manifest.operations.note import fit_to_store
-from cas_manifest.operations.tag import MAX_MESSAGE_CHARACTERS
 from cas_manifest.store.notes import in_force, read_notes
-from cas_manifest.store.rules import dated_by_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.stored import Stored
-from cas_manifest.store.tags.files import TagEvent, TagFile
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.pickles import public
 from cas_manifest.support.text import Report, TextTable, some_of
@@ -44,42 +39,6 @@ class EditReport(Report):
 
     def table(self) -> TextTable:
         return (), [(self.tag or "id", self.id), *(("settled", path) for path in self.settled)]
-
-
-def checked_message(message: str | None) -> str:
-    return "" if message is None else fit_to_store(message, most=MAX_MESSAGE_CHARACTERS)
-
-
-def move_tag(
-    store: Store,
-    tag: str,
-    expected: str | None,
-    target: str,
-    message: str,
-    merged: Sequence[TagEvent] = (),
-) -> bool:
-    """Point a tag at `target` if it is still at `expected`, and return whether it was.
-
-    `merged` are events of other tags whose values are now part of this one. They join its history
-    as values that it never had, where a later merge finds its base.
-    """
-
-    def decide(file: TagFile) -> list[TagEvent]:
-        if file.id != expected:
-            raise TagConflictError(tag)
-        event = dated_by_store(store, TagEvent.new(target, message=message))
-        return [*(earlier.as_history_only() for earlier in merged), event]
-
-    if target == expected and not merged:
-        if message:
-            log.warning("The tag %r did not move, so the message is not recorded.", tag)
-        return True
-    try:
-        with store.transaction() as tx:
-            tx.set_tag(tag, target, decide)
-    except TagConflictError:
-        return False
-    return True
 
 
 def record_step(

@@ -9,7 +9,7 @@ import json
 import re
 import string
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -137,6 +137,14 @@ class TagEvent(NamedTuple):
         return "-" not in self.token
 
 
+History = Sequence[TagEvent]
+
+
+def own_events(history: Iterable[TagEvent]) -> list[TagEvent]:
+    """Return the events whose values the tag really had in this store."""
+    return [event for event in history if not event.is_history_only]
+
+
 class TagFile(NamedTuple):
     name: str
     events: tuple[TagEvent, ...] = ()
@@ -225,12 +233,18 @@ def survey_files(
     return list(filter(None, map_parallel(read, keys, store.backend.workers))), errors
 
 
-def read_tags(store: BaseStore) -> dict[str, str]:
-    """Return {tag name: id}. Raise if any tag is unreadable, since it could point at anything."""
-    tags, errors = survey_tags(store)
+def all_files(
+    store: BaseStore, *, deleted: bool, known: Mapping[str, TagFile] | None = None
+) -> list[TagFile]:
+    """Like `survey_files`, but raise if a tag is unreadable, since it could point at anything."""
+    files, errors = survey_files(store, deleted=deleted, known=known)
     if errors:
         raise errors[min(errors)]
-    return tags
+    return files
+
+
+def read_tags(store: BaseStore) -> dict[str, str]:
+    return ids_of(all_files(store, deleted=False))
 
 
 def readable_tags(store: BaseStore, *, locks: bool = True) -> dict[str, str]:

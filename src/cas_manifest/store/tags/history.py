@@ -11,7 +11,14 @@ from urllib.parse import unquote
 from cas_manifest.format.layout import TAGS
 from cas_manifest.store.base import BaseStore
 from cas_manifest.store.guards.pins import TAG_SUFFIX
-from cas_manifest.store.tags.files import TagEvent, TagFile, read_file, read_tag, tag_key
+from cas_manifest.store.tags.files import (
+    TagEvent,
+    TagFile,
+    own_events,
+    read_file,
+    read_tag,
+    tag_key,
+)
 from cas_manifest.support.parallel import map_parallel
 
 HISTORY = ".cas/history/"
@@ -75,7 +82,7 @@ def values_of(store: BaseStore, name: str, count: int) -> list[str | None]:
     """
 
     def newest_first(events: Sequence[TagEvent]) -> list[str | None]:
-        own = [event.id for event in reversed(events) if not event.is_history_only]
+        own = [event.id for event in own_events(reversed(events))]
         return [*own[:1], *filter(None, own[1:])]
 
     latest = read_tag(store, name).events

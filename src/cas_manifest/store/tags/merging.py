@@ -6,11 +6,7 @@ A tag's events are copied with it, and each has a token that identifies it in ev
 copy adds an event whose token includes the source event's, so that later copies need no force.
 """
 
-from collections.abc import Sequence
-
-from cas_manifest.store.tags.files import TagEvent
-
-History = Sequence[TagEvent]
+from cas_manifest.store.tags.files import History, TagEvent
 
 
 def events_to_add(ours: History, theirs: History, *, force: bool) -> list[TagEvent] | None:
