@@ -115,7 +115,7 @@ def add_rule(store: Store, rule: RetentionRule) -> RetainReport:
     """Store `rule` unless an equal one is there, and find which of its versions are present."""
     refuse_inside_a_write(store, "A rule cannot be added inside a write to the same store.")
     store.refresh()
-    store.allow_rules()  # This comes first, so that no earlier release ever passes over a rule.
+    store.raise_to_format_3()  # First, so that no earlier release ever passes over a rule.
     with store.transaction(sync=True) as tx:
         change_rules(store, lambda rules: rules if rule in rules else [*rules, rule])
         # Asking for them makes a running gc spare them.

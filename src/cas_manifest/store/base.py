@@ -180,8 +180,8 @@ class BaseStore(HashFS):
             )
             self._raise_format(Format(WITH_PACKS_OR_ERASURES))
 
-    def allow_rules(self) -> None:
-        """Upgrade to format 3, to lock out each gc that knows no rules and no packed manifests."""
+    def raise_to_format_3(self) -> None:
+        """Lock out each gc that knows no retention rules and no packed manifests."""
         if self.format < WITH_RULES:
             self._raise_format(Format(WITH_RULES))
             log.warning(

@@ -193,7 +193,7 @@ class Transaction:
             and store.packed
             and store.foreign is None
         ):
-            store.allow_rules()
+            store.raise_to_format_3()
             if store.may_pack_manifests():
                 self._pack_manifest(previous)
                 if self.missing([stored.id], allow_omitted=False):

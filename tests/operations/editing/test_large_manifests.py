@@ -94,7 +94,7 @@ def test_gc_and_verify_follow_one_that_no_tag_names(make_store):
 def test_a_copy_packs_it_only_where_earlier_releases_are_shut_out_already(packed, make_store):
     change(flat(packed), "data", new=b"1")
     plain, second, third = (make_store(kind) for kind in ("local", "packed", "packed"))
-    third.allow_rules()
+    third.raise_to_format_3()
     for target, version, form in ((plain, 1, False), (second, 2, False), (third, 3, True)):
         cas.copy_closure(packed, target, "data")
         assert (target.format, forms(target), cas.verify(target).ok) == (version, [form], True)
