@@ -87,7 +87,7 @@ class Registry(Generic[T]):
         if store.foreign is not None or is_overridden:  # A subclass's own code must see the read.
             with self.fs.open(object_id) as stream:
                 data = stream.read()
-            if store.layout.new_hash(data).hexdigest() != object_id:
+            if store.layout.id_of(data) != object_id:
                 raise corrupt(object_id, store.location)
             manifest = parse_manifest(data, store.layout.digest_length)
         else:

@@ -126,7 +126,7 @@ def _keep(
     cache = blobs.store.object_cache
     content = content_at(blobs, found)
     if isinstance(content, Manifest):
-        key = blobs.store.layout.new_hash(encode_manifest(content.title, content.value)).hexdigest()
+        key = blobs.store.layout.id_of(encode_manifest(content.title, content.value))
         inner = ""
     else:
         if not (inner := content.name):

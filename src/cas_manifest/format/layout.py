@@ -67,7 +67,10 @@ class Layout:
         return self._slashes == other._slashes and self.same_ids_as(other)
 
     def same_ids_as(self, other: "Layout") -> bool:
-        return self.new_hash(b"").hexdigest() == other.new_hash(b"").hexdigest()
+        return self.id_of(b"") == other.id_of(b"")
+
+    def id_of(self, data: bytes | memoryview) -> str:
+        return self.new_hash(data).hexdigest()
 
     @cached_property
     def new_hash(self) -> "Callable[[bytes | memoryview], hashlib._Hash]":
@@ -77,7 +80,7 @@ class Layout:
 
     @cached_property
     def digest_length(self) -> int:
-        return len(self.new_hash(b"").hexdigest())
+        return len(self.id_of(b""))
 
     def digest_of(self, text: str) -> str | None:
         """Extract the id from an id, file name or object path. None if `text` has no id."""

@@ -178,7 +178,7 @@ class Reader:
                 if cautious:
                     return Node("unparsed", None, size)
                 data = self._whole(stored)
-            elif self._layout.new_hash(data).hexdigest() != object_id:
+            elif self._layout.id_of(data) != object_id:
                 raise corrupt(object_id, self.store.location)
             # Parsed JSON is ten times as large, and threads would not parse it any faster.
             with self._parsing if size > _MOST_BYTES_PARSED_FREELY else nullcontext():

@@ -108,7 +108,7 @@ def erase(
         if console := _console(node.manifest):
             own.blobs[console.id] = console.blob_size
     sizes = {blob: own.blobs[blob] for blob in store.objects.well_formed(own.blobs)}
-    sizes.pop(store.layout.new_hash(b"").hexdigest(), None)  # An empty file reveals nothing.
+    sizes.pop(store.layout.id_of(b""), None)  # An empty file reveals nothing.
     files, tag_files = store.objects.find(sizes), readable_files(store)
     values = {event.id for file in tag_files for event in file.events if event.id}
     notes = []

@@ -20,7 +20,7 @@ class Spool:
     """A best-effort cache of objects' bytes: in memory, overflowing into a temporary file."""
 
     def __init__(self, layout: Layout) -> None:
-        self._new_hash = layout.new_hash
+        self._layout = layout
         self._lock = threading.Lock()
         self._in_memory: dict[str, bytes] = {}
         self._room_in_memory = BYTES_IN_MEMORY
@@ -54,7 +54,7 @@ class Spool:
         data = self._in_memory.get(stored.id) or self._read_back(stored)
         if data is None or len(data) != stored.size:
             return None
-        return data if self._new_hash(data).hexdigest() == stored.id else None
+        return data if self._layout.id_of(data) == stored.id else None
 
     def _read_back(self, stored: Stored) -> bytes | None:
         with self._lock:

@@ -116,7 +116,7 @@ class Cache:
         key = self.objects.key(stored)
         with suppress(StoreError):
             held = self.folder.read(key, stored.size + 1)
-            if held and self.objects.layout.new_hash(held.data).hexdigest() == stored.id:
+            if held and self.objects.layout.id_of(held.data) == stored.id:
                 self.folder.touch(key)
                 return held.data
         return None

@@ -207,7 +207,7 @@ class Objects:
             raise MissingObjectError(f"{where}/{key} has gone.")
         if content.size > len(content.data):  # larger than a manifest or a listing said
             yield from self._streamed(stored._replace(size=content.size))
-        elif self.layout.new_hash(content.data).hexdigest() == stored.id:
+        elif self.layout.id_of(content.data) == stored.id:
             yield content.data
         else:
             raise corrupt(stored.id, where)
@@ -244,7 +244,7 @@ class Objects:
         return self.head_digest(self.parts(stored)(0, LARGE_BYTES)[1])
 
     def head_digest(self, start: bytes) -> str:
-        return self.layout.new_hash(start[:LARGE_BYTES]).hexdigest()
+        return self.layout.id_of(start[:LARGE_BYTES])
 
     def settle(self) -> None:
         """Add newly written packs to the store's index. Called at the end of every write."""

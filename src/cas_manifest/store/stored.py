@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeVar
 
+from cas_manifest.format.layout import Layout
 from cas_manifest.support.ids import IdMap
 
 LARGE_BYTES = 256 * 1024
@@ -20,6 +21,10 @@ class Stored(NamedTuple):
     modified: float = 0.0
     packed: bool = False
     """Whether the bytes are in packs. In a request, True means that either form will do."""
+
+    @classmethod
+    def of(cls, data: bytes, layout: Layout, extension: str = "") -> "Stored":
+        return cls(layout.id_of(data), extension, len(data))
 
     @property
     def is_packed_manifest(self) -> bool:

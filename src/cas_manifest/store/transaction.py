@@ -140,7 +140,7 @@ class Transaction:
             store.object_cache.keep(stored, data)
 
         store = self._store
-        stored = Stored(store.layout.new_hash(data).hexdigest(), extension or "", len(data))
+        stored = Stored.of(data, store.layout, extension or "")
         self._operation.write_soon([stored.id], write)
         return stored
 
@@ -156,7 +156,7 @@ class Transaction:
         store, targets = self._store, {link.id for link in links}
         defers = self._operation.defers and not allow_missing
         if not defers:
-            self._claims.announce({store.layout.new_hash(data).hexdigest(), *targets})
+            self._claims.announce({store.layout.id_of(data), *targets})
         absent = self.missing(targets, allow_omitted=not allow_missing)
         for link in links if absent and not allow_missing else ():
             if link.id in absent and (store.foreign is None or not store.foreign.get(link.id)):
@@ -186,7 +186,7 @@ class Transaction:
         store to format 3.
         """
         store = self._store
-        stored = Stored(store.layout.new_hash(data).hexdigest(), "", len(data))
+        stored = Stored.of(data, store.layout)
         if (
             previous
             and len(data) > LARGEST_WHOLE_VERSION

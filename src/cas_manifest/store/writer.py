@@ -270,7 +270,7 @@ def ingest(
     with closing(cast(Generator[bytes, None, None], chunks)):
         first, second = next(chunks, b""), next(chunks, None)
         if second is None:
-            admit(digest := layout.new_hash(first).hexdigest())
+            admit(digest := layout.id_of(first))
             was_there = _write_unless_equal(folder, layout.key(digest, extension), first)
             return Stored(digest, extension, len(first)), was_there
         hashed = Hashed(itertools.chain((first, second), chunks), layout)

@@ -75,7 +75,7 @@ def fingerprint(
         meter = Meter(progress, "Hashing", scan.size, "bytes")
         data = build_tree(scan.folders, layout, lambda paths, _: list(map(hashed, paths)), keep)
         top = scan.folders[0]
-        found = Fingerprint(path, "folder", layout.new_hash(data).hexdigest(), top.files, top.size)
+        found = Fingerprint(path, "folder", layout.id_of(data), top.files, top.size)
         if keep:
             keep([{Stored(found.fingerprint, "", len(data)): data}])
     else:

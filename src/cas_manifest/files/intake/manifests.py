@@ -62,7 +62,7 @@ def build_tree(
             if is_last:
                 data, text = _finished(folder, text), io.BytesIO()
                 if at:
-                    ids[at] = layout.new_hash(data).hexdigest()
+                    ids[at] = layout.id_of(data)
                     levels[folder.height][Stored(ids[at], "", len(data))] = data
         if levels and keep:
             keep([levels[height] for height in sorted(levels)])

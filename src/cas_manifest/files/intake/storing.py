@@ -136,7 +136,7 @@ def store_snapshot(store: Store, files: Mapping[str, FileContent]) -> str:
 
     def identify(path: str) -> Stored:
         data = by_path[path]
-        stored = Stored(store.layout.new_hash(data).hexdigest(), "", len(data), packed=store.packed)
+        stored = Stored.of(data, store.layout)._replace(packed=store.packed)
         blobs[stored] = data
         return stored
 
@@ -144,10 +144,10 @@ def store_snapshot(store: Store, files: Mapping[str, FileContent]) -> str:
     top = build_tree(
         folders, store.layout, lambda paths, _: list(map(identify, paths)), levels.extend
     )
-    top_id = store.layout.new_hash(top).hexdigest()
+    stored = Stored.of(top, store.layout)
     with store.transaction() as tx:
-        tx.put_tree(blobs, [*levels, {Stored(top_id, "", len(top)): top}])
-    return top_id
+        tx.put_tree(blobs, [*levels, {stored: top}])
+    return stored.id
 
 
 def encode_snapshot(files: Mapping[str, FileContent]) -> bytes:

@@ -179,7 +179,7 @@ class Draft:
                 files, size = files + sign * own[0], size + sign * own[1]
         merged = old | new
         data = _manifest(list(filter(None, map(merged.get, sorted(merged)))), files, size)
-        ids[folder] = versions.store.layout.new_hash(data).hexdigest()
+        ids[folder] = versions.store.layout.id_of(data)
         versions.totals[ids[folder]] = files, size
         return data
 

@@ -17,16 +17,12 @@ from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.runs import EDIT_STEP
 from cas_manifest.format.shapes import FILE
 from cas_manifest.operations.editing.draft import Draft, Item, Parts, Versions, is_folder, shown
-from cas_manifest.operations.editing.publishing import (
-    EditReport,
-    identified,
-    record_step,
-    warn_of_notes_left,
-)
+from cas_manifest.operations.editing.publishing import EditReport, record_step, warn_of_notes_left
 from cas_manifest.operations.editing.sources import Source, Taken, take
 from cas_manifest.operations.tag import checked_message, move_tag
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
+from cas_manifest.store.stored import Stored
 from cas_manifest.store.swapping import Backoff
 from cas_manifest.store.tags.files import check_tag_name, read_tag
 from cas_manifest.store.transaction import Transaction
@@ -234,7 +230,7 @@ class FolderEdit:
             entry, artifact, part, _ = change.source
             if artifact is None:
                 data = encode_manifest(FILE, entry._replace(name=change.path[-1]).as_a_file())
-                files[stored := identified(store, data)] = data
+                files[stored := Stored.of(data, store.layout)] = data
                 artifact = stored.id
             name = str(change).encode(errors="backslashreplace").decode()
             inputs[f"{name} ({number})" if name in inputs else name] = artifact, part

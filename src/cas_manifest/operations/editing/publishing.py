@@ -67,14 +67,10 @@ def record_step(
         "input_parts": {name: part for name, (_, part) in inputs.items() if part},
         "output_tags": {_OUTPUT_NAME: [tag] if tag else []},
     }
-    run = identified(store, run_data := encode_manifest(RUN, fields))
-    output = identified(store, data := encode_output(folder, run.id, _OUTPUT_NAME))
+    run = Stored.of(run_data := encode_manifest(RUN, fields), store.layout)
+    output = Stored.of(data := encode_output(folder, run.id, _OUTPUT_NAME), store.layout)
     tx.put_manifests([{run: run_data}, {output: data}])
     return output.id
-
-
-def identified(store: Store, manifest: bytes) -> Stored:
-    return Stored(store.layout.new_hash(manifest).hexdigest(), "", len(manifest))
 
 
 def warn_of_notes_left(store: Store, earlier: set[str], folder: str) -> None:
