@@ -176,7 +176,7 @@ def read_tree(
 
     def read(object_id: str) -> Listing:
         nonlocal listed
-        node = reader.read([object_id])[object_id]
+        node = reader.node(object_id)
         if node.kind == "unreadable":
             raise reader.errors[object_id]
         manifest = _read_elsewhere(blobs, object_id) if node.size is None else node.manifest

@@ -29,15 +29,7 @@ def own_bytes(reader: Reader, artifacts: Iterable[Resolved]) -> OwnBytes:
 
     Raise if one is missing or unreadable. `reader` must have `keep_manifests` set.
     """
-
-    def read(ids: Collection[str]) -> Nodes:
-        nodes = reader.read(ids)
-        for oid, node in nodes.items():
-            if node.kind in ("missing", "unreadable"):
-                raise reader.error(oid)
-        return nodes
-
-    return _own_bytes(read, artifacts)
+    return _own_bytes(reader.require, artifacts)
 
 
 def own_blobs(object_id: str, node_of: Callable[[str], Node]) -> set[str]:

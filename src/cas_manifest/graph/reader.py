@@ -113,6 +113,17 @@ class Reader:
             self.meter.add(len(batch))
         return nodes
 
+    def node(self, object_id: str) -> Node:
+        return self.read([object_id])[object_id]
+
+    def require(self, ids: Iterable[str]) -> Nodes:
+        """Like `read`, but raise for an object that is unreadable, or absent by no one's choice."""
+        nodes = self.read(ids)
+        for oid, node in nodes.items():
+            if node.kind in ("missing", "unreadable"):
+                raise self.error(oid)
+        return nodes
+
     def locate(self, ids: Collection[str]) -> Iterator[tuple[str, Node]]:
         """Look up the sizes of `ids` without reading them, and yield (id, blob node)."""
         listed = self.listing
@@ -213,7 +224,7 @@ class Reader:
 def read_node(store: Store, object_id: str) -> Node:
     """Read one object into a `Node` with its manifest. Raise if it is absent or unreadable."""
     reader = Reader(store, keep_manifests=True)
-    node = reader.read([object_id])[object_id]
+    node = reader.node(object_id)
     if node.size is None:
         raise reader.error(object_id)
     return node

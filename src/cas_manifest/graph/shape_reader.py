@@ -19,7 +19,7 @@ class ShapeReader:
         self.length = store.layout.digest_length
 
     def node(self, object_id: str) -> Node:
-        return self.reader.read([object_id])[object_id]
+        return self.reader.node(object_id)
 
     def shape(self, object_id: str | None) -> Shape:
         return shape_of(self.node(object_id).manifest if object_id else None)

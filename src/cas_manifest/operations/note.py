@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 
 from cas_manifest.errors import InvalidInputError, LimitError
 from cas_manifest.format.layout import short
-from cas_manifest.format.shapes import Shape, shape_of
 from cas_manifest.graph.names import Name, resolve
-from cas_manifest.graph.nodes import Node
 from cas_manifest.graph.notes import subject_of, values_in
 from cas_manifest.graph.reader import Reader
+from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.store.notes import Note, change_notes, in_force, read_notes, warn_of_conflicts
 from cas_manifest.store.opening import as_store
 from cas_manifest.support.hashfs_types import HashFS
@@ -113,13 +112,9 @@ class Notes:
             return change_notes(store, subject, lambda notes: decide(subject, notes))
 
     def _warn_if_a_checkpoint(self, name: Name) -> None:
-        found, reader = resolve(self._store, name), Reader(self._store, keep_manifests=True)
-
-        def shape(object_id: str) -> Shape:
-            return shape_of(reader.read([object_id])[object_id].manifest)
-
-        run = None if found.file else shape(found.id).run(len(found.id))
-        if run and shape(run).as_run.is_checkpoint:
+        found, shapes = resolve(self._store, name), ShapeReader(self._store)
+        run = None if found.file else shapes.shape(found.id).run(shapes.length)
+        if run and shapes.run(run).is_checkpoint:
             log.warning(
                 "Later checkpoints refer to this one's run, and not to its value. For the note to "
                 "reach them, add it to the run too: `casm note %s KEY=VALUE`.",
@@ -128,14 +123,9 @@ class Notes:
 
     def _subject(self, name: Name) -> str:
         found, reader = resolve(self._store, name), Reader(self._store, keep_manifests=True)
-
-        def node_of(object_id: str) -> Node:
-            node = reader.read([object_id])[object_id]
-            if node.kind in ("missing", "unreadable"):
-                raise reader.error(object_id)
-            return node
-
-        return found.id if found.file else subject_of(found.id, node_of)
+        if found.file:
+            return found.id
+        return subject_of(found.id, lambda oid: reader.require([oid])[oid])
 
 
 def fit_to_store(text: object, key: str = "", most: int = MAX_TEXT_CHARACTERS) -> str:
