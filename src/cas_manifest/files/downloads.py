@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from cas_manifest.errors import IntegrityError, LimitError, ManifestError
+from cas_manifest.errors import IntegrityError, LimitError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.getting import content_at, read_tree
 from cas_manifest.files.repeats import count_entries
 from cas_manifest.format.shapes import Entry
+from cas_manifest.graph.folders import not_a_folder
 from cas_manifest.graph.names import Resolved
 from cas_manifest.store.store import Store
 from cas_manifest.support.streams import Chunk
@@ -35,7 +36,7 @@ def folder_download(store: Store, folder_id: str, name: str) -> Download:
     """Return a tar archive of the folder, under `name`. Raise at once for a file known absent."""
     blobs = Blobs(store, cached=False)
     if isinstance(top := content_at(blobs, Resolved(folder_id)), Entry):
-        raise ManifestError(f"Object {folder_id} is listed as a folder, but is not one.")
+        raise not_a_folder(folder_id)
     tree = read_tree(blobs, top.value)
     if count_entries(tree) > ENTRIES_OF_AN_ARCHIVE:
         raise LimitError(

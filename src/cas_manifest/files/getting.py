@@ -16,6 +16,7 @@ from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import Manifest, parse_manifest
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import DIRECTORY, Entry, Shape, content_of, shape_of, value_of
+from cas_manifest.graph.folders import no_file_or_folder, not_a_folder
 from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.graph.reader import Reader, read_node
 from cas_manifest.ref import BlobRef
@@ -128,10 +129,7 @@ def content_at(blobs: Blobs, found: Resolved) -> Manifest | Entry:
     if manifest is None or shape.is_folder:
         return manifest or Entry("", "file", object_id, sizes.get(object_id))
     if shape.is_state or not (shape.is_output or shape.is_data):
-        raise ManifestError(
-            f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
-            "Open it with its class, or get one of the objects that `casm show` lists in it."
-        )
+        raise no_file_or_folder(object_id, manifest)
     if link is None:
         field = shape.content_field
         raise ManifestError(f"The {manifest.title} {object_id} has no Ref in its field {field}.")
@@ -181,7 +179,7 @@ def read_tree(
             raise reader.errors[object_id]
         manifest = _read_elsewhere(blobs, object_id) if node.size is None else node.manifest
         if manifest is None or not shape_of(manifest).is_folder:
-            raise ManifestError(f"Object {object_id} is listed as a folder, but is not one.")
+            raise not_a_folder(object_id)
         entries = _checked(blobs, manifest.value, f"Directory {object_id}")
         listed += len(entries)
         return Listing(entries, compress=listed > _FILES_AT_ONCE)

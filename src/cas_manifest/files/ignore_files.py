@@ -8,6 +8,7 @@ from pathlib import Path
 from cas_manifest.errors import SourceError
 from cas_manifest.support.ignoring import Rules, ignored_by, read_lines, rules_of
 from cas_manifest.support.local_paths import work_tree
+from cas_manifest.support.streams import unreadable
 from cas_manifest.support.waiting import log
 
 IGNORE_FILE = ".casmignore"
@@ -21,7 +22,7 @@ def rules_in(folder: str | Path) -> list[Rules]:
     try:
         lines = read_lines(file)
     except OSError as error:
-        raise SourceError(f"Cannot read {file!r}: {error.strerror}.") from error
+        raise unreadable(repr(file), error) from error
     if any("\0" in line for line in lines):
         raise SourceError(f"{file!r} is not UTF-8 text. Save it as that.")
     for number, line in enumerate(lines, 1):

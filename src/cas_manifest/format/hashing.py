@@ -68,7 +68,7 @@ def verified(
         raise corrupt(object_id, where)
 
 
-def corrupt(object_id: str, where: str) -> IntegrityError:
-    return IntegrityError(
-        f"Object {object_id} in {where} is corrupt: its bytes do not hash to its id. {HOW_TO_HEAL}"
-    )
+def corrupt(
+    object_id: str, where: str, cause: str = "its bytes do not hash to its id"
+) -> IntegrityError:
+    return IntegrityError(f"Object {object_id} in {where} is corrupt: {cause}. {HOW_TO_HEAL}")

@@ -37,10 +37,7 @@ class Folders:
             name = shape.name if shape.is_file else ""
             return Entry(name, "file", link.id, link.blob_size, shape.is_executable)
         if manifest:
-            raise ManifestError(
-                f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
-                "Open it with its class, or get one of the objects that `casm show` lists in it."
-            )
+            raise no_file_or_folder(object_id, manifest)
         return Entry("", "file", object_id, self._store.locate(object_id).size)
 
     def at(self, top: Entry, path: str, *, follow: bool = True) -> Entry:
@@ -76,7 +73,7 @@ class Folders:
     def _entries(self, folder: str) -> dict[str, Entry]:
         shape, layout = shape_of(self._manifest(folder)), self._store.layout
         if not shape.is_folder:
-            raise ManifestError(f"Object {folder} is listed as a folder, but is not one.")
+            raise not_a_folder(folder)
         entries = shape.entries(layout.digest_length)
         for name, kind, target, size, _ in entries:
             is_plain = isinstance(name, str) and name not in ("", ".", "..") and "/" not in name
@@ -85,3 +82,14 @@ class Folders:
             if not (is_plain and is_whole):
                 raise ManifestError(f"The Directory {folder} has the malformed entry {name!r}.")
         return {entry.name: entry for entry in entries}
+
+
+def no_file_or_folder(object_id: str, manifest: Manifest) -> ManifestError:
+    return ManifestError(
+        f"{short(object_id)} is a {manifest.title}, which is no file or folder. "
+        "Open it with its class, or get one of the objects that `casm show` lists in it."
+    )
+
+
+def not_a_folder(object_id: str) -> ManifestError:
+    return ManifestError(f"Object {object_id} is listed as a folder, but is not one.")

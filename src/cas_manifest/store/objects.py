@@ -175,9 +175,12 @@ class Objects:
         def read(start: int, length: int) -> tuple[int, bytes]:
             if content := self.range(stored.id, stored.extension, start, length):
                 return start, content.data
-            raise MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
+            raise self._gone(stored)
 
         return read
+
+    def _gone(self, stored: Stored) -> MissingObjectError:
+        return MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
 
     def read_each(
         self, files: Sequence[Stored], use: Use, workers: int = 1, *, strict: bool = False

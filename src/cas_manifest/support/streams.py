@@ -105,8 +105,11 @@ def read_source(source: Source, meter: Meter = SILENT, size: int | None = None) 
                 yield from _read_to_end(file, meter)
     except (OSError, ValueError) as error:
         name = "the stream" if hasattr(source, "read") else repr(os.fspath(source)[:4096])
-        cause = getattr(error, "strerror", None) or error
-        raise SourceError(f"Cannot read {name}: {cause}.") from error
+        raise unreadable(name, error) from error
+
+
+def unreadable(name: str, error: Exception) -> SourceError:
+    return SourceError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.")
 
 
 def _read_stream(stream: Any, meter: Meter) -> Iterator[bytes]:

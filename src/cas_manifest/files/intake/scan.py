@@ -18,6 +18,7 @@ from cas_manifest.support.ignoring import Rules, ignored_by, rules_of
 from cas_manifest.support.local_paths import local_path
 from cas_manifest.support.parallel import batched
 from cas_manifest.support.progress import Meter
+from cas_manifest.support.streams import unreadable
 from cas_manifest.support.text import counted, some_of
 from cas_manifest.support.waiting import log
 
@@ -97,7 +98,7 @@ def is_folder(path: object) -> bool:
     try:
         mode = os.stat(text).st_mode
     except (OSError, ValueError) as error:
-        raise _unreadable(text, error) from error
+        raise unreadable(repr(text), error) from error
     if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         raise _special(text, mode, "To store what it gives, pipe that to `casm put -`.")
     return stat.S_ISDIR(mode)
@@ -183,17 +184,13 @@ def scan_tree(
         except SourceError:
             raise
         except OSError as error:
-            raise _unreadable(path, error) from error
+            raise unreadable(repr(path), error) from error
 
     for folder in scan.folders:  # The list grows as it is read.
         for block in batched(read(folder.path, *inherited.popleft()), _ENTRIES_PER_BLOCK):
             folder.blocks.append(marshal.dumps(list(map(tuple, block))))
             meter.add(len(block))
     return scan
-
-
-def _unreadable(path: str, error: Exception) -> SourceError:
-    return SourceError(f"Cannot read {path!r}: {getattr(error, 'strerror', None) or error}.")
 
 
 def _special(path: str, mode: int, way_out: str) -> SourceError:

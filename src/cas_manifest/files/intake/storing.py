@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from cas_manifest.errors import FormatError, SourceError
+from cas_manifest.errors import FormatError
 from cas_manifest.files.file_names import local_name, stored_name
 from cas_manifest.files.intake.known import KnownFiles
 from cas_manifest.files.intake.manifests import Levels, build_tree
@@ -22,6 +22,7 @@ from cas_manifest.store.stored import LARGE_BYTES, Stored, holds
 from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.streams import unreadable
 
 _FILES_WORTH_LOOKING_AHEAD = 50_000
 
@@ -182,7 +183,7 @@ def store_paths(
             if stat.S_ISLNK(status.st_mode):
                 entry = _entry_of(read_content(path))
         except OSError as error:
-            raise SourceError(f"Cannot read {path!r}: {error.strerror}.") from error
+            raise unreadable(repr(path), error) from error
         name = stored_name(path[len(root) + 1 :])
         entries[name] = Entry("", "folder") if stat.S_ISDIR(status.st_mode) else entry
     folders = _as_scanned(entries)

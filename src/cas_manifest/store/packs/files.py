@@ -4,8 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from cas_manifest.backends.base import Backend, KeyEntry
-from cas_manifest.errors import IntegrityError
-from cas_manifest.format.hashing import HOW_TO_HEAL
+from cas_manifest.format.hashing import corrupt
 from cas_manifest.format.layout import PACKS, RECIPES, Layout
 from cas_manifest.store.guards.pins import PACK_SUFFIX
 from cas_manifest.store.packs.table import (
@@ -121,7 +120,7 @@ class Recipes:
                 return places
         except DamagedError:
             pass
-        raise damaged(stored.id, self._backend.location, f"its recipe {key} is damaged")
+        raise corrupt(stored.id, self._backend.location, f"its recipe {key} is damaged")
 
     def write(self, stored: Stored, places: Iterable[Place]) -> int:
         """Write the file that lists a blob's chunks, and return that file's size."""
@@ -137,7 +136,3 @@ class Recipes:
 
 def _stem(object_id: str) -> str:
     return f"{object_id[:2]}/{object_id[2:]}" if len(object_id) > 2 else object_id
-
-
-def damaged(object_id: str, where: str, cause: str) -> IntegrityError:
-    return IntegrityError(f"Object {object_id} in {where} is corrupt: {cause}. {HOW_TO_HEAL}")

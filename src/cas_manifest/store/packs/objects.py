@@ -16,10 +16,10 @@ from cas_manifest.errors import (
     MissingObjectError,
     StoreError,
 )
-from cas_manifest.format.hashing import verified
+from cas_manifest.format.hashing import corrupt, verified
 from cas_manifest.format.layout import Layout
 from cas_manifest.store.objects import Objects, Parts, Use
-from cas_manifest.store.packs.files import Packs, Recipes, damaged
+from cas_manifest.store.packs.files import Packs, Recipes
 from cas_manifest.store.packs.index import ChunkIndex
 from cas_manifest.store.packs.reading import ChunkReader, in_pack_order, windows
 from cas_manifest.store.packs.table import BLOB, MAX_CHUNK_BYTES, Place, blob_key
@@ -314,10 +314,7 @@ class PackedObjects(Objects):
             return archived
         if not fault and not any(self.recipes.find([stored.id])):
             return self._gone(stored)
-        return damaged(stored.id, self.backend.location, fault or "a pack with part of it is gone")
-
-    def _gone(self, stored: Stored) -> MissingObjectError:
-        return MissingObjectError(f"Object {stored.id} has gone from {self.backend.location}.")
+        return corrupt(stored.id, self.backend.location, fault or "a pack with part of it is gone")
 
     def shares_a_file(self, stored: Stored) -> bool:
         return stored.packed and not has_recipe(stored)
