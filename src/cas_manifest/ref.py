@@ -86,6 +86,13 @@ def asked_as(ref: Ref) -> tuple[str | None, str]:
     return ref._tag, ref._path
 
 
+def text_of(name: object) -> str:
+    """Return the id in a Ref or an address, and any other name as it is spelled."""
+    if isinstance(name, Ref):
+        return name.hash_str
+    return name.id if isinstance(name, HashAddress) else str(name)
+
+
 def _spells_digest(text: str) -> bool:
     return bool(is_hex(text)) or any(digest_of(text, length) for length in _DIGEST_LENGTHS)
 

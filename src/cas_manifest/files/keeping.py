@@ -19,10 +19,11 @@ from cas_manifest.format.shapes import EXTENSIONS, shape_of, value_of
 from cas_manifest.graph.names import Name, Resolved, resolve
 from cas_manifest.graph.noting import resolve_to_read
 from cas_manifest.graph.reader import read_node
-from cas_manifest.ref import Ref
+from cas_manifest.ref import text_of
 from cas_manifest.settings import Location, Settings
 from cas_manifest.store.journal import Read, note_other_use, note_read, unnoted
-from cas_manifest.store.opening import PathSource, as_store, find_place, kept_path, open_store
+from cas_manifest.store.kept_paths import KeptPaths, PathSource
+from cas_manifest.store.opening import as_store, find_place, open_store
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import ProgressCallback
@@ -67,7 +68,7 @@ def local_path(
         if not falls_back:
             raise
     found = last_fetched(store, name)
-    warnings.warn(f"{_text(name)} is as it was {found.age}.", stacklevel=2)
+    warnings.warn(f"{text_of(name)} is as it was {found.age}.", stacklevel=2)
     return found.path
 
 
@@ -155,11 +156,11 @@ def last_fetched(store: HashFS | FilePath, name: Name) -> Fetched:
     location = _location(store)
     with suppress(OSError, ValueError, TypeError):
         folder, key, inner, object_id, time = json.loads(_note(location, name).read_bytes())
-        if path := kept_path(folder, key):
+        if os.path.isdir(folder) and (kept := KeptPaths(folder).get(key, None)):
             _note_offline_read(_note(location, name), object_id)
-            return Fetched(path / inner, object_id, datetime.fromisoformat(time))
+            return Fetched(kept[0] / inner, object_id, datetime.fromisoformat(time))
     raise UnknownNameError(
-        f"The cache has no path for {_text(name)!r} from {location}. Fetch it once while online."
+        f"The cache has no path for {text_of(name)!r} from {location}. Fetch it once while online."
     )
 
 
@@ -189,8 +190,4 @@ def _note(location: str, name: Name) -> Path:
         place = [parsed.address, *map(os.environ.get, parsed.cloud.server_variables)]
     else:
         place = [os.path.realpath(os.path.expanduser(location))]
-    return Path(Settings().cache_folder("names", json.dumps([*place, _text(name)])))
-
-
-def _text(name: Name) -> str:
-    return name if isinstance(name, str) else name.hash_str if isinstance(name, Ref) else name.id
+    return Path(Settings().cache_folder("names", json.dumps([*place, text_of(name)])))

@@ -25,7 +25,7 @@ from cas_manifest.format.layout import is_hex
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.git_names import Pinned, pinned_in_git, pinned_path
-from cas_manifest.ref import Ref
+from cas_manifest.ref import Ref, text_of
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import TagEvent, check_tag_name, own_events, read_tag
 from cas_manifest.store.tags.history import values_of, whole_history
@@ -71,7 +71,7 @@ def resolve(store: Store, name: Name | Resolved) -> Resolved:
     if isinstance(name, Resolved):
         return name
     if isinstance(name, Ref | HashAddress):
-        text = name.hash_str if isinstance(name, Ref) else name.id
+        text = text_of(name)
         return Resolved(store.layout.digest_of(text) or text)
     if not isinstance(name, str):
         raise InvalidInputError(

@@ -11,8 +11,8 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from cas_manifest.errors import ManifestError, UnstorableError
+from cas_manifest.support.streams import CHUNK_BYTES
 
-_CHUNK_BYTES = 1024 * 1024
 _MAX_HEADER_BYTES = 16 * 1024 * 1024  # NumPy's default would refuse a few hundred fields
 _X87_BYTES = 10 if np.finfo(np.longdouble).nmant == 63 else None
 
@@ -71,7 +71,7 @@ def _items(array: NDArray[Any]) -> Iterator[bytes]:
         return
     used = _used_bytes(array.dtype)
     flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
-    step = max(1, _CHUNK_BYTES // array.itemsize)
+    step = max(1, CHUNK_BYTES // array.itemsize)
     for start in range(0, array.size, step):
         data = flat[start : start + step].tobytes()
         if not used.all():  # Padding holds random bytes, which would change the id, so zero it.

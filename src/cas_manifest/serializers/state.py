@@ -14,6 +14,7 @@ from cas_manifest.files.blobs import Blobs
 from cas_manifest.format import shapes
 from cas_manifest.ref import BlobRef
 from cas_manifest.registerable import Serializable
+from cas_manifest.store.opening import as_store
 from cas_manifest.store.stored import Stored
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
@@ -64,7 +65,7 @@ class State(Serializable[Any], title=shapes.STATE):
             sources.append(RewindableStream(partial(safetensors.encode, file, described, library)))
             fields.append({"path": path, "library": library, **described[_NAME_IN_FILE]})
         sizes = [len(text), *(value.nbytes for _, value in splitter.tensors)]
-        with Blobs(fs).store.transaction() as tx:
+        with as_store(fs).transaction() as tx:
             blobs = [BlobRef(blob.id, blob.size) for blob in tx.put_blobs(sources, sizes, SILENT)]
         return cls(
             structure=blobs[0],

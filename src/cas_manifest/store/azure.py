@@ -5,7 +5,7 @@ from cas_manifest.errors import InvalidInputError, StoreError
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import Location, S3Options
 from cas_manifest.store.bucket import BucketStore, refuse_mistyped_prefix
-from cas_manifest.store.config import detect_layout, read_config
+from cas_manifest.store.config import find_layout
 from cas_manifest.support.streams import FilePath
 
 
@@ -21,7 +21,7 @@ def open_in_bucket(
             "may change such names."
         )
     backend = _backend(str(location.bucket), prefix, options.endpoint)
-    layout = read_config(backend) or detect_layout(backend)
+    layout = find_layout(backend)
     if layout is None and not create:
         return None
     return BucketStore.over(backend, layout or Layout(), cache, timeout)

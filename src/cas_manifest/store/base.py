@@ -10,7 +10,7 @@ from cas_manifest.backends.base import Backend
 from cas_manifest.backends.folder import FolderBackend
 from cas_manifest.errors import FormatError, InvalidInputError, MissingObjectError
 from cas_manifest.format.layout import INDEX, Layout
-from cas_manifest.ref import Ref
+from cas_manifest.ref import Ref, text_of
 from cas_manifest.settings import Settings
 from cas_manifest.store.absences import Absence
 from cas_manifest.store.cache import Cache
@@ -292,7 +292,7 @@ class BaseStore(HashFS):
             raise FormatError(
                 f"{self.location} has packs, but {CONFIG} does not say so. `casm pack` mends that."
             )
-        text = _spelling(file)
+        text = text_of(file)
         if digest := self.layout.digest_of(text):
             raise self.objects.absences.error(digest)
         raise MissingObjectError(
@@ -323,7 +323,7 @@ class BaseStore(HashFS):
         return address.abspath if address else None
 
     def _files_of(self, file: ObjectId, *, every: bool) -> tuple[Stored, ...]:
-        digest = self.layout.digest_of(_spelling(file))
+        digest = self.layout.digest_of(text_of(file))
         objects = self.objects
         files = objects.find([digest], every=every).get(digest, ()) if digest else ()
         if digest and not (files or objects.packed) and (self.refresh() or self.packed):
@@ -332,7 +332,7 @@ class BaseStore(HashFS):
 
     def _lookup(self, file: ObjectId) -> Stored | None:
         # An id can be stored under several extensions. If `file` has one, prefer that file.
-        text = file.relpath if isinstance(file, HashAddress) else _spelling(file)
+        text = file.relpath if isinstance(file, HashAddress) else text_of(file)
         files = self._files_of(file, every="." in text)
         if files and files[0].id in self.erasures():
             return None
@@ -342,9 +342,3 @@ class BaseStore(HashFS):
     def address_of(self, stored: Stored, duplicate: bool = False) -> HashAddress:
         key = self._objects.key(stored)
         return HashAddress(stored.id, key, os.path.join(self.root, key), duplicate)
-
-
-def _spelling(file: ObjectId) -> str:
-    if isinstance(file, Ref):
-        return file.hash_str
-    return file.id if isinstance(file, HashAddress) else str(file)

@@ -36,6 +36,11 @@ def read_config(backend: Backend) -> Layout | None:
     return _read(backend)[0]
 
 
+def find_layout(backend: Backend) -> Layout | None:
+    """Return the layout that the config file states or the objects show. None if no store."""
+    return read_config(backend) or detect_layout(backend)
+
+
 def _read(backend: Backend) -> tuple[Layout | None, Format, object]:
     """Return the config file's layout, its format, and its version token for `Backend.swap`."""
     content = backend.read(CONFIG)

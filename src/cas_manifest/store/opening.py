@@ -16,9 +16,7 @@ from cas_manifest.errors import CasError, FormatError, InvalidInputError, StoreN
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import LOCATION_ADVICE, Location, S3Options, Settings
 from cas_manifest.store.cache import is_cache
-from cas_manifest.store.config import detect_layout, read_config
-from cas_manifest.store.kept_paths import KeptPaths
-from cas_manifest.store.kept_paths import PathSource as PathSource
+from cas_manifest.store.config import find_layout
 from cas_manifest.store.store import Store
 from cas_manifest.support.disk import explain
 from cas_manifest.support.hashfs_types import HashFS
@@ -83,7 +81,7 @@ def open_store(
         folder = FolderBackend(os.path.realpath(path))
         if os.path.exists(folder.location) and not os.path.isdir(folder.location):
             raise StoreNotFoundError(f"{text} is a file, and a store is a folder. Name a folder.")
-        found = read_config(folder) or detect_layout(folder)
+        found = find_layout(folder)
         if not found and (typo := _likely_typo(path)):
             # The location is not repeated, since a mistyped URL may hold a secret.
             raise (InvalidInputError if create else StoreNotFoundError)(
@@ -135,7 +133,7 @@ def find_place(location: FilePath | bytes | None, *, create: bool = False) -> Pl
 
 def is_store(path: str) -> bool:
     folder = FolderBackend(os.path.realpath(path))
-    return os.path.isdir(path) and bool(read_config(folder) or detect_layout(folder))
+    return os.path.isdir(path) and bool(find_layout(folder))
 
 
 def list_bucket(url: str) -> Iterator[tuple[str, int, str]]:
@@ -203,12 +201,6 @@ def as_store(fs: HashFS) -> Store:
     return guest
 
 
-def kept_path(folder: str, key: str) -> Path | None:
-    """Return the folder that `local_path` cached under `key`, or None, without opening a store."""
-    found = KeptPaths(folder).get(key, None) if os.path.isdir(folder) else None
-    return found[0] if found else None
-
-
 def _likely_typo(path: str) -> str | None:
     """Say why a path is probably mistyped. None if it looks right."""
     if path != path.strip():
@@ -250,7 +242,7 @@ class LocalStore(Store):
             )
         base = Layout()
         if None in (depth, width, algorithm):
-            base = read_config(folder) or detect_layout(folder) or base
+            base = find_layout(folder) or base
         layout = Layout(
             base.depth if depth is None else depth,
             base.width if width is None else width,

@@ -10,16 +10,11 @@ from cas_manifest.backends.bucket import Bucket
 from cas_manifest.backends.s3.backend import S3Backend
 from cas_manifest.backends.s3.connection import Connection
 from cas_manifest.backends.s3.fast import FastS3Backend
-from cas_manifest.errors import (
-    AccessDeniedError,
-    FormatError,
-    StoreError,
-    UnreachableError,
-)
+from cas_manifest.errors import AccessDeniedError, FormatError, StoreError, UnreachableError
 from cas_manifest.format.layout import Layout
 from cas_manifest.settings import Location, S3Options
 from cas_manifest.store.bucket import BucketStore, refuse_mistyped_prefix
-from cas_manifest.store.config import CONFIG, detect_layout, read_config
+from cas_manifest.store.config import CONFIG, detect_layout, find_layout, read_config
 from cas_manifest.support.pickles import public
 from cas_manifest.support.streams import FilePath
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT
@@ -123,7 +118,7 @@ def whole_bucket(name: str, options: S3Options | None = None) -> Bucket:
 def _find(backend: S3Backend) -> tuple[S3Backend, Layout | None]:
     """Return the store's backend and layout. Also try `prefix//`, where 0.4.1 may have written."""
     if backend.like_a_path and backend.prefix.isprintable():
-        layout = read_config(backend) or detect_layout(backend)
+        layout = find_layout(backend)
     else:
         layout = _where_allowed(_listed_layout, backend)
     doubled = S3Backend(backend.connection, backend.bucket, f"{backend.prefix}/")
