@@ -112,3 +112,22 @@ def test_tags_of_erased_blobs_and_of_last_copies_stay_behind(local, make_store, 
     mirror(archive, local)
     assert cas.evict(local, "model", kept_in=archive).evicted
     assert len(mirror(archive, make_store(), "*", "last-copy/*").tags) == 2
+
+
+@pytest.mark.parametrize("by_rule", [False, True])
+def test_an_earlier_value_that_the_mirror_erased_stays_out_until_restored(
+    local, make_store, by_rule
+):
+    old, new = blob(local, b"old"), blob(local, b"new")
+    archive = make_store()
+    Tags(local)["raw"] = old
+    mirror(local, archive)
+    cas.erase(archive, old, reason="r")
+    Tags(local)["raw"] = new
+    if by_rule:
+        cas.Retention(local).add("raw", forever=True)
+    report = mirror(local, archive, history=not by_rule)
+    assert not report.failed and (by_rule or report.erased == {old})
+    assert archive.exists(new) and not archive.exists(old)
+    assert not mirror(local, archive, history=not by_rule, restore_erased=True).failed
+    assert archive.exists(old)

@@ -283,6 +283,11 @@ def with_tags(report: CopyReport, moves: Sequence[TagMove]) -> CopyReport:
     return replace(report, tags=tags, replaced=replaced)
 
 
+def refused_by(target: Store, restore_erased: bool) -> Set[str]:
+    """Return the blobs that a copy must not name as roots, because `target` has erased them."""
+    return set() if restore_erased else target.objects.absences.erased().keys()
+
+
 def require_same_ids(one: Store, other: Store) -> None:
     if not one.layout.same_ids_as(other.layout):
         raise FormatError(

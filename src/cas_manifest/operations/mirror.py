@@ -18,7 +18,7 @@ from cas_manifest.errors import (
 from cas_manifest.graph.closure import find_closure
 from cas_manifest.graph.names import Resolved, flattened
 from cas_manifest.graph.reader import Reader
-from cas_manifest.operations.copy import Copier, CopyReport, require_same_ids, with_tags
+from cas_manifest.operations.copy import Copier, CopyReport, refused_by, require_same_ids, with_tags
 from cas_manifest.operations.mirror_rules import RuleMirror, warn_of_rules_left
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.operations.verify import hurt_by, verify
@@ -65,7 +65,7 @@ def mirror(
         if chosen:
             warn_of_rules_left(origin, target, [file.name for file in files])
         else:
-            retention = RuleMirror.read(origin, target)
+            retention = RuleMirror.read(origin, target, restore_erased)
     except FormatError as error:
         failed[RULES] = str(error)
     moves = [
@@ -106,6 +106,8 @@ def mirror(
     due = {move.name: move for move, answer in zip(moves, answers, strict=True) if answer}
     moves = [move for move in moves if move.name not in failed]
     old = _earlier_values(origin, moves, workers) if history else set()
+    refused = old & refused_by(target, restore_erased) if old else set()
+    old -= refused
     names = {move.name for move in moves}
     old.update(
         version.id for version in retention.versions if version.back and version.tag in names
@@ -125,6 +127,7 @@ def mirror(
         failed |= retention.finish(failed)
     report = with_tags(report, [move for move in moves if move.name in due and move.root.id])
     rules = tuple(map(str, retention.rules))
+    report = replace(report, erased=report.erased | refused)
     return replace(report, failed=dict(sorted(failed.items())), rules=rules)
 
 
@@ -152,7 +155,7 @@ def _with_values(
     ids = {file.id for file in files if file.id}
     absent = origin.objects.absences.read(among=ids).keys() & ids
     absent = absent - origin.objects.find(absent).keys()
-    absent |= set() if restoring else ids & target.objects.absences.erased().keys()
+    absent |= ids & refused_by(target, restoring)
     if names := [file.name for file in files if file.id in absent]:
         log.warning(
             "These tags are on erased or evicted blobs, and are left out: %s.", some_of(names)

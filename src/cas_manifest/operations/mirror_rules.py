@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from cas_manifest.graph.names import Resolved, matches
 from cas_manifest.graph.roots import Version, retained_by
+from cas_manifest.operations.copy import refused_by
 from cas_manifest.operations.retain import Retention, add_rule
 from cas_manifest.operations.tag import TagMove
 from cas_manifest.store.rules import RetentionRule
@@ -26,7 +27,7 @@ class RuleMirror:
     now: float = 0
 
     @classmethod
-    def read(cls, origin: Store, target: Store) -> "RuleMirror":
+    def read(cls, origin: Store, target: Store, restore_erased: bool) -> "RuleMirror":
         if not (rules := Retention(origin).rules()):
             return cls(origin, target)
         now = origin.objects.now()
@@ -34,7 +35,7 @@ class RuleMirror:
         ids = {version.id for version in covered}
         present = origin.objects.find(ids)
         absent = origin.objects.absences.read(among=ids).keys() - present.keys()
-        absent |= target.objects.absences.erased().keys()
+        absent |= refused_by(target, restore_erased)
         # A lost version stays in the list, so that the copy reports it.
         versions = [
             version
