@@ -69,6 +69,7 @@ def merge(
                 _fetch(origin, store, tx, [sides[1].id, start.id], progress)
             if absent := tx.missing({side.id for side in sides}, allow_omitted=False):
                 if (resolve(store, ours), resolve(origin, theirs)) != sides:
+                    backoff.before_retry()
                     continue  # A tag has moved on since it was read, and gc took the old value.
                 raise store.objects.absences.error(min(absent))
             # The expected value must be the one that was merged, or a change in between is lost.
