@@ -16,6 +16,7 @@ from cas_manifest.files.intake.manifests import Levels, build_tree
 from cas_manifest.files.intake.scan import Folder, scan_tree
 from cas_manifest.format.layout import Layout
 from cas_manifest.format.shapes import Entry
+from cas_manifest.graph.folders import Folders
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.stored import LARGE_BYTES, Stored, holds
@@ -206,6 +207,21 @@ def store_listing(tx: Transaction, layout: Layout, blobs: Mapping[str, Stored]) 
     return build_tree(
         folders, layout, lambda paths, _: [blobs[at] for at in paths], tx.put_manifests
     )
+
+
+def read_listing(folders: Folders, artifact: str, part: str = "") -> dict[str, Stored]:
+    """Return the files at or below `part` of a stored folder, as `store_listing` takes them.
+
+    If that is a single file, its path is "".
+    """
+    pending, blobs = [("", folders.at(folders.top(artifact), stored_name(part)))], {}
+    for path, entry in pending:  # The list grows during the loop.
+        if entry.kind == "folder":
+            inner = folders.entries(entry.target).items()
+            pending += ((os.path.join(path, local_name(name)), at) for name, at in inner)
+        elif entry.kind == "file":
+            blobs[path] = Stored(entry.target, "", entry.size or 0, packed=True)
+    return blobs
 
 
 def _as_scanned(entries: Mapping[str, Entry]) -> list[Folder]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from cas_manifest.errors import CasError
-from cas_manifest.files.file_names import is_plain_name, local_name, stored_name
-from cas_manifest.files.intake.storing import store_listing
+from cas_manifest.files.file_names import is_plain_name, stored_name
+from cas_manifest.files.intake.storing import read_listing, store_listing
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE, Entry
 from cas_manifest.graph.folders import Folders
@@ -47,7 +47,7 @@ class Intake:
         self._known = Known(store)
         self._known.load()
         self._in_work_tree = cache(self._hash_work_tree)
-        self.folders = Folders(store)
+        self.blobs_at = partial(read_listing, Folders(store))
         self.new: set[str] = set()
         """The manifests of data, runs and outputs that the store did not have before."""
 
@@ -162,17 +162,6 @@ class Intake:
         paths = (os.path.relpath(f"{at}/{name}", top) for at, _, names in walk for name in names)
         copies = ((path, copy_in(self._root, f"{folder}/{path}")) for path in paths)
         return {path: hashed(copy.chunks(), dos2unix).md5 for path, copy in copies if copy}
-
-    def blobs_at(self, artifact: str, part: str) -> Blobs:
-        """Return the files at or below the path `part` of a stored file or folder."""
-        pending, blobs = [("", self.folders.at(self.folders.top(artifact), stored_name(part)))], {}
-        for path, entry in pending:  # The list grows during the loop.
-            if entry.kind == "folder":
-                inner = self.folders.entries(entry.target).items()
-                pending += ((posixpath.join(path, local_name(name)), at) for name, at in inner)
-            else:
-                blobs[path] = Stored(entry.target, "", entry.size or 0, packed=True)
-        return blobs
 
     def md5_of(self, blob: Stored, dos2unix: bool) -> str:
         if (md5 := self._known.get(key := _key(blob.id, dos2unix))) is None:

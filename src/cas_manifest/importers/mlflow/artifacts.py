@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.files.file_names import is_plain_name
-from cas_manifest.files.intake.storing import store_listing
+from cas_manifest.files.intake.storing import read_listing, store_listing
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.graph.folders import Folders
 from cas_manifest.store.store import Store
-from cas_manifest.store.stored import Stored
 from cas_manifest.support.parallel import batched_by_size, map_parallel
 from cas_manifest.support.progress import SILENT
 
@@ -33,7 +32,7 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
     A file that MLflow no longer has is kept, since this may be the only copy.
     """
     listed = dict(_listing(repository, None))
-    entries = dict(_stored(Folders(store), earlier, "")) if earlier else {}
+    entries = read_listing(Folders(store), earlier) if earlier else {}
     wanted = {
         path: size
         for path, size in listed.items()
@@ -65,14 +64,6 @@ def _listing(repository: Any, folder: str | None) -> Iterator[tuple[str, int | N
         if not all(map(is_plain_name, item.path.split("/"))):
             raise InvalidInputError(f"MLflow lists {item.path!r}, which is no path in a folder.")
         yield from _listing(repository, item.path) if item.is_dir else [(item.path, item.file_size)]
-
-
-def _stored(folders: Folders, folder: str, prefix: str) -> Iterator[tuple[str, Stored]]:
-    for name, entry in folders.entries(folder).items():
-        if entry.kind == "folder":
-            yield from _stored(folders, entry.target, f"{prefix}{name}/")
-        else:
-            yield prefix + name, Stored(entry.target, "", entry.size or 0)
 
 
 def _download(
