@@ -21,6 +21,8 @@ class Skipped(NamedTuple):
     kind: str
     name: str
     reason: str
+    is_error: bool = True
+    """False if the tool never kept it either, so that leaving the tool loses nothing."""
 
 
 @dataclass
@@ -34,8 +36,8 @@ class ImportReport(Report):
     def add(self, kind: str, name: str, object_id: str, *, is_new: bool) -> None:
         (self.brought if is_new else self.present).append(Item(kind, name, object_id))
 
-    def skip(self, kind: str, name: str, reason: str) -> None:
-        self.skipped.append(Skipped(kind, name, reason))
+    def skip(self, kind: str, name: str, reason: str, *, is_error: bool = True) -> None:
+        self.skipped.append(Skipped(kind, name, reason, is_error))
 
     def table(self) -> TextTable:
         lists = (self.brought, self.present, self.skipped)

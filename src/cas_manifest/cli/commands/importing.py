@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from cas_manifest.cli.options import argument, flag
-from cas_manifest.cli.output import exit_on_errors, say, say_table, with_progress
+from cas_manifest.cli.output import exit_on_errors, say, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ def import_() -> None:
     """Bring in the data and runs that another tool has kept.
 
     It changes nothing of that tool's. Run it again to resume or catch up. The exit code is 1 if
-    something could not be brought.
+    something that it kept could not be brought.
 
     \b
     Example:
@@ -71,11 +71,14 @@ def mlflow(
 
 
 def _finish(session: Session, report: "ImportReport") -> None:
-    """Print the report, and exit with 1 if something was not brought."""
+    """Print the report, and exit with 1 if something that the tool kept was not brought."""
     if not session.said_json(report):
         header, rows = report.table()
         say_table(header, rows, right=header[1:]) if rows else say("There is nothing to import.")
-    exit_on_errors([f"Not brought: {kind} {name}. {why}" for kind, name, why in report.skipped])
+    errors: list[str] = []
+    for kind, name, reason, is_error in report.skipped:
+        (errors.append if is_error else warn)(f"Not brought: {kind} {name}. {reason}")
+    exit_on_errors(errors)
 
 
 SOURCES: list[Callable[..., None]] = [dvc, mlflow]

@@ -1,8 +1,10 @@
 """Importing a DVC repository into the project in the same folder."""
 
+import json
 import os
 from collections.abc import Mapping
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from cas_manifest.config import Config, read_own_file
@@ -16,6 +18,7 @@ from cas_manifest.format.imported_pins import (
 from cas_manifest.format.lock import CONFIG_FILE, IMPORTED_FILE, Pin, holder_of, overlap
 from cas_manifest.graph.shape_reader import ShapeReader
 from cas_manifest.importers.dvc.intake import Intake
+from cas_manifest.importers.dvc.known import Known
 from cas_manifest.importers.dvc.revisions import Revision, Revisions
 from cas_manifest.importers.dvc.sources import find_sources
 from cas_manifest.importers.dvc.stages import Stages
@@ -27,8 +30,11 @@ from cas_manifest.project.status import project_status
 from cas_manifest.project.work_tree import WorkTree
 from cas_manifest.queries.upstream import find_upstream
 from cas_manifest.store.store import Store
+from cas_manifest.store.transaction import Transaction
 from cas_manifest.support.git import Repository
 from cas_manifest.support.progress import Meter, ProgressCallback
+from cas_manifest.support.text import some_of
+from cas_manifest.support.waiting import log
 
 
 def project_for(folder: str) -> Config:
@@ -57,58 +63,95 @@ def import_dvc(
     project.read_lock()  # A damaged lock should stop this before the long part.
     history, sources = Revisions(project.root), find_sources(project.config, accept=accept)
     commits, work_tree = history.read(all_commits)
+    known, meter = Known(store), Meter(progress, "Importing", None, "bytes")
+    known.load()
     with store.transaction(sync=True) as tx:
-        intake = Intake(
-            store, tx, project.root, sources, Meter(progress, "Importing", None, "bytes")
-        )
-        pinning = _Pinning(store, Stages(store, intake, history, report), report)
+        done = _done_before(tx, history, known, earlier)
+        intake = Intake(store, tx, project.root, sources, known, meter)
+        pinning = _Pinning(store, Stages(store, intake, history, done, report), done, report)
         imported = ImportedPins(earlier)
         base = imported.pop(WORK_TREE, {})
         for commit, revision in commits.items():
             if pins := pinning.merged(revision, earlier.get(commit, {})):
                 imported[commit] = pins
+                report.add("commit", commit[:7], commit, is_new=pins != earlier.get(commit))
         # The work tree's files may have changed since, so an earlier pin does not fill a gap there.
         now = pinning.merged(work_tree, base)
         found = {path: now[path] for path in pinning.pins(work_tree)}
         changes, refused = _lock_changes(project, work_tree, base, found, report)
         # A refused path keeps its earlier entry, so the next import meets the same conflict.
-        named = {out.path for _, out in work_tree.outputs}
-        kept = {path: base[path] for path in base if path in refused or path in named - set(found)}
+        unfound = {out.path for _, out in work_tree.outputs} - found.keys()
+        kept = {path: base[path] for path in base if path in refused or path in unfound}
         imported[WORK_TREE] = {path: found[path] for path in found.keys() - refused} | kept
         handled = (found, *(imported.get(commit, {}) for commit in commits))
         keep(store, project.name, {Pin(*pin) for pins in handled for pin in pins.items()})
         project.update_lock(changes)
+        if changes:
+            _note_checked_out(project, changes, progress)
+        # This comes last, so that an import that is killed finds the same changes the next time.
         with exclusively(project.root):
             if (text := encode_imported(imported)) != read_own_file(file):
                 project.write_own_file(IMPORTED_FILE, text)
-    if changes:
-        _note_checked_out(project, changes, progress)
+    whole = (commit for commit, revision in commits.items() if revision not in pinning.lacking)
+    known.update({commit: _stamp(project.root, imported.get(commit, {})) for commit in whole})
     return report
+
+
+def _done_before(
+    tx: Transaction, history: Revisions, known: Known, earlier: ImportedPins
+) -> dict[Revision, dict[str, str]]:
+    """Return the pins of the revisions that were brought whole, and are still in the store."""
+    done = {
+        revision: pins
+        for commit, revision in history.commits.items()
+        if known.get(commit) == _stamp(history.root, pins := earlier.get(commit, {}))
+    }
+    ids = {target for pins in done.values() for target in pins.values()}
+    absent = tx.missing(ids, allow_omitted=False)
+    return {revision: pins for revision, pins in done.items() if absent.isdisjoint(pins.values())}
+
+
+def _stamp(root: Path, pins: Mapping[str, str]) -> str:
+    return sha256(json.dumps([str(root), pins], sort_keys=True).encode()).hexdigest()
 
 
 class _Pinning:
     """Finds the pins of a revision, and weighs them against those of an earlier import."""
 
-    def __init__(self, store: Store, stages: Stages, report: ImportReport) -> None:
-        self._store, self._stages, self._report = store, stages, report
+    def __init__(
+        self,
+        store: Store,
+        stages: Stages,
+        done: Mapping[Revision, dict[str, str]],
+        report: ImportReport,
+    ) -> None:
+        self._store, self._stages, self._done, self._report = store, stages, done, report
+        self.lacking: set[Revision] = set()
+        """The revisions of which something was not brought, so the next import must try again."""
         self._partial: set[str] = set()
         self._said: set[tuple[str, str]] = set()
         self.pins = cache(self._pins)
         self._is_poorer = cache(self._has_less_lineage)
 
     def _pins(self, revision: Revision) -> dict[str, str]:
+        if revision in self._done:
+            return self._done[revision]
         made: list[tuple[str, str]] = []
         problems = {}
         for stage in revision.stages.values():
             result = self._stages.result(revision, stage)
             made += result.pins.items()
-            self._partial.update(() if result.is_whole else result.pins.values())
+            if not result.is_whole:
+                self._partial.update(result.pins.values())
+                self.lacking.add(revision)
         pins: dict[str, str] = {}
         for path, target in sorted(made):
             if outer := holder_of(path, pins):
                 problems[path] = f"Another output, {outer}, has the same path or holds it."
             else:
                 pins[path] = target
+        if revision.unreadable or problems:
+            self.lacking.add(revision)
         for path, reason in sorted((revision.unreadable | problems).items() - self._said):
             self._said.add((path, reason))
             self._report.skip("record", f"{path} in {revision.label}", reason)
@@ -151,20 +194,21 @@ def _lock_changes(
     left_to_git = {path for stage in work_tree.stages.values() for path in stage.uncached}
     gone = () if work_tree.unreadable else base.keys() - named
     # A path that DVC no longer names may have been handed over. It stays unless it is in the way.
-    news = [path for path in found if found[path] != base.get(path) and path not in left_to_git]
+    for_the_lock = sorted((found.keys() & named) - left_to_git)
+    news = [path for path in for_the_lock if found[path] != base.get(path)]
     changes: dict[str, str | None] = {
         path: None
         for path in gone
-        if lock.get(path) == base[path] and any(overlap(path, new) for new in news)
+        if lock.get(path) in (base[path], None) and any(overlap(path, new) for new in news)
     }
     tracked, refused, others = tree.tracked(news), set(), lock.keys() - changes.keys()
-    for path in (path for path in news if lock.get(path) != found[path]):
+    for path in news:
         try:
             place = tree.locate(path)
             tree.refuse_tracked([path], [at for at in tracked if is_within(at, place)])
             if clash := [other for other in others if other != path and overlap(other, path)]:
                 raise InvalidInputError(f"It overlaps {clash[0]}, which is pinned.")
-            if (pinned := lock.get(path)) not in (None, base.get(path)):
+            if (pinned := lock.get(path)) not in (None, base.get(path), found[path]):
                 if shapes.value_of(str(pinned)) == shapes.value_of(found[path]):
                     continue
                 raise InvalidInputError(
@@ -188,3 +232,14 @@ def _note_checked_out(
     with exclusively(project.root):
         tree.hold(current | unpinned)
         tree.ignore(sorted(changes.keys() - unpinned.keys()))
+    changed = (at.path for at in paths if at.state == "changed" and at.path in changes)
+    if linked := [path for path in changed if _has_a_link(project.root / path)]:
+        log.warning(
+            "The work tree has symlinks in place of the data of %s, and `casm add` would store "
+            "only the links. Before you delete DVC's cache, run `dvc unprotect` on each path.",
+            some_of(linked),
+        )
+
+
+def _has_a_link(place: Path) -> bool:
+    return place.is_symlink() or any(inner.is_symlink() for inner in place.rglob("*"))

@@ -30,22 +30,36 @@ from cas_manifest.support.streams import ChunkStream, Copy
 _SMALL_BYTES = 2**20
 _FILES_PER_BATCH = 256
 _READERS = 16
+_WORK_TREE = "the work tree"
 _T = TypeVar("_T")
 
 Blobs = dict[str, Stored]
 """The files of a folder by their path in it. The one path "" stands for a single file."""
 
 
+class _OtherMd5Error(UnavailableError):
+    def __init__(self, place: str, hasher: Hasher) -> None:
+        super().__init__(f"The copy in {place} has another md5.")
+        self.hasher = hasher
+
+
 class Intake:
     """Finds data by its md5, and writes it in the transaction `tx`."""
 
     def __init__(
-        self, store: Store, tx: Transaction, root: Path, sources: Sequence[Source], meter: Meter
+        self,
+        store: Store,
+        tx: Transaction,
+        root: Path,
+        sources: Sequence[Source],
+        known: Known,
+        meter: Meter,
     ) -> None:
         self._store, self._tx, self._root = store, tx, root
         self._sources, self._meter = sources, meter
-        self._known = Known(store)
-        self._known.load()
+        self._known = known
+        self._misfits: dict[tuple[str, bool], Hasher] = {}
+        """The hashes of files in the work tree that were not the version looked for."""
         self._in_work_tree = cache(self._hash_work_tree)
         self.blobs_at = partial(read_listing, Folders(store))
         self.new: set[str] = set()
@@ -76,12 +90,18 @@ class Intake:
         folder = self._known.get(_key(digest.md5, digest.dos2unix)) if digest.is_folder else None
         return folder if folder and not self._tx.missing([folder], allow_omitted=False) else None
 
-    def fetch(self, data: Data, digest: Digest) -> str:
-        """Store a file or folder from wherever it is found, or raise `UnavailableError`."""
+    def fetch(self, data: Data, digest: Digest, screen: Callable[[str], None] | None = None) -> str:
+        """Store a file or folder from wherever it is found, or raise `UnavailableError`.
+
+        `screen` is given the path of each file first, and may refuse it by raising.
+        """
         if folder := self.stored_folder(digest):
             return folder
         files = self._listing(data, digest) if digest.is_folder else {"": digest.md5}
         wanted = {md5: posixpath.join(data.path, path).rstrip("/") for path, md5 in files.items()}
+        if screen:
+            for path in files:
+                screen(posixpath.join(data.path, path).rstrip("/"))
         blobs: Blobs = {}
         for batch in batched(wanted.items(), _FILES_PER_BATCH):
             blobs |= self._fetch_files(dict(batch), digest.dos2unix)
@@ -123,15 +143,20 @@ class Intake:
         """Call `use` with the size and the chunks of one copy after another, until one is sound."""
         places: list[tuple[str, Callable[[], Copy | None]]]
         places = [(source.name, partial(source.find, digest)) for source in self._sources]
-        if not digest.is_folder:
-            places.append(("the work tree", partial(copy_in, self._root, path)))
+        # Without this, a large file would be read again for each of its versions that is missing.
+        misfit = self._misfits.get((path, digest.dos2unix))
+        if not digest.is_folder and (misfit is None or misfit.matches(digest.md5)):
+            places.append((_WORK_TREE, partial(copy_in, self._root, path)))
         problems = []
         for name, find in places:
             try:
                 if copy := find():
                     return use(copy.size, _checked(copy, digest, name))
             except UnavailableError as error:
-                problems.append(str(error))
+                if name == _WORK_TREE and isinstance(error, _OtherMd5Error):
+                    self._misfits[path, digest.dos2unix] = error.hasher
+                else:
+                    problems.append(str(error))
         what = f"the listing of {path}" if digest.is_folder else path
         raise UnavailableError(
             " ".join([f"Found no copy of {what} with md5 {digest.md5}.", *problems])
@@ -158,7 +183,8 @@ class Intake:
 
     def _hash_work_tree(self, folder: str, dos2unix: bool) -> dict[str, str]:
         top = self._root / folder
-        walk = os.walk(top) if Path(os.path.realpath(top)).is_relative_to(self._root) else ()
+        # The root holds git's history, DVC's cache and the store, so it would never match.
+        walk = os.walk(top) if self._root in Path(os.path.realpath(top)).parents else ()
         paths = (os.path.relpath(f"{at}/{name}", top) for at, _, names in walk for name in names)
         copies = ((path, copy_in(self._root, f"{folder}/{path}")) for path in paths)
         return {path: hashed(copy.chunks(), dos2unix).md5 for path, copy in copies if copy}
@@ -186,7 +212,7 @@ def _checked(copy: Copy, digest: Digest, place: str) -> Iterator[bytes]:
     except (CasError, OSError) as error:
         raise UnavailableError(f"Cannot read the copy in {place}. {error}") from None
     if not hasher.matches(digest.md5):
-        raise UnavailableError(f"The copy in {place} has another md5.")
+        raise _OtherMd5Error(place, hasher)
 
 
 def _check_paths(files: Mapping[str, object]) -> None:

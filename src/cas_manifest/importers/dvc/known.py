@@ -1,4 +1,4 @@
-"""A cache of which md5 is which object, so that an import reads no data twice."""
+"""A cache of which md5 is which object and which commits are done, so nothing is read twice."""
 
 import zlib
 from contextlib import suppress

@@ -43,6 +43,12 @@ class Stage(NamedTuple):
     """Where `dvc import` or `dvc import-url` got the data."""
     uncached: frozenset[str] = frozenset()
     metrics: tuple[str, ...] = ()
+    lock: str | None = None
+    """The path of the `dvc.lock` that holds this. None for a `.dvc` file."""
+
+    def keeps(self, out: Data) -> bool:
+        """Whether DVC put this output in its cache."""
+        return out.digest is not None and out.path not in self.uncached
 
 
 def read_dvc_file(path: str, record: Any) -> Stage:
@@ -55,6 +61,9 @@ def read_dvc_file(path: str, record: Any) -> Stage:
         return Stage(path, step, _params(record), _data(folder, deps), outs, None, uncached)
     if not deps:
         return Stage(path, None, {}, (), outs, None, uncached)
+    if database := as_dict(deps[0].get("db")):
+        source = f"the database {database.get('connection')}"
+        return Stage(path, "dvc import-db", database, (), outs, source, uncached)
     repository = as_dict(deps[0].get("repo"))
     params = {"path": deps[0]["path"]} | {key: repository[key] for key in sorted(repository)}
     params = {key: params[key] for key in ("url", "rev", "rev_lock", "path") if key in params}
@@ -99,7 +108,8 @@ def read_pipeline(
             address = f"{posixpath.join(folder, PIPELINE_FILE)}:{name}"
             step, deps = address if folder else name, _data(wdir, entry.get("deps") or ())
             own = tuple(dict.fromkeys(metrics))
-            yield Stage(address, step, _params(entry), deps, outs, None, uncached, own)
+            file = posixpath.join(folder, PIPELINE_LOCK)
+            yield Stage(address, step, _params(entry), deps, outs, None, uncached, own, file)
 
 
 def _params(entry: Any) -> dict[str, Any]:

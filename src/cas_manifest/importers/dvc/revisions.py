@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from datetime import UTC, datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -57,6 +57,7 @@ class Revision:
         self.label = commit[:7] if commit else "the work tree"
         self.unreadable: dict[str, str] = {}
         """Why some of DVC's files gave no stages. Reading `stages` fills this in."""
+        self._stages_in = cache(self._read_or_note)
 
     def tracked_files(self, path: str) -> dict[str, bytes]:
         """Return the files that git holds at or below `path`, by their path from there."""
@@ -77,12 +78,12 @@ class Revision:
         if Data(path, None).is_external:
             raise ValueError(f"{name} is outside the repository")
         if blob := self.records.get(path):
-            return self._history.parsed(blob)
-        if self.commit:
+            data: bytes | None = self._history.contents([blob])[0]
+        elif self.commit:
             data = self.tracked_files(path).get("")
         else:
             data = file.read_bytes() if (file := plain_file(self._history.root, path)) else None
-        return None if data is None else parse_values(path, data)
+        return None if data is None else self._history.parse(path, data)
 
     @cached_property
     def stages(self) -> dict[str, Stage]:
@@ -92,14 +93,25 @@ class Revision:
         )
         for folder in inner:
             self.unreadable[folder] = "It is a DVC repository of its own. Import it by itself."
-        for path in sorted(path for path in self.records if not path.startswith(inner)):
-            try:
-                stages |= {stage.address: stage for stage in list(self._read(path))}
-            except (*MALFORMED, OSError, CasError) as error:
-                is_explained = isinstance(error, ValueError | OSError | CasError)
-                cause = str(error).rstrip(".") if is_explained else "it is not as DVC writes it"
-                self.unreadable[path] = f"It cannot be read: {cause}."
+        paths = sorted(path for path in self.records if not path.startswith(inner))
+        self._history.contents([blob for path in paths if (blob := self.records[path])])
+        for path in paths:
+            stages |= self._stages_in(path)
         return stages
+
+    def version_of(self, stage: Stage) -> Stage | None:
+        """Return this revision's stage of the same address, reading only the file that holds it."""
+        path = stage.lock or stage.address
+        return self._stages_in(path).get(stage.address) if path in self.records else None
+
+    def _read_or_note(self, path: str) -> dict[str, Stage]:
+        try:
+            return {stage.address: stage for stage in self._read(path)}
+        except (*MALFORMED, OSError, CasError) as error:
+            is_explained = isinstance(error, ValueError | OSError | CasError)
+            cause = str(error).rstrip(".") if is_explained else "it is not as DVC writes it"
+            self.unreadable[path] = f"It cannot be read: {cause}."
+            return {}
 
     def _read(self, path: str) -> Iterator[Stage]:
         folder, name = posixpath.split(path)
@@ -123,9 +135,10 @@ class Revisions:
         self.root = root
         self.git = Repository.around(root)
         self.prefix = "".join(f"{part}/" for part in root.relative_to(self.git.top).parts)
-        self.parsed: Callable[[str], Any] = cache(
-            lambda blob: parse_values(PIPELINE_FILE, self.git.contents([blob])[0])
-        )
+        self.parse: Callable[[str, bytes], Any] = cache(parse_values)
+        self.commits: dict[str, Revision] = {}
+        """All that `read` has met, with the ancestors of those that it returned."""
+        self._contents: dict[str, bytes] = {}
         self._origins: dict[tuple[Revision, str], Revision] = {}
 
     def read(self, all_commits: bool) -> tuple[dict[str, Revision], Revision]:
@@ -138,6 +151,7 @@ class Revisions:
         heads = list(filter(None, self.git.ids(["HEAD"])))
         refs = [*(f"--exclude=refs/{name}" for name in _NOT_HISTORY), "--all"]
         commits = self._commits(refs if all_commits else heads) if heads or all_commits else {}
+        self.commits = commits
         listed = self.git.run("ls-files", "-z", "-co", "--exclude-standard", "--", *self._patterns)
         paths = (path.removeprefix(self.prefix) for path in os.fsdecode(listed).split("\0"))
         files = {path: file for path in paths if (file := plain_file(self.root, path))}
@@ -181,15 +195,21 @@ class Revisions:
             own[next(words).removeprefix(self.prefix)] = blob if mode[:3] == _PLAIN_FILE else None
         return changes
 
-    def origin(self, revision: Revision, stage: Stage) -> Revision:
-        """Return the revision that first recorded this run of a stage.
+    def contents(self, blobs: list[str]) -> list[bytes]:
+        """Return files by their ids in git. One process fetches all that were not read before."""
+        if unread := list(set(blobs) - self._contents.keys()):
+            self._contents.update(zip(unread, self.git.contents(unread), strict=True))
+        return [self._contents[blob] for blob in blobs]
+
+    def origin(self, revision: Revision, stage: Stage, ends: Container[Revision]) -> Revision:
+        """Return the revision that first recorded this run of a stage, or the nearest of `ends`.
 
         Only ancestors count, so the answer is the same in every clone, whatever its branches.
         """
         trail = []
-        while (revision, stage.address) not in self._origins:
+        while (revision, stage.address) not in self._origins and revision not in ends:
             trail.append(revision)
-            same = (at for at in revision.parents if _is_same(at.stages.get(stage.address), stage))
+            same = (parent for parent in revision.parents if _has_too(parent, revision, stage))
             if (parent := next(same, None)) is None:
                 break
             revision = parent
@@ -198,7 +218,11 @@ class Revisions:
         return origin
 
 
-def _is_same(one: Stage | None, other: Stage) -> bool:
-    if one is None or (one.deps, one.outs) != (other.deps, other.outs):
+def _has_too(parent: Revision, child: Revision, stage: Stage) -> bool:
+    """Whether `parent` records the same run of a stage that `child` does."""
+    if (blob := child.records.get(stage.address)) and blob == parent.records.get(stage.address):
+        return True
+    other = parent.version_of(stage)
+    if other is None or (other.deps, other.outs) != (stage.deps, stage.outs):
         return False
-    return str(one.params) == str(other.params)  # NaN would be unequal to itself.
+    return str(other.params) == str(stage.params)  # NaN would be unequal to itself.

@@ -17,6 +17,7 @@ from cas_manifest.store.opening import bucket_reader
 from cas_manifest.support.streams import Copy, read_source
 
 _S3_OPTIONS = {"endpointurl": "endpoint", "region": "region", "profile": "profile"}
+_FETCH_FIRST = "Run `dvc fetch --all-commits` first."
 
 
 class UnavailableError(Exception):
@@ -65,7 +66,9 @@ def find_sources(config: Config, *, accept: bool) -> list[Source]:
     """
     sections, own = _read_settings(config.root), config.root / ".dvc"
     named = {"DVC's cache": {"url": sections.get("cache", {}).get("dir", "cache")}}
-    default = f'remote "{sections.get("core", {}).get("remote")}"'
+    default = f'remote "{(chosen := sections.get("core", {}).get("remote"))}"'
+    if chosen:
+        sections.setdefault(default, {})
     for title in sorted(sections, key=default.__ne__):
         if title.startswith("remote "):
             named[f"DVC's {title}"] = sections[title]
@@ -92,7 +95,10 @@ def find_sources(config: Config, *, accept: bool) -> list[Source]:
 
 
 def _place(own: Path, settings: dict[str, str]) -> Place:
-    url = settings.get("url", "")
+    if not (url := settings.get("url")):
+        raise InvalidInputError(f"The settings in .dvc do not say where it is. {_FETCH_FIRST}")
+    if any(settings.get(key, "").lower() == "true" for key in ("version_aware", "worktree")):
+        raise InvalidInputError(f"It keeps files by version, and not by md5. {_FETCH_FIRST}")
     if url.startswith("s3://"):
         Location.parse(url).check()
         options: dict[str, object] = {
@@ -106,10 +112,8 @@ def _place(own: Path, settings: dict[str, str]) -> Place:
         if not (account := settings.get("account_name")):
             return Place(url)
         return Place(url, {"endpoint": azure_endpoint(account, "Its account_name")})
-    if not url or "\0" in url or re.match(r"\w+://", url):
-        raise InvalidInputError(
-            "Only folders, S3 and Azure are read. Run `dvc fetch --all-commits` first."
-        )
+    if "\0" in url or re.match(r"\w+://", url):
+        raise InvalidInputError(f"Only folders, S3 and Azure are read. {_FETCH_FIRST}")
     return Place(os.path.realpath(own / os.path.expanduser(url)))
 
 

@@ -2,6 +2,8 @@
 
 import json
 import posixpath
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, NotFoundError
@@ -13,16 +15,18 @@ from cas_manifest.format.writing import encode_output
 from cas_manifest.importers.dvc.intake import Blobs, Intake
 from cas_manifest.importers.dvc.md5 import Digest, hashed, md5_of_files
 from cas_manifest.importers.dvc.records import MALFORMED, Data, Stage
-from cas_manifest.importers.dvc.revisions import Revision, Revisions
+from cas_manifest.importers.dvc.revisions import Revision, Revisions, plain_file
 from cas_manifest.importers.dvc.sources import UnavailableError
 from cas_manifest.importers.report import ImportReport
 from cas_manifest.importers.runs import run_fields
 from cas_manifest.masking.secrets import Secrets
 from cas_manifest.project.comparing import is_within
 from cas_manifest.provenance.programs.param_files import parse_values
+from cas_manifest.provenance.watched.zones import SMALL_TEXT_BYTES, holds_credentials, is_data
 from cas_manifest.store.store import Store
 
 _MOST_METRICS_BYTES = 2**20
+_NEVER_KEPT = "DVC never kept it."
 _LACKING = (UnavailableError, NotFoundError, InvalidInputError)
 """What costs one version of the data. Any other error, such as a full disk, ends the import."""
 
@@ -31,7 +35,10 @@ class Result(NamedTuple):
     """What one run of a stage became in the store."""
 
     pins: dict[str, str]
-    """The id for each output's path, unless its data could not be brought."""
+    """The id for each output's path, unless its data could not be brought.
+
+    A Run with no output stands under its stage's address, which keeps it from gc.
+    """
     is_whole: bool = True
     """False if this Run or one before it lacks something that DVC's record has."""
 
@@ -48,23 +55,35 @@ class Stages:
     """Imports each run of a stage once, however many commits have it, and fills in `report`."""
 
     def __init__(
-        self, store: Store, intake: Intake, history: Revisions, report: ImportReport
+        self,
+        store: Store,
+        intake: Intake,
+        history: Revisions,
+        done: Mapping[Revision, dict[str, str]],
+        report: ImportReport,
     ) -> None:
+        """`done` has the pins of the revisions that an earlier import brought whole."""
+        self._done = done
         self._store, self._intake, self._history, self._report = store, intake, history, report
         self._secrets = Secrets()
         self._results: dict[tuple[Revision, str], Result] = {}
         self._values: set[str] = set()
 
     def result(self, revision: Revision, stage: Stage) -> Result:
-        origin = self._history.origin(revision, stage)
+        origin = self._history.origin(revision, stage, self._done)
+        if (pins := self._done.get(origin)) is not None:
+            paths = [out.path for out in stage.outs] or [stage.address]
+            return Result({path: pins[path] for path in paths if path in pins})
         if (key := (origin, stage.address)) not in self._results:
             self._results[key] = Result({}, False)  # This ends a circle of dependencies.
-            self._results[key] = self._import(origin, origin.stages[stage.address])
+            self._results[key] = self._import(origin, origin.version_of(stage) or stage)
         return self._results[key]
 
-    def _skip(self, kind: str, name: str, revision: Revision, reason: object) -> None:
+    def _skip(
+        self, kind: str, name: str, revision: Revision, reason: object, *, is_error: bool = True
+    ) -> None:
         name, reason = map(self._secrets.in_text, (name, str(reason)))
-        self._report.skip(kind, f"{name} in {revision.label}", reason)
+        self._report.skip(kind, f"{name} in {revision.label}", reason, is_error=is_error)
 
     def _import(self, revision: Revision, stage: Stage) -> Result:
         values = {}
@@ -73,22 +92,26 @@ class Stages:
                 values[out.path] = value = self._output(revision, stage, out)
             except _LACKING as error:
                 advice = " `dvc fetch` gets it from its source." if stage.source else ""
-                self._skip("version", out.path, revision, f"{error}{advice}")
+                is_kept = stage.keeps(out)
+                reason = f"{error}{advice}" if is_kept else f"{_NEVER_KEPT} {error}"
+                self._skip("version", out.path, revision, reason, is_error=is_kept)
                 continue
             if value not in self._values:
                 self._values.add(value)
                 self._add("version", out.path, revision, value)
         if stage.step is None:
-            return Result(values)
-        if not values:
-            self._skip("run", stage.address, revision, "It has no output that could be kept.")
+            return Result(values, len(values) == len(stage.outs))
+        if not values and any(map(stage.keeps, stage.outs)):
+            self._skip("run", stage.address, revision, "None of its outputs was brought.")
             return Result({}, False)
         inputs = _Inputs()
         for dep in stage.deps:
             try:
                 self._link(revision, stage, dep, inputs)
             except _LACKING as error:
-                self._skip("input", f"{dep.path} of {stage.address}", revision, error)
+                name, is_kept = f"{dep.path} of {stage.address}", _is_kept(revision, dep)
+                reason = error if is_kept else f"{_NEVER_KEPT} {error}"
+                self._skip("input", name, revision, reason, is_error=is_kept)
                 inputs.gaps.append(f"It read {dep.path}, which could not be imported.")
         is_whole = inputs.is_whole and not inputs.gaps and len(values) == len(stage.outs)
         inputs.gaps += [f"It fetched the data from {stage.source}."] * bool(stage.source)
@@ -106,9 +129,15 @@ class Stages:
         )
         put = self._intake.put_manifest
         run = put(encode_manifest(RUN, fields | {"input_parts": inputs.parts}))
-        self._add("run", stage.address, revision, run)
         outputs = {path: put(encode_output(value, run, path)) for path, value in values.items()}
-        return Result(outputs, is_whole)
+        try:
+            if not outputs:
+                check_path(stage.address)
+        except InvalidInputError as error:
+            self._skip("run", stage.address, revision, error)
+            return Result({}, False)
+        self._add("run", stage.address, revision, run)
+        return Result(outputs or {stage.address: run}, is_whole)
 
     def _add(self, kind: str, name: str, revision: Revision, target: str) -> None:
         is_new = target in self._intake.new
@@ -149,7 +178,17 @@ class Stages:
             if value := self._assemble(dep, inner, revision):
                 inputs.ids |= {dep.path: value} | pins
                 return
-        inputs.ids[dep.path] = intake.fetch(dep, digest)
+        screen = None if _is_kept(revision, dep) else self._refuse_secret
+        inputs.ids[dep.path] = intake.fetch(dep, digest, screen)
+
+    def _refuse_secret(self, path: str) -> None:
+        """A file such as `.env` has never left this machine, and a push would share it."""
+        file, text = plain_file(self._history.root, path), ""
+        if file and not is_data(path) and file.stat().st_size <= SMALL_TEXT_BYTES:
+            with suppress(OSError):  # It cannot be stored from there either.
+                text = file.read_text("utf-8", "replace")
+        if holds_credentials(path) or ("\0" not in text and self._secrets.find_in_source(text)):
+            raise UnavailableError(f"{path} seems to hold a secret.")
 
     def _holds(self, target: str, part: str, digest: Digest) -> bool:
         try:
@@ -177,7 +216,8 @@ class Stages:
                 try:
                     found = self._read_metrics(path, values[top], path[len(top) + 1 :])
                 except (*MALFORMED, *_LACKING) as error:
-                    self._skip("metrics", path, revision, f"The file is stored, but: {error}")
+                    reason = f"The file is stored, but: {error}"
+                    self._skip("metrics", path, revision, reason, is_error=False)
                     continue
                 for name, value in found.items():
                     metrics[f"{path}:{name}" if name in metrics else name] = value
@@ -202,6 +242,12 @@ class Stages:
             name: json.dumps(value) if find_links({"": {name: value}}, length) else value
             for name, value in self._secrets.in_value(values).items()
         }
+
+
+def _is_kept(revision: Revision, dep: Data) -> bool:
+    """Whether a dependency is in DVC's care. Of others, such as scripts, it has only the md5."""
+    outputs = revision.outputs
+    return any(stage.keeps(out) and is_within(dep.path, out.path) for stage, out in outputs)
 
 
 def _digest_of(data: Data) -> Digest:
