@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -70,23 +71,27 @@ def _look_up(name: str) -> Pinned | None:
     if not (match := _GIT_NAME(name)) or not (config := Config.find()):
         return None
     revision, typed = match.groups()
-    pins = _pins_at(config, revision)
     start = config.root if typed.startswith("/") else "."
     typed = typed.lstrip("/")
     # As in any other name, a colon may stand between the artifact and the path in it.
     spellings = (typed, typed.replace(":", "/", 1))
     paths = [os.path.relpath(os.path.join(start, text), config.root) for text in spellings]
-    for path in paths:
-        if holder := holder_of(path, pins):
-            whole = f"git:{revision}:{os.path.relpath(config.root / holder)}"
-            return Pinned(pins[holder], whole, f"git:{revision}:/{holder}", path[len(holder) + 1 :])
+    pinned: dict[str, str] = {}
+    for pins in _pins_at(config, revision):
+        for path in paths:
+            if holder := holder_of(path, pins):
+                whole = f"git:{revision}:{os.path.relpath(config.root / holder)}"
+                inner_path = path[len(holder) + 1 :]
+                return Pinned(pins[holder], whole, f"git:{revision}:/{holder}", inner_path)
+        pinned |= pins
     raise UnknownNameError(
         f"At {revision}, {LOCK_FILE} does not pin {paths[0]!r}. "
-        f"It pins {some_of(list(pins)) or 'nothing'}."
+        f"It pins {some_of(list(pinned)) or 'nothing'}."
     )
 
 
-def _pins_at(config: Config, revision: str) -> dict[str, str]:
+def _pins_at(config: Config, revision: str) -> Iterator[dict[str, str]]:
+    """Yield the pins of a commit's lock, and then those that an import found in that commit."""
     repository = Repository.around(config.root)
     [commit] = repository.ids([f"{revision}^{{commit}}"])
     if commit is None:
@@ -94,6 +99,6 @@ def _pins_at(config: Config, revision: str) -> dict[str, str]:
     path = (config.root / LOCK_FILE).relative_to(repository.top).as_posix()
     [lock] = repository.ids([f"{commit}:{path}"])
     if lock:
-        return parse_lock(repository.contents([lock])[0], f"{revision}:{path}")
+        yield parse_lock(repository.contents([lock])[0], f"{revision}:{path}")
     imported = config.root / IMPORTED_FILE
-    return parse_imported(read_own_file(imported), str(imported)).get(commit, {})
+    yield parse_imported(read_own_file(imported), str(imported)).get(commit, {})

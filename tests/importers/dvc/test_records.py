@@ -2,10 +2,16 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
+from collections import Counter
 from hashlib import md5, sha256
 
 import pytest
 
+from cas_manifest.importers.dvc import intake, revisions
+from cas_manifest.support.git import Repository
 from tests.support.clones import Clone
 
 pytestmark = pytest.mark.slow
@@ -30,6 +36,15 @@ class Repo(Clone):
     def pipeline(self, stages, locked):
         self.dump("dvc.yaml", stages=stages)
         self.dump("dvc.lock", schema="2.0", stages=locked)
+
+    def train(self, number):
+        """Commit a run that reads a script and the tracked `data`."""
+        self.write({"train.py": "pass"})
+        deps = [self.entry("data", "rows"), self.entry("train.py", "pass", cache="../unused")]
+        entry = {"cmd": f"x {number}", "deps": deps, "outs": [self.entry("model", f"m{number}")]}
+        self.track("data", "rows")
+        self.pipeline({"train": {}}, {"train": entry})
+        return self.commit()
 
     def cat(self, name):
         return self.stored(name).decode()
@@ -202,7 +217,7 @@ def test_an_input_that_is_found_later_completes_the_run_and_is_not_lost_again(re
     entry = {"cmd": "x", "deps": [dep], "outs": [repo.entry("model", "m")]}
     repo.pipeline({"train": {}}, {"train": entry})
     repo.commit()
-    assert "input data of dvc.yaml:train" in repo.refusal(*IMPORT)
+    assert "input data of dvc.yaml:train" in repo.casm(*IMPORT).stderr
     partial = repo.read("casm.lock")
     repo.write({"data": "old"})
     repo.casm(*IMPORT)
@@ -210,7 +225,7 @@ def test_an_input_that_is_found_later_completes_the_run_and_is_not_lost_again(re
     assert whole[0] != partial
     (repo.folder / "data").unlink()
     shutil.rmtree(tmp_path / "cache")
-    repo.refusal(*IMPORT)
+    assert "Found no copy of data" in repo.casm(*IMPORT).stderr
     assert (repo.read("casm.lock"), repo.read("casm.imported")) == whole
 
 
@@ -251,3 +266,182 @@ def test_a_stage_that_is_run_again_takes_over_the_pin_although_the_bytes_are_equ
         repo.casm("run", "--watch", "--", *stage["cmd"].split())
         assert repo.json("add", "sorted")["paths"][0]["state"] == state
     assert [row["state"] for row in repo.json("status")["artifacts"]] == ["current"]
+
+
+def test_what_dvc_never_kept_is_listed_and_only_the_rest_is_an_error(repo):
+    repo.write({"train.py": "edited since"})
+    lost = {"cache": "../lost"}
+    deps = [repo.entry("train.py", "as it ran", **lost), {"path": "s3://bucket/x", "etag": "1"}]
+    outs = [repo.entry("model", "m"), repo.entry("log", "text", **lost)]
+    stages = {"train": {"outs": ["model", {"log": {"cache": False}}]}}
+    repo.pipeline(stages, {"train": {"cmd": "x", "deps": deps, "outs": outs}})
+    repo.commit()
+    for _ in range(2):
+        listed = {item["name"].split()[0]: item for item in repo.json(*IMPORT)["skipped"]}
+        assert listed.keys() == {"train.py", "s3://bucket/x", "log"}
+        assert all(item["reason"].startswith("DVC never kept it") for item in listed.values())
+    [run] = repo.json("runs")
+    assert "It read train.py, which could not" in repo.casm("show", run["id"]).stdout
+
+    repo.track("data", "new")
+    deps.append(repo.entry("data", "old", **lost))
+    repo.pipeline(stages, {"train": {"cmd": "x", "deps": deps, "outs": outs}})
+    assert "Error: Not brought: input data of" in repo.refusal(*IMPORT)
+
+
+def test_a_secret_that_a_stage_read_stays_out_of_the_store(repo):
+    files = {".env": "A=b", "login.yaml": 'password: "hunter2!x9Zq81"', "rows.csv": "1,2"}
+    repo.write(files | {".gitignore": "\n".join(files)})
+    deps = [repo.entry(*file, cache="../lost") for file in files.items()]
+    entry = {"cmd": "x", "deps": deps, "outs": [repo.entry("model", "m")]}
+    repo.pipeline({"train": {}}, {"train": entry})
+    assert repo.casm(*IMPORT).stderr.count("seems to hold a secret") == 2
+    for name, text in files.items():
+        repo.casm("cat", sha256(text.encode()).hexdigest(), code=int(name != "rows.csv"))
+
+
+def test_a_stage_without_outputs_is_brought_pushed_and_kept(repo, tmp_path):
+    repo.track("model", "m")
+    repo.pipeline({"deploy": {}}, {"deploy": {"cmd": "ship", "deps": [repo.entry("model", "m")]}})
+    repo.commit()
+    repo.casm(*IMPORT)
+    assert "deploy" not in repo.read("casm.lock")
+    repo.casm("init", "--project", "--remote", f"origin={tmp_path / 'shared'}")
+    repo.commit()
+    repo.casm("push", "--all-commits")
+    for options in ([], ["--store", "origin"]):
+        repo.casm("forget", "--yes", *options)
+        repo.collect(*options)
+        assert "ship" in repo.casm("runs", "--json", *options).stdout
+
+
+def test_a_lock_of_dvc_1_and_a_table_from_a_database_are_brought(repo):
+    digest = md5(b"m").hexdigest()
+    repo.write({f".dvc/cache/{digest[:2]}/{digest[2:]}": "m"})
+    repo.dump("dvc.yaml", stages={"train": {"cmd": "x", "outs": ["model"]}})
+    repo.dump("dvc.lock", train={"cmd": "x", "outs": [{"path": "model", "md5": digest}]})
+    query = {"db": {"connection": "sales", "table": "orders", "file_format": "csv"}}
+    repo.dump("orders.csv.dvc", deps=[query], outs=[repo.entry("orders.csv", "1,2")])
+    repo.commit()
+    repo.casm(*IMPORT)
+    for path, text, step in (("model", "m", "train"), ("orders.csv", "1,2", "dvc import-db")):
+        assert repo.cat(f"git:HEAD:{path}") == text
+        assert repo.json("show", f"git:HEAD:{path}")["step"] == step
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("", "do not say where it is"),
+        ("['remote \"far\"']\nurl = s3://bucket/x\nversion_aware = true", "not by md5"),
+    ],
+)
+def test_a_remote_that_cannot_serve_is_named(repo, settings, cause):
+    repo.write({".dvc/config": f"[core]\nremote = far\n{settings}"})
+    repo.track("x", "one", cache="../lost")
+    assert f"{cause}. Run `dvc fetch" in repo.refusal(*IMPORT)
+
+
+def test_links_into_dvcs_cache_are_warned_of_and_left_alone(repo, caplog):
+    repo.track("x", "one")
+    [copy] = (repo.folder / ".dvc/cache").glob("files/md5/*/*")
+    (repo.folder / "x").symlink_to(copy)
+    assert "run `dvc unprotect`" in repo.casm(*IMPORT).stderr + caplog.text
+    assert (repo.folder / "x").readlink() == copy
+
+
+def test_a_file_in_the_work_tree_is_read_once_for_all_its_missing_versions(repo, monkeypatch):
+    for version in "abc":
+        repo.track("x", version, cache="../lost")
+        repo.commit()
+    repo.write({"x": "c", ".gitignore": "/x"})
+    wanted, checked = [], intake._checked
+    monkeypatch.setattr(intake, "_checked", lambda *at: wanted.append(at[1].md5) or checked(*at))
+    assert repo.refusal(*IMPORT, "--all-commits").count("Found no copy") == 2
+    assert wanted == [md5(b"a").hexdigest(), md5(b"c").hexdigest()]
+    assert repo.cat("git:HEAD:x") == "c"
+
+
+def test_catching_up_costs_the_same_after_a_long_history(repo, tmp_path, monkeypatch):
+    counts = Counter()
+
+    def count(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: counts.update([name]) or real(*a, **k))
+
+    def cost():
+        counts.clear()
+        repo.casm(*IMPORT, "--all-commits")
+        return dict(counts)
+
+    count(Repository, "run"), count(revisions, "parse_values"), count(intake, "_checked")
+    costs = []
+    for numbers in (range(2), range(2, 14)):
+        for number in numbers:
+            repo.train(number)
+        cost()
+        repo.train(f"after {number}")
+        costs.append((cost(), cost()))
+    assert costs[0] == costs[1]
+    assert [spent.get("_checked") for spent in costs[1]] == [1, None]
+
+    # What it remembers changes no answer, and is not believed once the store has lost the data.
+    files = repo.read("casm.lock"), repo.read("casm.imported")
+    for forgotten in (tmp_path / "cache", repo.folder / ".casm/store"):
+        shutil.rmtree(forgotten)
+        cost()
+        assert (repo.read("casm.lock"), repo.read("casm.imported")) == files
+    assert repo.cat("git:HEAD~15:model") == "m0"
+
+
+def test_dvcs_data_is_found_in_commits_whose_lock_does_not_pin_it(repo):
+    repo.casm("init", "--project")
+    repo.add({"y": "mine"})
+    repo.track("x", "one")
+    repo.commit()
+    repo.casm(*IMPORT)
+    assert (repo.cat("git:HEAD:x"), repo.cat("git:HEAD:y")) == ("one", "mine")
+
+
+def test_a_merge_keeps_the_run_of_the_branch_that_made_it(repo):
+    repo.train(0)
+    repo.git("checkout", "-qb", "side")
+    made = repo.train(1)
+    repo.git("checkout", "-q", "main")
+    repo.track("other", "o")
+    repo.commit()
+    repo.casm(*IMPORT, "--all-commits")
+    repo.git("merge", "-q", "--no-edit", "side")
+    assert {item["kind"] for item in repo.json(*IMPORT)["brought"]} == {"commit"}
+    assert repo.json("show", "git:HEAD:model")["id"] == repo.json("show", f"git:{made}:model")["id"]
+    assert (repo.cat("git:HEAD~:model"), repo.cat("git:HEAD:other")) == ("m0", "o")
+
+
+KILLED_AT = """
+import os, pkgutil, signal, sys
+from cas_manifest.cli.app import app
+owner, name = f"cas_manifest.{sys.argv[1]}".rsplit(".", 1)
+setattr(pkgutil.resolve_name(owner), name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+app(["import", "dvc", "--all-commits"])
+"""
+
+
+@pytest.mark.parametrize(
+    "point",
+    [
+        "importers.dvc.stages.Stages._link",
+        "project.work_tree.WorkTree.hold",
+    ],
+)
+def test_an_import_that_was_killed_ends_like_one_that_was_not(repo, tmp_path, point):
+    repo.train(0), repo.train(1)
+    repo.write({"data": "rows", "model": "m1"})
+    twin = Repo(shutil.copytree(repo.folder, tmp_path / "twin"))
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT, point], cwd=repo.folder)
+    assert killed.returncode == -signal.SIGKILL
+    for clone in (repo, twin):
+        clone.casm(*IMPORT, "--all-commits")
+    for name in ("casm.lock", "casm.imported", ".gitignore", ".casm/held.json"):
+        assert repo.read(name) == twin.read(name)
+    repo.casm("verify")
+    assert repo.cat("git:HEAD~:model") == "m0"

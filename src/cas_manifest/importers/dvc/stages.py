@@ -26,7 +26,6 @@ from cas_manifest.provenance.watched.zones import SMALL_TEXT_BYTES, holds_creden
 from cas_manifest.store.store import Store
 
 _MOST_METRICS_BYTES = 2**20
-_NEVER_KEPT = "DVC never kept it."
 _LACKING = (UnavailableError, NotFoundError, InvalidInputError)
 """What costs one version of the data. Any other error, such as a full disk, ends the import."""
 
@@ -85,6 +84,21 @@ class Stages:
         name, reason = map(self._secrets.in_text, (name, str(reason)))
         self._report.skip(kind, f"{name} in {revision.label}", reason, is_error=is_error)
 
+    def _lack(
+        self,
+        kind: str,
+        name: str,
+        revision: Revision,
+        error: Exception,
+        is_kept: bool,
+        advice: str = "",
+    ) -> None:
+        """List data that was not brought. If DVC never had it either, that is no error."""
+        if is_kept or not isinstance(error, UnavailableError):
+            self._skip(kind, name, revision, f"{error}{advice}")
+        else:
+            self._skip(kind, name, revision, f"DVC never kept it. {error}", is_error=False)
+
     def _import(self, revision: Revision, stage: Stage) -> Result:
         values = {}
         for out in stage.outs:
@@ -92,9 +106,7 @@ class Stages:
                 values[out.path] = value = self._output(revision, stage, out)
             except _LACKING as error:
                 advice = " `dvc fetch` gets it from its source." if stage.source else ""
-                is_kept = stage.keeps(out)
-                reason = f"{error}{advice}" if is_kept else f"{_NEVER_KEPT} {error}"
-                self._skip("version", out.path, revision, reason, is_error=is_kept)
+                self._lack("version", out.path, revision, error, stage.keeps(out), advice)
                 continue
             if value not in self._values:
                 self._values.add(value)
@@ -109,9 +121,8 @@ class Stages:
             try:
                 self._link(revision, stage, dep, inputs)
             except _LACKING as error:
-                name, is_kept = f"{dep.path} of {stage.address}", _is_kept(revision, dep)
-                reason = error if is_kept else f"{_NEVER_KEPT} {error}"
-                self._skip("input", name, revision, reason, is_error=is_kept)
+                name = f"{dep.path} of {stage.address}"
+                self._lack("input", name, revision, error, _is_kept(revision, dep))
                 inputs.gaps.append(f"It read {dep.path}, which could not be imported.")
         is_whole = inputs.is_whole and not inputs.gaps and len(values) == len(stage.outs)
         inputs.gaps += [f"It fetched the data from {stage.source}."] * bool(stage.source)
