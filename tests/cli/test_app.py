@@ -4,12 +4,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import typer
 
 from cas_manifest import Tags
-from cas_manifest.cli.app import COMMANDS, app
+from cas_manifest.cli.app import COMMANDS
 from tests.support.artifacts import item
-from tests.support.command import CASM, casm, casm_json
+from tests.support.command import CASM, all_commands, casm, casm_json
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -94,11 +93,8 @@ def test_the_shell_completes_commands_and_tags(local, monkeypatch):
 
 def test_the_reference_lists_exactly_the_options_that_each_command_has():
     page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
-    commands = dict(typer.main.get_command(app).commands)
-    sources = commands.pop("import").commands
-    commands |= {f"import {name}": command for name, command in sources.items()}
-    for name, command in commands.items():
-        [row] = re.findall(rf"^\| `casm {name}\b.*", page, re.MULTILINE)
+    for name, command in all_commands().items():
+        [row] = re.findall(rf"^\| \[?`casm {name}`.*", page, re.MULTILINE)
         options = {each for p in command.params for each in p.opts if each.startswith("--")}
         shared = {"--store"} if name == "cat" else {"--store", "--json"}
         assert set(re.findall(r"`(--[\w-]+)`", row)) | shared == options, name

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
 from typer.testing import CliRunner
 
 from cas_manifest.cli.app import app
@@ -25,6 +26,13 @@ def casm(*arguments, store=None, stdin=None, code=0):
 
 def casm_json(*arguments, **options):
     return json.loads(casm(*arguments, "--json", **options).stdout)
+
+
+def all_commands():
+    """Gives each command that does work by its name, such as `put` or `import dvc`."""
+    commands = dict(get_command(app).commands)
+    sources = commands.pop("import").commands
+    return commands | {f"import {name}": command for name, command in sources.items()}
 
 
 def release_1_1(tmp_path):

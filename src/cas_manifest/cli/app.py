@@ -1,6 +1,7 @@
 """The `casm` program: the list of its commands, and its handling of errors and signals."""
 
 import io
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -38,15 +39,9 @@ _BY_SIGNAL = 128
 _OBJECTS_BETWEEN_SEARCHES = 50_000
 
 JOBS: dict[str, list[Callable[..., None]]] = {
-    "To begin": [basics.init, basics.put, basics.get, basics.ls, basics.copy, importing.import_],
-    "Data that follows git": [
-        pinning.add,
-        pinning.checkout,
-        sharing.push,
-        sharing.pull,
-        sharing.forget,
-    ],
+    "To begin": [basics.init, tracing.run, tracing.lineage, basics.put, basics.get, basics.copy],
     "Look and read": [
+        basics.ls,
         reading.show,
         reading.tag,
         reading.cat,
@@ -54,18 +49,19 @@ JOBS: dict[str, list[Callable[..., None]]] = {
         reading.diff,
         browsing.ui,
     ],
-    "Change a stored folder": [editing.edit, editing.merge],
-    "Record and trace": [
-        tracing.run,
-        tracing.runs,
-        tracing.lineage,
-        tracing.impact,
-        tracing.status,
-        tracing.redo,
+    "Follow runs": [tracing.runs, tracing.impact, tracing.status, tracing.redo],
+    "Data that follows git": [
+        pinning.add,
+        pinning.checkout,
+        sharing.push,
+        sharing.pull,
+        sharing.forget,
     ],
+    "Change a stored folder": [editing.edit, editing.merge],
     "Audit": [auditing.note, auditing.attest],
     "Free space": [space.gc, space.retain, space.du, space.why, space.evict, space.erase],
     "Look after a store": [upkeep.verify, upkeep.pack, upkeep.cache, upkeep.unlock],
+    "Move in from DVC or MLflow": [importing.import_],
 }
 _SUBCOMMANDS = {"import": importing.SOURCES}
 
@@ -89,8 +85,10 @@ class _LazyCommands(Mapping[str, Any]):
         if name in _SUBCOMMANDS:
             single.callback(no_args_is_help=True)(COMMANDS[name])
             single.info.name = name
+        renamed = options.RENAMED.get(name, {})
+        settings = {"token_normalize_func": lambda word: renamed.get(word, word)}
         for command in _SUBCOMMANDS.get(name, [COMMANDS[name]]):
-            single.command(cls=_Command)(_with_session(command))
+            single.command(cls=_Command, context_settings=settings)(_with_session(command))
         return typer.main.get_command(single)
 
     def __iter__(self) -> Iterator[str]:
@@ -170,8 +168,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _before_command(
-    ctx: typer.Context,
-    store: str | None = options.option("--store -s", "LOCATION", options.STORE_HELP),
+    store: str | None = options.STORE,
     version: bool = typer.Option(
         False, "--version", callback=_show_version, is_eager=True, help="Show the version."
     ),
@@ -181,11 +178,15 @@ def _before_command(
     A NAME is a tag, an id, or the first six or more digits of an id. A LOCATION is a folder or
     an s3:// or az:// URL. Exit codes: 0 done, 1 failed, 2 wrong usage, 130 interrupted.
     """
-    ctx.obj = store
 
 
 def main() -> None:
     set_threshold(_OBJECTS_BETWEEN_SEARCHES)
+    request, _, shell = os.environ.get("_CASM_COMPLETE", "").partition("_")
+    if request == "complete":
+        from cas_manifest.cli.completion import answer
+
+        sys.exit(answer(typer.main.get_command(app), shell))
     try:
         with stopping_cleanly():
             app(prog_name="casm")

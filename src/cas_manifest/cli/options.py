@@ -1,6 +1,7 @@
 """Declaring the arguments and options of commands, and parsing their values."""
 
 import re
+from collections.abc import Callable
 from copy import copy
 from datetime import timedelta
 from types import SimpleNamespace
@@ -9,54 +10,53 @@ from typing import Any
 import typer
 from typer.core import TyperOption
 
-from cas_manifest.cli.session import open_location
-from cas_manifest.errors import CasError
 from cas_manifest.support.text import bytes_in
 
 REQUIRED = ...
-STORE_HELP = "A folder, s3:// or az:// URL, or remote.  [default: $CASM_STORE, or the project's]"
+RENAMED = {
+    "add": {"remove": "unpin"},
+    "erase": {"reason": "message"},
+    "gc": {"verify": "verify-first"},
+    "retain": {"last": "keep-last"},
+}
+"""Each command's released spellings that help no longer lists, and the options that they mean."""
+_COMPLETED = {
+    **dict.fromkeys(("NAME", "NAME[:PATH]", "TAG", "PATTERN", "THEIRS"), "tags"),
+    **dict.fromkeys(("NAME|PATH", "TAG|PATH", "OURS", "OTHER", "A", "B"), "tags paths"),
+    **dict.fromkeys(("LOCATION", "REMOTE", "REMOTE|PATH"), "remotes paths"),
+    **dict.fromkeys(("NAME=ARTIFACT", "PATH=SOURCE"), "tags paths"),
+}
+"""What the shell offers for each metavar. For any other, it offers paths by itself."""
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _NUMBER = r"\d+(?:\.\d+)?"
 _AS_TYPED = SimpleNamespace(coerce=lambda value, **_: value)
 
 
-def _given_store(ctx: typer.Context, value: str | None) -> str | None:
-    """Return the store location: `--store` (before or after the command), else `CASM_STORE`."""
-    from cas_manifest.settings import Settings
+def _completer(metavar: str) -> Callable[..., list[str]] | None:
+    def complete(ctx: typer.Context, incomplete: str) -> list[str]:
+        from cas_manifest.cli.completion import candidates
 
-    for location in (value, ctx.find_root().obj):
-        if location is not None:
-            return str(location)
-    return Settings().store
+        return candidates(ctx, metavar, _COMPLETED[metavar].split(), incomplete)
 
-
-def _complete_name(ctx: typer.Context, incomplete: str) -> list[str]:
-    from cas_manifest.store.tags.files import ids_of, survey_files
-
-    location = ctx.params.get("store") or ctx.find_root().params.get("store") or None
-    try:
-        files, _ = survey_files(open_location(location), deleted=False, locks=False)
-    except (CasError, typer.BadParameter):
-        return []
-    return [name for name in ids_of(files) if name.startswith(incomplete)]
+    return complete if metavar in _COMPLETED else None
 
 
 def argument(metavar: str, text: str, default: Any = REQUIRED) -> Any:
-    return typer.Argument(default, metavar=metavar, help=text)
-
-
-def name_argument(metavar: str, text: str, default: Any = REQUIRED) -> Any:
-    """Declare an argument that names an artifact. The shell can complete it from the tags."""
-    return typer.Argument(
-        default, metavar=metavar, help=text, autocompletion=_complete_name, show_default=False
-    )
+    return typer.Argument(default, metavar=metavar, help=text, autocompletion=_completer(metavar))
 
 
 def option(
     names: str, metavar: str, text: str, default: Any = None, minimum: int | None = None
 ) -> Any:
     """Declare an option that takes a value. `names` are its spellings, such as `--output -o`."""
-    return typer.Option(default, *names.split(), metavar=metavar, help=text, min=minimum)
+    return typer.Option(
+        default,
+        *names.split(),
+        metavar=metavar,
+        help=text,
+        min=minimum,
+        autocompletion=_completer(metavar),
+    )
 
 
 def repeatable(names: str, metavar: str, text: str) -> Any:
@@ -67,22 +67,51 @@ def flag(names: str, text: str) -> Any:
     return typer.Option(False, *names.split(), help=text)
 
 
-STORE = typer.Option(
-    None, "--store", "-s", metavar="LOCATION", callback=_given_store, help=STORE_HELP
+def like(shared: Any, detail: str = "", **changes: Any) -> Any:
+    """Return a shared option with a command's own `detail` after its help, and other `changes`."""
+    own = copy(shared)
+    vars(own).update(changes, help=f"{shared.help} {detail}".strip())
+    return own
+
+
+# An option that several commands take is declared here, so that it reads the same in all of them.
+ACCEPT = flag("--accept", "Trust the servers and outside folders that the repository names.")
+ALL = flag("--all -a", "Leave nothing out.")
+ALL_COMMITS = flag("--all-commits", "Take the data of every commit, and not only the present one.")
+ALLOW_MISSING = flag("--allow-missing", "Do not fail on data that the store lacks.")
+DELETE = flag("--delete -d", "Delete it instead.")
+DRY_RUN = flag("--dry-run -n", "Show what would happen, and change nothing.")
+EXPECT = option("--expect", "NAME", "Fail unless the tag now points at this; '' for a new tag.")
+FORCE = flag("--force -f", "Overwrite what is in the way.")
+FORCE_CHECKOUT = like(FORCE, "Changes that are in no store are lost.")
+FROM = option("--from", "LOCATION", "Fetch from this store.")
+GRACE = option(
+    "--grace", "DURATION", "Have gc keep what was written, reused or untagged this recently.", "7d"
 )
 JSON = flag("--json", "Print the result as JSON.")
-DRY_RUN = flag("--dry-run -n", "Show what would happen, and change nothing.")
-YES = flag("--yes -y", "Go ahead without asking.")
+KEEP_LAST = option("--keep-last", "N", "Have gc keep the last N values of each tag.", 1, minimum=1)
+LOG = flag("--log", "List the history, with what was superseded.")
+MESSAGE = option("--message -m", "TEXT", "Record this message.")
+TAG_MESSAGE = like(MESSAGE, "The tag's history shows it.")
+OFFLINE = flag("--offline", "Make no request.")
+OUTPUT = option("--output -o", "FILE", "Write the result to this file.")
 PACKED = flag("--packed", "Keep data as shared, compressed chunks.")
 RESTORE_ERASED = flag("--restore-erased", "Store what was erased there, and end its erasure.")
-KEEP_LAST = option("--keep-last", "N", "gc keeps the last N values of each tag.", 1, minimum=1)
-SORT = option("--sort", "KEY", "age (the default), name, size, or a metric with the highest first.")
+REVERSE = flag("--reverse -r", "Sort the other way round.")
+SORT = option("--sort", "KEY", "Sort by age (the default), or by a metric with the highest first.")
+SORT_ARTIFACTS = like(SORT, "Also takes name and size.")
+STORE = option(
+    "--store -s",
+    "LOCATION",
+    "A folder, s3:// or az:// URL, or remote.  [default: $CASM_STORE, or the project's]",
+)
+TAG = option("--tag", "TAG", "Point this tag at the result.")
 WHERE = repeatable(
     "--where", "FIELD=VALUE", "Only where this holds. Also takes !=, <, <=, > and >=."
 )
-REVERSE = flag("--reverse -r", "Sort the other way round.")
-NAME = name_argument("NAME", "A tag, TAG~N, TAG@TIME or an id, with any :PATH.")
-NAMES = name_argument("NAME", "Tags, ids or id prefixes.")
+YES = flag("--yes -y", "Go ahead without asking.")
+NAME = argument("NAME", "A tag, TAG~N, TAG@TIME or an id, with any :PATH.")
+NAMES = argument("NAME", "Tags, ids or id prefixes.")
 
 
 def parse_duration(text: str, option: str) -> timedelta:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 import time
 import warnings
@@ -102,11 +103,20 @@ def _plain(value: Any) -> Any:
 
 
 def say_table(
-    header: Sequence[str], rows: Iterable[Sequence[object]], right: Collection[str] = ()
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    right: Collection[str] = (),
+    empty: str = "",
 ) -> None:
-    """Print a table with upper-case headings. The columns named in `right` are right-aligned."""
+    """Print a table with upper-case headings. The columns named in `right` are right-aligned.
+
+    If there are no rows, and `empty` is given, that sentence is printed instead.
+    """
     header = [name.upper() if name.isalpha() else name for name in header]
-    table = [header, *([printable(str(cell)) for cell in row] for row in rows)]
+    table = [header, *(list(map(_cell_text, row)) for row in rows)]
+    if empty and len(table) == 1:
+        say(empty)
+        return
     widths = [max(map(columns_of, column)) for column in zip(*table, strict=True)]
     for row in table:
         cells = []
@@ -114,6 +124,17 @@ def say_table(
             padding = " " * (width - columns_of(cell))
             cells.append(padding + cell if name in right else cell + padding)
         say("  ".join(cells).rstrip())
+
+
+def _cell_text(cell: object) -> str:
+    return (
+        cell.isoformat(timespec="seconds") if isinstance(cell, datetime) else printable(str(cell))
+    )
+
+
+def terminal_width() -> int | None:
+    """Return the columns of the terminal that shows the result. None if no terminal does."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
 def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -133,9 +154,13 @@ def say_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     writer.writerows(map(cell, row) for row in (header, *rows))
 
 
+def can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
 def confirm(question: str) -> None:
     """Ask on the terminal, and end the command unless the user says yes."""
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not can_ask():
         raise InvalidInputError("There is no terminal to ask on. Pass --yes to go ahead.")
     sys.stdout.flush()
     print(f"{printable(question)} [y/N] ", end="", file=sys.stderr, flush=True)

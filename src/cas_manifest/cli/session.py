@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 _STDERR_DESCRIPTOR = 2
 
 
+def given_store(ctx: typer.Context, after_command: str | None) -> str | None:
+    """Return the store location: `--store` (before or after the command), else `CASM_STORE`."""
+    from cas_manifest.settings import Settings
+
+    for location in (after_command, ctx.find_root().params["store"]):
+        if location is not None:
+            return str(location)
+    return Settings().store
+
+
 class Session:
     """One call of a command, with the values of `--store` and `--json`.
 
@@ -26,7 +36,7 @@ class Session:
 
     def __init__(self, ctx: typer.Context, location: str | None, as_json: bool) -> None:
         self.ctx = ctx
-        self.location = location
+        self.location = given_store(ctx, location)
         self.as_json = as_json
         self.tell = warn if as_json else say
         self.child_stdout = _STDERR_DESCRIPTOR if as_json else None

@@ -94,5 +94,5 @@ def _check_addable(tree: WorkTree, path: str, others: Sequence[str]) -> None:
         if other != path and is_within(other, path):
             raise InvalidInputError(
                 f"{path!r} holds {other!r}, and only one of them can be pinned. "
-                "`casm add --remove` unpins a path."
+                "`casm add --unpin` unpins a path."
             )

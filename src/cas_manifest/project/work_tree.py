@@ -82,7 +82,7 @@ class WorkTree:
                 raise InvalidInputError(
                     f"git tracks {self.named(both)}, so casm cannot hold {self.path(place)!r}. "
                     "Nothing was changed. `git rm -r --cached PATH` hands a path over to casm, and "
-                    "`casm add --remove PATH` to git."
+                    "`casm add --unpin PATH` to git."
                 )
 
     def held(self) -> dict[str, str]:

@@ -1,8 +1,7 @@
-"""The commands for an audit."""
+"""The commands for an audit: note and attest; and the gate of `lineage --require`."""
 
 import os
 import shlex
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -12,8 +11,8 @@ import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options
-from cas_manifest.cli.options import argument, flag, option
-from cas_manifest.cli.output import exit_on_errors, fail, say, say_table, with_progress
+from cas_manifest.cli.options import argument, flag, like, option
+from cas_manifest.cli.output import can_ask, exit_on_errors, fail, say, say_table, with_progress
 from cas_manifest.cli.session import Session
 from cas_manifest.support.text import counted, printable, some_of
 
@@ -28,8 +27,8 @@ def note(
     session: Session,
     name: str = options.NAME,
     pairs: list[str] | None = argument("KEY=VALUE", "Facts to add. KEY= retracts one.", None),
-    message: str | None = option("--message -m", "TEXT", "Add a message."),
-    log: bool = flag("--log", "List the superseded notes too."),
+    message: str | None = like(options.MESSAGE, "It becomes a note."),
+    log: bool = options.LOG,
     upstream: bool = flag("--upstream", "List the notes of all that it was made from too."),
     erase: str | None = option(
         "--erase", "KEY", "Remove for good every note of a key, or the one with this token."
@@ -71,13 +70,9 @@ def _say_upstream_notes(session: Session, name: str) -> None:
     found = [(on, note) for on, notes in upstream.notes().items() for note in notes]
     facts = ({"id": on.id, "part": on.part, "name": on.name} | _facts(note) for on, note in found)
     if not session.said_json(facts):
-        rows = [
-            (on.label, n.time.isoformat(timespec="seconds"), n.by, on.quote(n)) for on, n in found
-        ]
-        if rows:
-            say_table(("ON", "TIME", "BY", "NOTE"), rows)
-        else:
-            say(f"Nothing in the lineage of {name} has a note.")
+        rows = ((on.label, note.time, note.by, on.quote(note)) for on, note in found)
+        nothing = f"Nothing in the lineage of {name} has a note."
+        say_table(("ON", "TIME", "BY", "NOTE"), rows, empty=nothing)
     lost = upstream.with_role("unknown")
     exit_on_errors([f"Notes may be lacking beyond {on.label}. {on.gaps[0]}" for on in lost])
 
@@ -92,25 +87,40 @@ def _say_notes(session: Session, notes: Sequence["Note"]) -> None:
     from cas_manifest.operations.note import TOKEN_DIGITS
 
     if not session.said_json(map(_facts, notes)):
-        rows = (
-            (note.token[:TOKEN_DIGITS], note.time.isoformat(timespec="seconds"), note.by, note.text)
-            for note in notes
-        )
+        rows = ((note.token[:TOKEN_DIGITS], note.time, note.by, note.text) for note in notes)
         say_table(("TOKEN", "TIME", "BY", "NOTE"), rows)
+
+
+def say_gate(session: Session, names: list[str], require: list[str]) -> None:
+    """Carry out `casm lineage --require`."""
+    pairs = options.parse_pairs(require, "--require").items()
+    allowed = {key: [value.strip() for value in values.split(",")] for key, values in pairs}
+    report = with_progress(cas.check_lineage, session.store, names, require=allowed)
+    rule = " and ".join(require)
+    if not session.said_json(report):
+        for violation in report.violations:
+            say(violation.route, f"  {violation.reason}")
+        if report.ok:
+            say(f"The lineage meets {rule}: {counted(report.original_inputs, 'original input')}.")
+            if report.unwatched_runs:
+                runs = counted(report.unwatched_runs, "unwatched run")
+                say(f"Not known: whether {runs} read more than was declared.")
+    if not report.ok:
+        fail(f"The lineage does not meet {rule}: {counted(len(report.violations), 'problem')}.")
 
 
 def attest(
     session: Session,
-    name: str | None = options.name_argument(
-        "NAME", "What to sign, or what FILE must be about.", None
+    name: str | None = argument(
+        "NAME", "What to sign, or what the attestation must be about.", None
     ),
     key: str = option(
-        "--key", "KEY", "A PEM file: private to sign, public to verify.", options.REQUIRED
+        "--key", "FILE", "A PEM file: private to sign, public to verify.", options.REQUIRED
     ),
-    output: str | None = option("--output -o", "FILE", "Sign, and write the attestation here."),
+    output: str | None = like(options.OUTPUT, "That is the signed attestation."),
     verify: str | None = option("--verify", "FILE", "Check this attestation against the store."),
     model_signing: bool = flag("--model-signing", "Sign only the files, in OpenSSF's format."),
-    force: bool = flag("--force -f", "Replace FILE."),
+    force: bool = options.FORCE,
 ) -> None:
     """Sign a statement of how an artifact was made, or verify one.
 
@@ -151,7 +161,7 @@ def _password(key: str) -> str:
     for variable in ("CASM_KEY_PASSWORD", "COSIGN_PASSWORD"):
         if variable in os.environ:
             return os.environ[variable]
-    if not (sys.stdin and sys.stdin.isatty()):
+    if not can_ask():
         fail(f"The key {key} needs a password. Set CASM_KEY_PASSWORD, or run this on a terminal.")
     from getpass import getpass
 

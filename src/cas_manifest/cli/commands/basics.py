@@ -1,4 +1,4 @@
-"""The commands to begin with: init, put, get, ls and copy."""
+"""The basic commands: init, put, get, ls and copy."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ import typer
 import cas_manifest as cas
 from cas_manifest.cli import options, output
 from cas_manifest.cli.commands import sharing
-from cas_manifest.cli.options import argument, flag, name_argument, option, repeatable
+from cas_manifest.cli.options import argument, flag, like, option, repeatable
 from cas_manifest.cli.output import say, say_json, say_table, with_progress
 from cas_manifest.cli.session import Session, open_location
 from cas_manifest.support.compat import reuse_buffers, share_one_heap
@@ -27,7 +27,7 @@ def init(
     project: bool = flag("--project", "Start a project in this folder, or add remotes to it."),
     remotes: list[str] | None = repeatable("--remote", "NAME=LOCATION", "A remote of the project."),
     endpoint: str | None = option("--endpoint", "URL", "Their S3 server or Azure account."),
-    accept: bool = flag("--accept", "Trust the servers and folders that a cloned project names."),
+    accept: bool = options.ACCEPT,
 ) -> None:
     """Create a store, or start a project.
 
@@ -69,7 +69,7 @@ def init(
 def put(
     session: Session,
     path: str = argument("PATH", "A file, a folder, or - for standard input."),
-    tags: list[str] | None = repeatable("--tag", "TAG", "Point this tag at it."),
+    tags: list[str] | None = like(options.TAG, "Repeatable."),
     name: str | None = option(
         "--name", "FILENAME", "Store the file or input under this file name."
     ),
@@ -77,11 +77,9 @@ def put(
         "--follow-symlinks -L", "Store what a folder's symlinks lead to, not the links."
     ),
     exclude: list[str] | None = repeatable(
-        "--exclude", "PATTERN", "Leave this out, as .gitignore would."
+        "--exclude", "GLOB", "Leave this out, as .gitignore would."
     ),
-    expect: str | None = option(
-        "--expect", "NAME", "Fail unless the tag is still at this. '' expects no tag."
-    ),
+    expect: str | None = options.EXPECT,
     rehash: bool = flag("--rehash", "Read every file, and heal its stored copy."),
     restore_erased: bool = options.RESTORE_ERASED,
 ) -> None:
@@ -151,7 +149,7 @@ def get(
     session: Session,
     name: str = options.NAME,
     destination: str = argument("DEST", "The file or folder to create, or - for standard output."),
-    force: bool = flag("--force -f", "Replace DEST. Ignored files and .git stay."),
+    force: bool = like(options.FORCE, "In DEST, ignored files and .git stay."),
     source: bool = flag("--source", "Write the code that made it, as a folder."),
     skip_erased: bool = flag("--skip-erased", "Write a folder without its erased files."),
 ) -> None:
@@ -193,12 +191,12 @@ def get(
 
 def ls(
     session: Session,
-    name: str | None = name_argument("[NAME]", "A folder, or tags such as 'sweep/*'.", None),
+    name: str | None = argument("NAME", "A folder, or tags such as 'sweep/*'.", None),
     title: str | None = option("--type", "TYPE", "Only this class, such as Run or Frame."),
     where: list[str] | None = options.WHERE,
-    everything: bool = flag("--all -a", "List subfolders, values, runs and blobs too."),
+    everything: bool = like(options.ALL, "It lists subfolders, values, runs and blobs too."),
     untagged: bool = flag("--untagged", "List untagged artifacts in a large store too. Slower."),
-    sort: str | None = options.SORT,
+    sort: str | None = options.SORT_ARTIFACTS,
     reverse: bool = options.REVERSE,
 ) -> None:
     """List the artifacts, newest first; or a folder's entries.
@@ -248,19 +246,21 @@ def ls(
 
 def copy(
     session: Session,
-    names: list[str] | None = name_argument(
+    names: list[str] | None = argument(
         "NAME", "Tags, ids, or patterns of tags such as 'prod/*'.", None
     ),
-    to: str | None = option("--to", "LOCATION", "Copy from the store to here."),
-    from_: str | None = option("--from", "LOCATION", "Copy from here to the store."),
-    every_tag: bool = flag("--all", "Copy every tag, and the retention rules with what they keep."),
+    to: str | None = option("--to", "LOCATION", "Send to this store."),
+    from_: str | None = options.FROM,
+    every_tag: bool = like(
+        options.ALL, "It copies every tag, and the retention rules with what they keep."
+    ),
     history: bool = flag("--history", "Copy the tags' earlier values too."),
     without: list[str] | None = repeatable(
         "--without", "FIELD", "Leave out blobs reached only through this field."
     ),
     create: bool = flag("--create", "Create the destination store if there is none."),
     packed: bool = options.PACKED,
-    force: bool = flag("--force -f", "Overrule a change to the tag there."),
+    force: bool = like(options.FORCE, "This overrules a change to the tag there."),
     restore_erased: bool = options.RESTORE_ERASED,
     dry_run: bool = options.DRY_RUN,
 ) -> None:

@@ -10,27 +10,26 @@ import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
-from cas_manifest.cli.options import name_argument, option, repeatable
+from cas_manifest.cli.options import argument, like, option, repeatable
 from cas_manifest.cli.session import Session, open_location
 from cas_manifest.errors import PathConflictError
 
 if TYPE_CHECKING:
     from cas_manifest.operations.editing.merge import Side
 
-_MESSAGE = option("--message -m", "TEXT", "Say why, in the tag's history.")
 _LOCK_CHANGED = "casm.lock has the result. Run `casm checkout`, and commit the lock."
 _SEPARATOR = re.compile(r"(?<!\\)=")
 
 
 def edit(
     session: Session,
-    tag: str = name_argument("TAG", "The tag of a folder, or a path that casm.lock pins."),
+    tag: str = argument("TAG|PATH", "The tag of a folder, or a path that casm.lock pins."),
     put: list[str] | None = repeatable(
         "--put", "PATH=SOURCE", "Set PATH to a local file or folder, or to a stored name."
     ),
     remove: list[str] | None = repeatable("--remove", "PATH", "Remove a file or a folder."),
     move: list[str] | None = repeatable("--move", "OLD=NEW", "Give it another path."),
-    message: str | None = _MESSAGE,
+    message: str | None = options.TAG_MESSAGE,
     restore_erased: bool = options.RESTORE_ERASED,
 ) -> None:
     """Change a stored folder without its data, and print the new id.
@@ -100,13 +99,13 @@ def _pair(text: str, flag: str, fits: Callable[[str, str], bool]) -> tuple[str, 
 
 def merge(
     session: Session,
-    ours: str = name_argument("OURS", "A folder; or alone, a path that casm.lock has twice."),
-    theirs: str | None = name_argument("[THEIRS]", "The folder whose changes to take.", None),
+    ours: str = argument("OURS", "A folder; or alone, a path that casm.lock has twice."),
+    theirs: str | None = argument("THEIRS", "The folder whose changes to take.", None),
     base: str | None = option("--base", "NAME", "What both came from, if no history shows it."),
-    tag: str | None = option("--tag", "TAG", "Point this tag at the result."),
+    tag: str | None = options.TAG,
     prefer: str | None = option("--prefer", "ours|theirs", "Settle conflicts for this side."),
-    from_: str | None = option("--from", "LOCATION", "Fetch their side from this store."),
-    message: str | None = _MESSAGE,
+    from_: str | None = like(options.FROM, "THEIRS is a name there."),
+    message: str | None = options.TAG_MESSAGE,
 ) -> None:
     """Combine two versions of a folder, and print the new id.
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cas_manifest.cli.options import argument, flag
+from cas_manifest.cli import options
+from cas_manifest.cli.options import argument
 from cas_manifest.cli.output import exit_on_errors, say, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location
 
@@ -25,9 +26,9 @@ def import_() -> None:
 
 def dvc(
     session: Session,
-    repository: str = argument("[REPO]", "A folder with DVC's files.  [default: here]", "."),
-    all_commits: bool = flag("--all-commits", "Bring the data and runs of every commit."),
-    accept: bool = flag("--accept", "Trust the endpoints and outside folders that DVC names."),
+    repository: str = argument("REPO", "A folder with DVC's files.  [default: here]", "."),
+    all_commits: bool = options.ALL_COMMITS,
+    accept: bool = options.ACCEPT,
 ) -> None:
     """Bring a DVC repository's data and stages into a project in the same folder.
 
@@ -74,7 +75,7 @@ def _finish(session: Session, report: "ImportReport") -> None:
     """Print the report, and exit with 1 if something that the tool kept was not brought."""
     if not session.said_json(report):
         header, rows = report.table()
-        say_table(header, rows, right=header[1:]) if rows else say("There is nothing to import.")
+        say_table(header, rows, right=header[1:], empty="There is nothing to import.")
     errors: list[str] = []
     for kind, name, reason, is_error in report.skipped:
         (errors.append if is_error else warn)(f"Not brought: {kind} {name}. {reason}")

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from cas_manifest.cli import output
+from cas_manifest.cli import options, output
 from cas_manifest.cli.options import argument, flag
 from cas_manifest.cli.output import say, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_remote
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 def add(
     session: Session,
     paths: list[str] | None = argument(
-        "[PATH]...", "Files or folders.  [default: all that are pinned]", None
+        "PATH", "Files or folders.  [default: all that are pinned]", None
     ),
-    remove: bool = flag("--remove", "Unpin them instead. The files stay."),
+    unpin: bool = flag("--unpin", "Unpin them instead. The files stay."),
 ) -> None:
     """Store data, pin it in casm.lock, and have git ignore it.
 
@@ -35,14 +35,14 @@ def add(
     """
     from cas_manifest.project import add as adding
 
-    if remove and not paths:
-        raise typer.BadParameter("name what to unpin.", param_hint="--remove")
+    if unpin and not paths:
+        raise typer.BadParameter("name what to unpin.", param_hint="--unpin")
     reuse_buffers()
     project = session.project
     chosen = list(map(project.pinned_form, paths or ()))
     with output.saying_warnings():
         done = (
-            adding.remove(project, chosen) if remove else with_progress(adding.add, project, chosen)
+            adding.remove(project, chosen) if unpin else with_progress(adding.add, project, chosen)
         )
     if session.said_json({"paths": done}):
         return
@@ -56,9 +56,9 @@ def add(
 def checkout(
     session: Session,
     paths: list[str] | None = argument(
-        "[PATH]...", "Pinned paths, or paths in or around them.  [default: all]", None
+        "PATH", "Pinned paths, or paths in or around them.  [default: all]", None
     ),
-    force: bool = flag("--force -f", "Discard changes that are in no store."),
+    force: bool = options.FORCE_CHECKOUT,
 ) -> None:
     """Make the project's data match casm.lock.
 
@@ -104,9 +104,7 @@ def show_status(session: Session, *, allow_missing: bool, offline: bool) -> bool
             (at.path, at.state, shared[at.pushed] if report.remote and at.id else "", _details(at))
             for at in report.paths
         ]
-        say_table(("path", "state", "remote", "details"), rows) if rows else say(
-            "Nothing is pinned."
-        )
+        say_table(("path", "state", "remote", "details"), rows, empty="Nothing is pinned.")
     if report.remote_error:
         warn(f"What is pushed is not known. {report.remote_error}")
     return report.passes(allow_missing=allow_missing)

@@ -8,7 +8,7 @@ import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
-from cas_manifest.cli.options import flag, name_argument, option
+from cas_manifest.cli.options import argument, flag, like
 from cas_manifest.cli.output import say, say_json, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, place_of
 
@@ -19,12 +19,13 @@ _LINES_OF_A_PATCH = 200
 def show(
     session: Session,
     name: str = options.NAME,
-    everything: bool = flag("--all -a", "List every curve, column or entry of a folder."),
+    everything: bool = like(options.ALL, "It lists every curve, column or entry of a folder."),
     console: bool = flag("--console", "Print what its command printed, or has so far."),
 ) -> None:
     """Show an artifact's type, size, tags, step, metrics, curves and fields.
 
-    It lists a frame's columns or a folder's entries. A run's output stands for its value.
+    It lists a frame's columns or a folder's entries. A run's output stands for its value. NAME may
+    also be a run that has not ended.
 
     \b
     Example:
@@ -67,16 +68,14 @@ def _say_rows(header: Sequence[str], rows: Sequence[Sequence[object]], everythin
 
 def tag(
     session: Session,
-    name: str | None = name_argument("TAG", "A tag; or a pattern to list, as 'sweep/*'.", None),
-    target: str | None = name_argument("NAME", "The artifact to point it at.", None),
-    delete: bool = flag("--delete -d", "Delete the tag."),
-    message: str | None = option("--message -m", "TEXT", "Why the tag moves. --log shows it."),
-    log: bool = flag("--log", "Show the tag's history."),
-    expect: str | None = option(
-        "--expect", "NAME", "Change the tag only if it now points at this; '' for a new tag."
-    ),
-    everything: bool = flag("--all -a", "List the tags that keep projects' data too."),
-    sort: str | None = options.SORT,
+    name: str | None = argument("TAG", "A tag; or a pattern to list, as 'sweep/*'.", None),
+    target: str | None = argument("NAME", "The artifact to point it at.", None),
+    delete: bool = options.DELETE,
+    message: str | None = options.TAG_MESSAGE,
+    log: bool = options.LOG,
+    expect: str | None = options.EXPECT,
+    everything: bool = like(options.ALL, "It lists the tags that keep projects' data too."),
+    sort: str | None = options.SORT_ARTIFACTS,
     reverse: bool = options.REVERSE,
 ) -> None:
     """List, show, set or delete tags.
@@ -143,13 +142,7 @@ def _list_history(session: Session, name: str) -> None:
     if session.said_json(facts):
         return
     rows = (
-        (
-            event.time.isoformat(timespec="seconds"),
-            event.id or "(deleted)",
-            event.by,
-            event.message or "",
-        )
-        for event in events
+        (event.time, event.id or "(deleted)", event.by, event.message or "") for event in events
     )
     say_table(
         ("TIME", "ID", "BY", "MESSAGE" if any(event.message for event in events) else ""), rows
@@ -179,7 +172,7 @@ def cat(session: Session, name: str = options.NAME) -> None:
 def path(
     session: Session,
     name: str = options.NAME,
-    offline: bool = flag("--offline", "Give what was last fetched, with no request."),
+    offline: bool = like(options.OFFLINE, "It gives what was last fetched."),
 ) -> None:
     """Print the path of a read-only copy in the cache, which is made once.
 
@@ -199,8 +192,8 @@ def path(
 
 def diff(
     session: Session,
-    a: str = name_argument("A", "An artifact, or a local folder or file."),
-    b: str = name_argument("B", "Another."),
+    a: str = argument("A", "An artifact, or a local folder or file."),
+    b: str = argument("B", "Another."),
     first: bool = flag("--first", "Leave out all that follows an earlier difference."),
 ) -> None:
     """Show where two histories or two folders differ.

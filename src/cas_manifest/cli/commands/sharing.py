@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 def push(
     session: Session,
-    remote: str | None = argument("[REMOTE]", "A name or location.  [default: the first]", None),
-    all_commits: bool = flag("--all-commits", "Send what every commit pins."),
+    remote: str | None = argument("REMOTE", "A name or location.  [default: the first]", None),
+    all_commits: bool = options.ALL_COMMITS,
 ) -> None:
     """Send the data in casm.lock, with its lineage, to a remote.
 
@@ -68,10 +68,10 @@ def _warn_of_tags_left(store: "cas.Store", remote: "cas.Store", name: str) -> No
 def pull(
     session: Session,
     words: list[str] | None = argument(
-        "[REMOTE] [PATH]...", "A remote, and the paths to get.  [default: the first, and all]", None
+        "REMOTE|PATH", "A remote, and then the paths to get.  [default: the first, and all]", None
     ),
     with_inputs: bool = flag("--with-inputs", "Also get the data and code that runs read."),
-    force: bool = flag("--force -f", "Discard changes that are in no store."),
+    force: bool = options.FORCE_CHECKOUT,
 ) -> None:
     """Fetch the data in casm.lock from a remote, and check it out.
 

@@ -1,13 +1,12 @@
 """The commands that free space: gc, retain, du, why, evict and erase."""
 
-import sys
 from functools import partial
 
 import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
-from cas_manifest.cli.options import flag, name_argument, option, parse_duration, repeatable
+from cas_manifest.cli.options import argument, flag, like, option, parse_duration, repeatable
 from cas_manifest.cli.output import fail, say, say_json, say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location
 from cas_manifest.support.text import counted, format_bytes, some_of
@@ -21,16 +20,16 @@ _REASONS = {
 
 def gc(
     session: Session,
-    grace: str = option(
-        "--grace", "DURATION", "Keep what was written, reused or untagged this recently.", "7d"
-    ),
+    grace: str = options.GRACE,
     keep_last: int = options.KEEP_LAST,
     keep: list[str] | None = repeatable("--keep", "NAME", "Keep this as if tagged."),
     keep_from: list[str] | None = repeatable(
         "--keep-from", "FILE", "Keep what this file names, one a line; - is standard input."
     ),
-    allow_missing: bool = flag("--allow-missing", "Go on although a kept artifact is incomplete."),
-    verify_first: bool = flag("--verify", "First rehash all that is kept, and stop at damage."),
+    allow_missing: bool = like(
+        options.ALLOW_MISSING, "gc goes on although a kept artifact is incomplete."
+    ),
+    verify_first: bool = flag("--verify-first", "Rehash all that is kept, and stop at damage."),
     dry_run: bool = options.DRY_RUN,
     yes: bool = options.YES,
 ) -> None:
@@ -70,7 +69,7 @@ def gc(
             with session.telling():
                 _say_collected(plan, grace)
         # A script that forgets --yes must fail even on a day when there is no garbage.
-        if plan.garbage or not (sys.stdin and sys.stdin.isatty()):
+        if plan.garbage or not output.can_ask():
             output.confirm(f"Delete them from {store.location}?")
     report = with_progress(collect, dry_run=dry_run, only=plan.garbage if plan else None)
     say_json(report) if session.as_json else _say_collected(report, grace, table=not asking)
@@ -103,13 +102,13 @@ def _say_collected(report: "cas.GcReport", grace: str, *, table: bool = True) ->
 
 def retain(
     session: Session,
-    pattern: str | None = name_argument("PATTERN", "A tag, or a pattern such as 'prod/*'.", None),
-    last: int | None = option("--last", "N", "Keep the last N values of each tag.", minimum=1),
+    pattern: str | None = argument("PATTERN", "A tag, or a pattern such as 'prod/*'.", None),
+    last: int | None = like(options.KEEP_LAST, "A listed rule spells it --last.", default=None),
     period: str | None = option(
         "--for", "DURATION", "Keep a value this long after it is replaced."
     ),
     forever: bool = flag("--forever", "Keep every value."),
-    delete: bool = flag("--delete -d", "Remove the pattern's rules, or only the one described."),
+    delete: bool = like(options.DELETE, "It takes all the pattern's rules, or the one described."),
 ) -> None:
     """Store a rule that every gc obeys, or list the rules.
 
@@ -118,7 +117,7 @@ def retain(
 
     \b
     Example:
-      casm retain 'prod/*' --last 5 --for 400d
+      casm retain 'prod/*' --keep-last 5 --for 400d
       casm retain
       casm retain 'prod/*' --delete
     """
@@ -126,16 +125,17 @@ def retain(
     if period is not None and not duration:
         raise typer.BadParameter("a rule needs a duration above 0.", param_hint="--for")
     if forever and (last or duration):
-        raise typer.BadParameter("it takes no --last or --for.", param_hint="--forever")
+        raise typer.BadParameter("it takes no --keep-last or --for.", param_hint="--forever")
     if (pattern is None) == bool(last or duration or forever or delete):
         raise typer.BadParameter(
-            "give a PATTERN with --last, --for, --forever or --delete, or nothing to list rules."
+            "give a PATTERN with --keep-last, --for, --forever or --delete, "
+            "or nothing to list rules."
         )
     retention = cas.Retention(session.store)
     if pattern is None:
         if not session.said_json(rules := retention.rules()):
-            rows = [(rule, rule.by, rule.time.isoformat(timespec="seconds")) for rule in rules]
-            say_table(("RULE", "BY", "TIME"), rows) if rules else say("There are no rules.")
+            rows = [(rule, rule.by, rule.time) for rule in rules]
+            say_table(("RULE", "BY", "TIME"), rows, empty="There are no rules.")
     elif delete:
         rules = retention.remove(pattern, last=last, duration=duration, forever=forever)
         lines = (f"Removed the rule {rule}." for rule in rules)
@@ -155,7 +155,7 @@ def retain(
 
 def du(
     session: Session,
-    tags: list[str] | None = name_argument("TAG", "Only these tags.", None),
+    tags: list[str] | None = argument("TAG", "Only these tags.", None),
     keep_last: int = options.KEEP_LAST,
 ) -> None:
     """Show each tag's size, and what dropping it would free.
@@ -187,9 +187,9 @@ def du(
 
 def why(
     session: Session,
-    name: str = name_argument("NAME", "A tag, an id, an id prefix or a local path."),
-    other: str | None = name_argument("OTHER", "A second one.", None),
-    grace: str = option("--grace", "DURATION", "The grace period of the gc in question.", "7d"),
+    name: str = argument("NAME|PATH", "A tag, an id, an id prefix or a local path."),
+    other: str | None = argument("OTHER", "A second one.", None),
+    grace: str = options.GRACE,
     keep_last: int = options.KEEP_LAST,
 ) -> None:
     """Show how an artifact depends on another, or why gc keeps it.
@@ -257,9 +257,11 @@ def evict(
 
 def erase(
     session: Session,
-    names: list[str] = name_argument("NAME[:PATH]", "Artifacts, or their files."),
-    reason: str = option(
-        "--reason", "TEXT", "Why. All who open it later are shown this.", options.REQUIRED
+    names: list[str] = argument("NAME[:PATH]", "Artifacts, or their files."),
+    reason: str = like(
+        options.MESSAGE,
+        "It is the reason, which all who open it later are shown.",
+        default=options.REQUIRED,
     ),
     dry_run: bool = options.DRY_RUN,
     yes: bool = options.YES,
@@ -271,7 +273,7 @@ def erase(
 
     \b
     Example:
-      casm erase data/raw:users/4711.json --reason 'request 2026-118'
+      casm erase data/raw:users/4711.json -m 'request 2026-118'
     """
     from cas_manifest.graph.names import resolve_all
 

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import shutil
 import sys
 from typing import TYPE_CHECKING
 
@@ -10,8 +9,8 @@ import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
-from cas_manifest.cli.commands import pinning
-from cas_manifest.cli.options import argument, flag, name_argument, option, repeatable
+from cas_manifest.cli.commands import auditing, pinning
+from cas_manifest.cli.options import argument, flag, like, option, repeatable
 from cas_manifest.cli.output import fail, say, say_json, say_table, warn, with_progress
 from cas_manifest.cli.session import Session
 from cas_manifest.support.text import counted, some_of
@@ -49,11 +48,12 @@ def run(
     metrics: str | None = option(
         "--metrics", "FILE", "Metrics that it writes: JSON, or curves as JSON Lines or CSV."
     ),
-    tags: list[str] | None = repeatable(
-        "--tag", "[NAME=]TAG", "Tag an output; or the run, if it has none."
+    tags: list[str] | None = like(
+        options.TAG,
+        "That is the output, or the run if it has none. NAME=TAG picks an output. Repeatable.",
     ),
     step: str | None = option(
-        "--step", "NAME", "The step's name.  [default: the program's or script's]"
+        "--step", "STEP", "The step's name.  [default: the program's or script's]"
     ),
     watch: bool = flag("--watch", "Record what it really reads and writes."),
     no_watch: bool = flag("--no-watch", "With --cache, compare only what is declared."),
@@ -62,7 +62,7 @@ def run(
         "--ignore-network", "Take it that what it gets from a network or server never changes."
     ),
     variables: list[str] | None = repeatable(
-        "--env", "NAME", "With --cache, a variable that the result depends on."
+        "--env", "VARIABLE", "With --cache, a variable that the result depends on."
     ),
     no_source: bool = flag("--no-source", "Store no code."),
     no_console: bool = flag("--no-console", "Keep nothing of what the command prints."),
@@ -138,9 +138,11 @@ def run(
 
 def runs(
     session: Session,
-    pattern: str | None = argument("[PATTERN]", "A step or a tag, such as 'sweep/*'.", None),
+    pattern: str | None = argument("PATTERN", "A step or a tag, such as 'sweep/*'.", None),
     where: list[str] | None = options.WHERE,
-    sort: str = option("--sort", "KEY", "A metric, parameter or column; the highest first.", "age"),
+    sort: str = like(
+        options.SORT, "Also takes a parameter or a column.", default="age", show_default=False
+    ),
     reverse: bool = options.REVERSE,
     as_csv: bool = flag("--csv", "Print the table as CSV, with exact values."),
 ) -> None:
@@ -162,9 +164,8 @@ def runs(
     if as_csv:
         output.say_csv(*table.exact())
     elif not session.said_json(table.rows):
-        width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None
-        shown, dropped = table.table(width)
-        say_table(*shown) if table.rows else say("There are no such runs.")
+        shown, dropped = table.table(output.terminal_width())
+        say_table(*shown, empty="There are no such runs.")
         if dropped:
             warn(f"No room for {some_of(dropped)}. `| less -S` and --csv show every column.")
 
@@ -172,10 +173,10 @@ def runs(
 def lineage(
     session: Session,
     names: list[str] = options.NAMES,
-    outputs: list[str] | None = repeatable(
-        "--output -o",
-        "FILE",
-        "Write a .svg, .png, .pdf, .html, .dot, .mmd, .json, .prov.json or .cdx.json.",
+    outputs: list[str] | None = like(
+        options.OUTPUT,
+        "It may be .svg, .png, .pdf, .html, .dot, .mmd, .json, .prov.json or .cdx.json. "
+        "Repeatable.",
     ),
     require: list[str] | None = repeatable(
         "--require", "KEY=VALUE,...", "Exit 1 unless each original input has such a note."
@@ -205,7 +206,7 @@ def lineage(
                 "--require checks the whole lineage, and draws nothing. "
                 "Leave out --depth, --downstream and --output."
             )
-        _check_lineage(session, names, require)
+        auditing.say_gate(session, names, require)
         return
     for path in outputs or ():
         from cas_manifest.render.drawing import check_target
@@ -237,30 +238,12 @@ def _leave_until_exit(view: "Lineage") -> None:
         gc.freeze()
 
 
-def _check_lineage(session: Session, names: list[str], require: list[str]) -> None:
-    pairs = options.parse_pairs(require, "--require").items()
-    allowed = {key: [value.strip() for value in values.split(",")] for key, values in pairs}
-    report = with_progress(cas.check_lineage, session.store, names, require=allowed)
-    rule = " and ".join(require)
-    if not session.said_json(report):
-        for violation in report.violations:
-            say(violation.route, f"  {violation.reason}")
-        if report.ok:
-            say(f"The lineage meets {rule}: {counted(report.original_inputs, 'original input')}.")
-            if report.unwatched_runs:
-                runs = counted(report.unwatched_runs, "unwatched run")
-                say(f"Not known: whether {runs} read more than was declared.")
-    if not report.ok:
-        fail(f"The lineage does not meet {rule}: {counted(len(report.violations), 'problem')}.")
-
-
 def _print_tree(view: "Lineage") -> None:
     terminal = sys.stdout.isatty()
-    width = shutil.get_terminal_size().columns if terminal else None
     colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     can_draw = b"?" not in _DRAWN.encode(sys.stdout.encoding or "utf-8", "replace")
     # `say` would escape the colour codes. The users' text in these lines is escaped already.
-    for line in view.tree_lines(width=width, colour=colour):
+    for line in view.tree_lines(width=output.terminal_width(), colour=colour):
         print(line if can_draw else line.translate(_IN_ASCII))
     if len(view.tree.cards) < len(view.flow.cards):
         say("", "--no-fold lists what a group holds.")
@@ -268,7 +251,7 @@ def _print_tree(view: "Lineage") -> None:
 
 def impact(
     session: Session,
-    names: list[str] = name_argument("NAME", "Tags, ids, id prefixes or local paths."),
+    names: list[str] = argument("NAME|PATH", "Tags, ids, id prefixes or local paths."),
 ) -> None:
     """List the artifacts and tags that derive from an artifact.
 
@@ -296,12 +279,12 @@ def impact(
 
 def status(
     session: Session,
-    names: list[str] | None = name_argument(
-        "[NAME]...", "Tags, ids or id prefixes.  [default: all tags]", None
+    names: list[str] | None = argument(
+        "NAME", "Tags, ids or id prefixes.  [default: all tags]", None
     ),
     check: bool = flag("--check", "Exit with 1 if anything is out of date, changed or not pushed."),
-    allow_missing: bool = flag("--allow-missing", "Let --check pass data that is not pulled."),
-    offline: bool = flag("--offline", "Do not ask the project's remote what is pushed."),
+    allow_missing: bool = like(options.ALLOW_MISSING, "--check passes what is not pulled."),
+    offline: bool = like(options.OFFLINE, "What is pushed is then not shown."),
 ) -> None:
     """Show what is out of date, and the first cause.
 
@@ -320,7 +303,7 @@ def status(
     else:
         report = with_progress(cas.status, session.store, *names or ())
         if not session.said_json(report):
-            say_table(*report.table()) if report.artifacts else say("There are no tags.")
+            say_table(*report.table(), empty="There are no tags.")
         passes = not report.outdated
     if check and not passes:
         raise typer.Exit(1)

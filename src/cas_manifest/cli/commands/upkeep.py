@@ -4,7 +4,7 @@ import typer
 
 import cas_manifest as cas
 from cas_manifest.cli import options, output
-from cas_manifest.cli.options import name_argument, option
+from cas_manifest.cli.options import argument, option
 from cas_manifest.cli.output import fail, say, say_json, warn, with_progress
 from cas_manifest.cli.session import Session, open_location
 from cas_manifest.support.text import counted, format_bytes
@@ -12,9 +12,7 @@ from cas_manifest.support.text import counted, format_bytes
 
 def verify(
     session: Session,
-    names: list[str] | None = name_argument(
-        "NAME", "What to check.  [default: the whole store]", None
-    ),
+    names: list[str] | None = argument("NAME", "What to check.  [default: the whole store]", None),
     repair_from: str | None = option(
         "--repair-from", "LOCATION", "Restore what is damaged from this store."
     ),

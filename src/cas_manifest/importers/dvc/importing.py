@@ -213,7 +213,7 @@ def _lock_changes(
                     continue
                 raise InvalidInputError(
                     f"casm.lock has another version than DVC's, {found[path]}. To take DVC's, run "
-                    "`casm add --remove` on the path, and import again."
+                    "`casm add --unpin` on the path, and import again."
                 )
             changes[path] = found[path]
         except InvalidInputError as error:

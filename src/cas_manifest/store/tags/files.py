@@ -10,6 +10,7 @@ import re
 import string
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -171,7 +172,11 @@ def read_tag(store: BaseStore, name: str) -> TagFile:
 
 def has_tags_from(store: BaseStore, start: str) -> bool:
     """Whether any tag, even a deleted one, may have a name that starts with `start`."""
-    return any(store.backend.list(tag_key(start)[: len(TAGS) + KEPT_OF_A_LONG_NAME]))
+    return any(store.backend.list(_key_prefix(start)))
+
+
+def _key_prefix(start: str) -> str:
+    return tag_key(start)[: len(TAGS) + KEPT_OF_A_LONG_NAME]
 
 
 def twin_key(key: str) -> str:
@@ -219,18 +224,50 @@ def survey_files(
             errors[key] = error
             return None
 
+    listed = _listing(store)
+    keys = _keys_of_tags(listed, deleted=deleted, locks=locks)
+    return list(filter(None, map_parallel(read, keys, store.backend.workers))), errors
+
+
+def _listing(store: BaseStore, start: str = "") -> dict[str, KeyEntry]:
+    """List the files, with their twins, of the tags whose names may begin with `start`."""
+    note_other_use("lists the tags of a store")
+    prefixes = (_key_prefix(start), twin_key(_key_prefix(start))) if start else (TAGS,)
+    return {entry.key: entry for prefix in prefixes for entry in store.backend.list(prefix)}
+
+
+def _keys_of_tags(listed: Mapping[str, KeyEntry], *, deleted: bool, locks: bool) -> list[str]:
     def is_deleted(entry: KeyEntry) -> bool:
         twin = listed.get(twin_key(entry.key))
         return bool(
             twin and twin.version and (twin.version, twin.size) == (entry.version, entry.size)
         )
 
-    note_other_use("lists the tags of a store")
-    listed = {entry.key: entry for entry in store.backend.list(TAGS)}
     keys = [key for key in listed if not key.endswith("/") and not key.startswith(f"{TAGS}.")]
     keys = [key for key in keys if deleted or not is_deleted(listed[key])]
-    keys = [key for key in keys if locks or not _LOCK_TAG(unquote(key.removeprefix(TAGS)))]
-    return list(filter(None, map_parallel(read, keys, store.backend.workers))), errors
+    return [key for key in keys if locks or not _LOCK_TAG(unquote(key.removeprefix(TAGS)))]
+
+
+def likely_tags(store: BaseStore, start: str) -> list[str]:
+    """Return the names of the tags that begin with `start`, quickly, for a shell to offer.
+
+    In a bucket the listing alone gives most names, so a tag whose deletion left no twin may be
+    among them. Projects' lock tags are left out until `start` asks for them.
+    """
+
+    def live_name(key: str) -> str | None:
+        name = unquote(key.removeprefix(TAGS))
+        if store.backend.remote and tag_key(name) == key and twin_key(key) not in listed:
+            return name
+        with suppress(CasError):
+            if (file := read_file(store, key)) and file.id:
+                return file.name
+        return None
+
+    listed = _listing(store, start)
+    keys = _keys_of_tags(listed, deleted=False, locks=start.startswith("locks/"))
+    names = map_parallel(live_name, keys, store.backend.workers)
+    return [name for name in names if name and name.startswith(start)]
 
 
 def all_files(
