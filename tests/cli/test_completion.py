@@ -14,7 +14,7 @@ import pytest
 from cas_manifest import Tags, open_store
 from cas_manifest.store.tags.files import likely_tags
 from tests.support.artifacts import item
-from tests.support.command import casm
+from tests.support.command import casm, type_and_watch
 
 ODD_TAGS = [
     "a b  c",
@@ -65,19 +65,13 @@ def press_tab(lines, shell="bash"):
     start = "import os, sys; os.login_tty(0); os.execvp(sys.argv[1], sys.argv[1:])"
     process = subprocess.Popen([sys.executable, "-c", start, shell, "-i"], stdin=theirs)
     os.close(theirs)
-    if shell == "zsh":  # Its first tab only loads Typer's script.
-        os.write(ours, b"casm \t\x15")
     # Ctrl-A goes to the start of the line, where `words` makes it harmless.
-    os.write(ours, "".join([*(f"{line}\t\x01words \n" for line in lines), "exit\n"]).encode())
-    shown = b""
-    try:
-        while chunk := os.read(ours, 65536):
-            shown += chunk
-    except OSError:  # how Linux says that the other end has closed
-        pass
-    os.close(ours)
+    keys = [f"{line}\t\x01words \n" for line in lines]
+    if shell == "zsh":  # Its first tab only loads Typer's script.
+        keys.insert(0, "casm \t\x01true \n")
+    shown = type_and_watch(ours, "".join([*keys, "exit\n"]))
     process.wait()
-    for noise in (b"Traceback", b"Error", b"Enter MFA"):
+    for noise in ("Traceback", "Error", "Enter MFA"):
         assert noise not in shown
     return [line.split("\t")[:-1] for line in results.read_text().splitlines()]
 

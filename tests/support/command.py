@@ -70,6 +70,12 @@ def casm_on_terminal(*arguments, typed="", environment=None):
         env=os.environ | {"TERM": "xterm"} | (environment or {}),
     )
     os.close(theirs)
+    shown = type_and_watch(ours, typed)
+    return process.wait(), shown
+
+
+def type_and_watch(ours, typed):
+    """Type on a terminal, and give all that it shows until its other end closes."""
     os.write(ours, typed.encode())
     shown = b""
     try:
@@ -78,4 +84,4 @@ def casm_on_terminal(*arguments, typed="", environment=None):
     except OSError:  # how Linux says that the other end has closed
         pass
     os.close(ours)
-    return process.wait(), shown.decode()
+    return shown.decode()
