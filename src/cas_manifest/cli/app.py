@@ -38,7 +38,7 @@ _BY_SIGNAL = 128
 # Run Python's cycle collector rarely: imports and listings make many objects but few cycles.
 _OBJECTS_BETWEEN_SEARCHES = 50_000
 
-JOBS: dict[str, list[Callable[..., None]]] = {
+JOBS: dict[str, list[Any]] = {
     "To begin": [basics.init, tracing.run, tracing.lineage, basics.put, basics.get, basics.copy],
     "Look and read": [
         basics.ls,
