@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.cli.options import RENAMED
 from cas_manifest.errors import ErasedError, OmittedError
 from tests.support.command import casm
 from tests.support.projects import Project
@@ -96,7 +97,10 @@ def test_a_command_that_writes_gives_the_keys_that_it_gave(enter, tmp_path, labe
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_has_the_flags_that_it_had(command):
     options = casm(*command.split(), "--help").stdout.partition("Options:")[2]
-    assert set(COMMANDS[command]) <= set(re.findall(r"-[\w-]+", options))
+    listed = set(re.findall(r"-[\w-]+", options))
+    # tests/cli/test_options.py shows that each of these aliases parses as the listed option does.
+    aliases = {f"--{old}" for old, new in RENAMED.get(command, {}).items() if f"--{new}" in listed}
+    assert set(COMMANDS[command]) <= listed | aliases
 
 
 @pytest.mark.parametrize(
