@@ -7,6 +7,7 @@ import pytest
 import cas_manifest as cas
 from cas_manifest import Directory, File, Tags, collect_garbage, copy_closure, evict, verify
 from cas_manifest.errors import IntegrityError, InvalidInputError, MissingObjectError, OmittedError
+from cas_manifest.store.tags import changing
 from tests.support.artifacts import NO_GRACE, blob, flip_a_byte, id_of, ids_in, room_taken
 from tests.support.command import casm, casm_json
 
@@ -134,6 +135,22 @@ def test_it_spares_and_names_a_file_that_an_earlier_version_shares(local, make_s
 
     copy_closure(local, archive, first)
     assert evict(local, "data", first, kept_in=archive).evicted == IDS
+
+
+def test_it_spares_a_recent_version_that_has_left_the_tags_own_file(
+    local, make_store, folder, monkeypatch
+):
+    monkeypatch.setattr(changing, "MOST_EVENTS", 3)
+    monkeypatch.setattr(changing, "_EVENTS_TO_KEEP", 1)
+    Tags(local)["data"] = Directory.dump(folder, local)
+    for number in range(4):
+        Tags(local)["data"] = cas.Json.dump(number, local)
+    (folder / "small").write_bytes(b"changed")
+    Tags(local)["data"] = Directory.dump(folder, local)
+    copy_closure(local, archive := make_store("packed"), "data")
+    report = evict(local, "data", kept_in=archive)
+    assert report.evicted == {id_of(b"changed")}
+    assert report.spared == {"data~5": {id_of(FILES["large"])}}
 
 
 def test_it_spares_what_an_evicted_output_shares_with_its_own_input(local, make_store, folder):

@@ -19,7 +19,8 @@ from cas_manifest.store.collector import Collector
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
 from cas_manifest.store.stored import Stored
-from cas_manifest.store.tags.files import KEEPER, all_files, ids_of, own_events
+from cas_manifest.store.tags.files import KEEPER, own_events, read_tags
+from cas_manifest.store.tags.history import histories
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
 from cas_manifest.support.progress import Meter, ProgressCallback
@@ -201,15 +202,15 @@ class Needs:
 
     def _tag_values(self) -> tuple[dict[str, str], dict[str, str]]:
         """Return ({tag: id}, {`tag~N`: id} for old values still in gc's default grace period)."""
-        files = all_files(self._store, deleted=True)
+        tags = read_tags(self._store)
         earlier, cutoff = {}, self._store.objects.now() - DEFAULT_GRACE.total_seconds()
-        for file in files:
-            newest_first = own_events(reversed(file.events))
+        for name, history in histories(self._store, lambda _: True).items():
+            newest_first = own_events(reversed(history))
             ends = [(old.id, new.time) for new, old in itertools.pairwise(newest_first) if old.id]
             for back, (value, ended) in enumerate(ends, 1):
                 if ended.timestamp() > cutoff:
-                    earlier[f"{file.name}~{back}"] = value
-        return ids_of(files), earlier
+                    earlier[f"{name}~{back}"] = value
+        return tags, earlier
 
     def _routes(
         self, roots: Set[str], blobs: Set[str]
