@@ -21,7 +21,7 @@ from selenium.webdriver import Keys
 import cas_manifest as cas
 from cas_manifest.format.lock import Pin, encode_lock
 from cas_manifest.format.manifest import encode_manifest
-from cas_manifest.format.shapes import DIRECTORY, Entry
+from cas_manifest.format.shapes import DIRECTORY, RUN, Entry
 from cas_manifest.graph import reader
 from cas_manifest.provenance.manifests import Reference, Shards
 from cas_manifest.queries.open_runs import unfinished_runs
@@ -347,3 +347,10 @@ def test_a_large_folder_is_parsed_once_for_all_its_pages(local, serve, monkeypat
     assert "request 8" in site.get(artifact_address(folder)).text
     assert site.get(artifact_address(folder, path="0500")).status == 410
     assert len(parsed) == 1
+
+
+def test_the_overview_says_once_where_a_run_was_imported_from(local, serve):
+    fields = {"step": "train", "imported": {"tool": "DVC", "origin": "dvc.yaml:train"}}
+    page = serve(local).get(artifact_address(blob(local, encode_manifest(RUN, fields)))).text
+    assert page.count("<dt>Imported</dt>") == 1
+    assert "from DVC, dvc.yaml:train" in page

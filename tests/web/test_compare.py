@@ -211,10 +211,12 @@ with cas.record_run(store, "train") as run:
     tab.follow(tab.find(".tabs a", "Code and inputs"))
     tab.screenshots("code")
 
-    assert tab.texts(".patch .removed") == ["-    scale = 1"]
-    assert tab.texts(".patch .added") == [f"+    scale = {HOSTILE!r}"]
+    assert tab.texts(".patch .removed") == ["-    scale = 1\n"]
+    assert tab.texts(".patch .added") == [f"+    scale = {HOSTILE!r}\n"]
     assert "inputs.rows: <b>.csv" in [row[1] for row in tab.rows()]
     tab.resize(PHONE)
     assert not tab.overflows()
     tab.follow(tab.find(".remove"))
     assert "This needs two runs" in tab.texts("main")[0]
+    tab.go("/artifact?name=b&tab=diff&since=a")
+    assert tab.texts(".patch .removed") == ["-    scale = 1\n"]

@@ -6,7 +6,7 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import FileResponse
-from starlette.routing import BaseRoute, Mount, Route
+from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
@@ -18,21 +18,14 @@ from cas_manifest.web import artifact, charts, compare, pages, runs, space, stor
 from cas_manifest.web.guard import Guard
 
 # A screen's endpoints are plain functions, which Starlette calls on worker threads.
-SCREENS: list[BaseRoute] = [
-    *tags.ROUTES,
-    *artifact.ROUTES,
-    *stored_bytes.ROUTES,
-    *space.ROUTES,
-    *runs.ROUTES,
-    *compare.ROUTES,
-]
+_SCREENS = (tags, artifact, stored_bytes, space, runs, compare)
 
 
 def create_app(store: Store, token: str, stored_runs: StoredRuns) -> ASGIApp:
     """Return the application that shows `store` to whoever has `token`."""
     app = Starlette(
         routes=[
-            *SCREENS,
+            *(route for screen in _SCREENS for route in screen.ROUTES),
             Route("/static/plotly.min.js", _plotly),
             Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
         ],

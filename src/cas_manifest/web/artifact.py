@@ -172,18 +172,21 @@ def _folder(request: Request, visit: Visit, folder: Entry) -> Values:
     return {"entries": shown, "page": page, "absent": absent, "images": images, "view": view}
 
 
+def _paged(request: Request, rows: list[Any]) -> Values:
+    page = Pager.of(request, len(rows))
+    return {"rows": rows[page.rows], "page": page}
+
+
 def _lineage(request: Request, visit: Visit) -> Values:
     own, *ancestors = find_upstream(visit.store, visit.resolved).ancestors
-    page = Pager.of(request, len(ancestors))
-    return {"ancestors": ancestors[page.rows], "page": page, "gaps": own.gaps}
+    return _paged(request, ancestors) | {"gaps": own.gaps}
 
 
 def _impact(request: Request, visit: Visit) -> Values:
     affected = find_affected(visit.store, [Ref(visit.resolved.id)])
     ids = [key for key in affected.nodes if key not in affected.subjects]
     rows = list(zip(ids, affected.table()[1], strict=True))
-    page = Pager.of(request, len(rows))
-    return {"affected": affected, "rows": rows[page.rows], "page": page}
+    return _paged(request, rows) | {"affected": affected}
 
 
 def _notes(request: Request, visit: Visit) -> Values:
@@ -192,16 +195,14 @@ def _notes(request: Request, visit: Visit) -> Values:
     others = [(on, note) for on, said in upstream.notes().items() for note in said]
     own = set(notes)
     rows = [(None, note) for note in notes[::-1]] + [row for row in others if row[1] not in own]
-    page = Pager.of(request, len(rows))
     lost = upstream.with_role("unknown")
-    return {"rows": rows[page.rows], "page": page, "current": set(in_force(notes)), "lost": lost}
+    return _paged(request, rows) | {"current": set(in_force(notes)), "lost": lost}
 
 
 def _history(request: Request, visit: Visit) -> Values:
-    moves = visit.moves()
-    page = Pager.of(request, len(moves))
-    ids = {key for move in moves[page.rows] for key in (move.event.id, move.before) if key}
-    return {"moves": moves[page.rows], "page": page, "gone": visit.absent(ids)}
+    shown = _paged(request, visit.moves())
+    ids = {key for move in shown["rows"] for key in (move.event.id, move.before) if key}
+    return shown | {"gone": visit.absent(ids)}
 
 
 def _diff(request: Request, visit: Visit) -> Values:
@@ -210,8 +211,7 @@ def _diff(request: Request, visit: Visit) -> Values:
     # Unlike a name, a Ref cannot be taken for a path on this machine.
     report = diff(visit.store, Ref(resolve(visit.store, since).id), Ref(visit.whole.id))
     rows = [row for row in report.table()[1] if row[0] != "?"]
-    page = Pager.of(request, len(rows))
-    return {"since": since, "report": report, "rows": rows[page.rows], "page": page}
+    return _paged(request, rows) | {"since": since, "report": report}
 
 
 def _output(request: Request, visit: Visit) -> Values:

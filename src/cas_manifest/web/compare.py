@@ -16,7 +16,6 @@ from cas_manifest.store.store import Store
 from cas_manifest.support.text import printable
 from cas_manifest.web import charts
 from cas_manifest.web.pages import address_with, describe_error, query_of, render, store_of
-from cas_manifest.web.runs import CELL_HELPERS
 
 _VIEWS = ("curves", "values", "code")
 _TOPICS = {
@@ -48,7 +47,6 @@ def compare(request: Request) -> Response:
         axes=charts.axes_of(table, query),
         map_style_ids=charts.map_style_ids(),
         changes=_changes(store, query, runs) if view == "code" else None,
-        **CELL_HELPERS,
     )
 
 

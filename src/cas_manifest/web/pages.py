@@ -24,6 +24,8 @@ from starlette.responses import HTMLResponse
 
 from cas_manifest import errors
 from cas_manifest.format.layout import short
+from cas_manifest.queries.chosen_runs import is_number
+from cas_manifest.queries.run_table import cell_text, label_of
 from cas_manifest.queries.summaries import aware
 from cas_manifest.store.store import Store
 from cas_manifest.support.text import age, counted, format_bytes, printable, spell
@@ -46,7 +48,6 @@ _STATUSES: list[tuple[type[Exception], int, str]] = [
 
 
 def store_of(request: Request) -> Store:
-    """Return the store that is being served."""
     store: Store = request.app.state.store
     # Since the last request it may have been packed, or have had its first erasure or rule.
     if not hasattr(request.state, "is_refreshed"):
@@ -119,23 +120,23 @@ class Pager:
 
     total: int
     number: int
-    size: int
 
     @classmethod
-    def of(cls, request: Request, total: int, size: int = ROWS_IN_A_PAGE) -> "Pager":
+    def of(cls, request: Request, total: int) -> "Pager":
         """Return the page that `page=` names, or the last one if the list has become shorter."""
         text = query_of(request).get("page", "1")
         if not re.fullmatch("[1-9][0-9]{0,17}", text):
             raise errors.InvalidInputError(f"A page is a number from 1 on, not {text!r:.40}.")
-        return cls(total, min(int(text), cls(total, 1, size).last), size)
+        return cls(total, min(int(text), cls(total, 1).last))
 
     @property
     def last(self) -> int:
-        return max(-(-self.total // self.size), 1)
+        return max(-(-self.total // ROWS_IN_A_PAGE), 1)
 
     @property
     def rows(self) -> slice:
-        return slice((self.number - 1) * self.size, min(self.number * self.size, self.total))
+        end = self.number * ROWS_IN_A_PAGE
+        return slice(end - ROWS_IN_A_PAGE, min(end, self.total))
 
 
 def render(request: Request, template: str, /, status: int = 200, **values: Any) -> HTMLResponse:
@@ -214,6 +215,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals.update(address=address, artifact_address=artifact_address, static=static)
+_templates.globals.update(cell_text=cell_text, label_of=label_of, is_number=is_number)
 _templates.filters.update(
     size=lambda size: "" if size is None else format_bytes(size),
     number="{:,}".format,

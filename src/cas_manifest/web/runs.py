@@ -5,13 +5,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from cas_manifest.errors import FormatError, InvalidInputError, UnknownNameError
-from cas_manifest.queries.chosen_runs import MOST_RUNS, is_number, lasting_name
+from cas_manifest.queries.chosen_runs import MOST_RUNS, lasting_name
 from cas_manifest.queries.open_runs import FAILED, FINISHED, LOST, RUNNING
-from cas_manifest.queries.run_table import RunTable, cell_text, label_of
+from cas_manifest.queries.run_table import RunTable
 from cas_manifest.queries.runs import list_runs
 from cas_manifest.web.pages import Pager, query_of, render, store_of
-
-CELL_HELPERS = {"cell_text": cell_text, "label_of": label_of, "is_number": is_number}
 
 
 def runs(request: Request) -> Response:
@@ -49,7 +47,6 @@ def runs(request: Request) -> Response:
         problem=problem,
         options=options,
         most_runs=MOST_RUNS,
-        **CELL_HELPERS,
     )
 
 
