@@ -3,13 +3,19 @@
 import csv
 import io
 import math
+import time
 from contextlib import suppress
 
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.errors import FormatError
+from cas_manifest.format.manifest import encode_manifest
+from cas_manifest.format.shapes import RUN
 from cas_manifest.graph.reader import Reader
+from cas_manifest.queries.open_runs import console_of
 from cas_manifest.queries.runs import list_runs
+from tests.support.artifacts import blob
 from tests.support.command import casm, casm_json
 
 
@@ -138,3 +144,21 @@ def test_ls_and_tag_take_patterns(local):
     casm("tag", "sweep/*", "--delete", store=local, code=1)
     casm("tag", "sweep/*", "other", store=local)  # A tag's own name is never a pattern.
     assert casm_json("tag", "sweep/*", store=local)["tag"] == "sweep/*"
+
+
+def test_a_time_without_a_zone_is_utc_in_every_listing(local, monkeypatch):
+    times = dict.fromkeys(("started", "finished"), "2026-01-01T12:00:00")
+    run = blob(local, encode_manifest(RUN, {"step": "train", "times": times}))
+    try:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setenv("TZ", "JST-9")
+            time.tzset()
+            assert list_runs(local, None, ()).rows[0].started == cas.show(local, run).time
+    finally:
+        time.tzset()
+
+
+def test_output_that_names_no_blob_is_refused_by_name(local):
+    run = blob(local, encode_manifest(RUN, {"step": "train", "console": {"lines": 3}}))
+    with pytest.raises(FormatError, match="output of the run of 'train'"):
+        console_of(local, run)

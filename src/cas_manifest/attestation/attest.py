@@ -21,7 +21,7 @@ from cas_manifest.errors import AttestationError, InvalidInputError
 from cas_manifest.files.destination import deliver
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import as_dict, as_list
-from cas_manifest.graph.names import Name, resolve, split
+from cas_manifest.graph.names import Name, resolve
 from cas_manifest.queries.upstream import publishable
 from cas_manifest.store.notes import in_force, read_notes
 from cas_manifest.store.opening import as_store
@@ -159,8 +159,7 @@ def verify_attestation(
 def _artifact(store: Store, name: Name) -> tuple[str, str]:
     """Return the id of the whole artifact, which has the provenance, and any path in it."""
     found = resolve(store, name)
-    part = split(store, str(name))[1].strip("/") if found.within else ""
-    return (found.within or found).id, part
+    return (found.within or found).id, found.path
 
 
 def _spelled(top: str, part: str) -> str:

@@ -55,11 +55,10 @@ class Evidence:
         self.checked = report.checked
         absent = {"omitted": report.omitted, "evicted": report.evicted, "erased": report.erased}
         self.unchecked = {oid: why for why, ids in absent.items() for oid in sorted(ids)}
-        name = f"{top}:{path}" if path else top
-        self._upstream = find_upstream(store, name if path else Ref(top), progress=progress)
+        found = resolve(store, f"{top}:{path}" if path else Ref(top))
+        self._upstream = find_upstream(store, found, progress=progress)
         self._root = self._upstream.roots[0]
         self.subjects = Subjects(Blobs(store, cached=False), closure)
-        found = resolve(store, name if path else Ref(top))
         self.subjects.collect(found, {source.id for source in self._root.sources})
         self.files = self.subjects.sha256s()
 

@@ -15,15 +15,14 @@ from cas_manifest.files.intake.storing import store_tree
 from cas_manifest.files.keeping import local_path
 from cas_manifest.format.manifest import ref_target
 from cas_manifest.format.runs import StoredRun
-from cas_manifest.format.shapes import value_of
 from cas_manifest.graph.names import Name, check_settable
-from cas_manifest.graph.reader import read_node
 from cas_manifest.operations.tag import Tags
 from cas_manifest.provenance.draft import RunDraft
 from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.recording import open_run
 from cas_manifest.provenance.saving import resolve_input
 from cas_manifest.provenance.values import check_name
+from cas_manifest.queries.stored_names import read_value
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import serializer_for
 from cas_manifest.store.opening import as_store, open_store
@@ -117,12 +116,11 @@ class TrainingRecord:
         with self.store.transaction():
             stored = self._put(value)
             known = filter(None, map(tags.get, (self._checkpoint_tag, self._best_tag, self.tag)))
-            equal = (ref for ref in known if self._value_id(ref) == stored.hash_str)
+            equal = (
+                at for at in known if read_value(self.store, at.hash_str)[0] == stored.hash_str
+            )
             run.use(name, next(equal, stored))
         return stored
-
-    def _value_id(self, ref: Ref) -> str:
-        return value_of(ref.hash_str, lambda key: read_node(self.store, key).manifest)[0]
 
     def _resume(self, run: Recorder, path: FilePath) -> None:
         stored = self._use(run, "checkpoint", Path(path))

@@ -7,13 +7,11 @@ from itertools import count
 
 from cas_manifest.errors import CasError
 from cas_manifest.files.intake.fingerprints import full_location, is_in_bucket
-from cas_manifest.format.shapes import value_of
 from cas_manifest.graph.names import resolve
-from cas_manifest.graph.reader import read_node
 from cas_manifest.provenance.draft import DraftInput, RunDraft
 from cas_manifest.provenance.manifests import Reference, Run, StoreRead, StoreReads
 from cas_manifest.queries.dependencies import NOT_THERE, Dependency, Kind, Workspace
-from cas_manifest.queries.stored_names import NO_SUCH_PATH, content_at, store_at, url_of
+from cas_manifest.queries.stored_names import NO_SUCH_PATH, content_at, read_value, store_at, url_of
 from cas_manifest.ref import Ref
 from cas_manifest.store.journal import Journal, Read, covers
 from cas_manifest.store.lease import Lease
@@ -105,13 +103,9 @@ def _is_declared(store: Store, inputs: Iterable[DraftInput], read: Read, part: s
             if used.ref.hash_str == read.id:
                 return True
             with suppress(CasError):
-                if not read.tag and read.id == _value(store, used.ref):
+                if not read.tag and read.id == read_value(store, used.ref.hash_str)[0]:
                     return True
     return False
-
-
-def _value(store: Store, ref: Ref) -> str:
-    return value_of(ref.hash_str, lambda object_id: read_node(store, object_id).manifest)[0]
 
 
 def _is_kept(lease: Lease, object_id: str) -> bool:

@@ -19,6 +19,7 @@ from cas_manifest.format.curves import (
 )
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.provenance.values import check_name
+from cas_manifest.queries.curve_summaries import read_blob
 from cas_manifest.ref import BlobRef
 from cas_manifest.store.segments import Segment, SegmentWriter
 from cas_manifest.store.store import Store
@@ -82,7 +83,7 @@ class Tracker:
         if not checkpoint.curves or (checkpoint.finished or "") <= self._resumed_at:
             return
         try:
-            earlier = Blobs(store).read(BlobRef(**checkpoint.curves), EXTENSION)
+            earlier = read_blob(store, checkpoint, checkpoint.curves, "curves", EXTENSION)
             curves = decode_curves(earlier, "the checkpoint")
         except (NotFoundError, FormatError, IntegrityError) as error:
             log.warning("The curves will lack the points from before the checkpoint. %s", error)

@@ -94,11 +94,13 @@ class Checkout:
                 then = folders.at(folders.top(object_id), run.part_of_input(name)).target
         else:
             return
-        location = self.moved(run, location)
-        if then is None:
-            yield Finding(False, f"the content of {location.name} was not recorded")
-        elif finding := location.compare([then], self.fingerprint):
+        if finding := self._compare(self.moved(run, location), then):
             yield finding
+
+    def _compare(self, location: Dependency, then: str | None) -> Finding | None:
+        if then is None:
+            return Finding(False, f"the content of {location.name} was not recorded")
+        return location.compare([then], self.fingerprint)
 
     def findings(self, run: StoredRun) -> Iterator[Finding]:
         """Yield the reasons why a Run may be out of date, from the files it read and its code."""
@@ -167,9 +169,8 @@ class Checkout:
         for read in run.store_reads:
             if not (read.get("input") or read.get("tag") in run.given_tags):
                 location = self.moved(run, Dependency(Kind.LOCATION, str(read.get("location"))))
-                if not (then := read.get("fingerprint")):
-                    yield Finding(False, f"the content of {location.name} was not recorded")
-                elif finding := location.compare([str(then)], self.fingerprint):
+                then = str(read["fingerprint"]) if read.get("fingerprint") else None
+                if finding := self._compare(location, then):
                     doubt = f"it may have read {location.name}, which has changed"
                     is_doubtful = finding.certain and not read.get("certain")
                     yield Finding(False, doubt) if is_doubtful else finding

@@ -14,8 +14,14 @@ from cas_manifest.format.manifest import spelled
 from cas_manifest.format.runs import StoredRun
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.reader import read_node
-from cas_manifest.queries.curve_summaries import Curves, curves_of
-from cas_manifest.queries.open_runs import FAILED, FINISHED, WAS_LOST, Unfinished, unfinished_run
+from cas_manifest.queries.open_runs import (
+    FAILED,
+    FINISHED,
+    WAS_LOST,
+    Unfinished,
+    record_of,
+    unfinished_run,
+)
 from cas_manifest.queries.run_table import RunRow, RunTable
 from cas_manifest.queries.runs import list_runs, row_of
 from cas_manifest.store.store import Store
@@ -35,9 +41,6 @@ class ChosenRun(NamedTuple):
     def name(self) -> str:
         return lasting_name(self.id, self.unfinished or self.record)
 
-    def curves(self, store: Store) -> Curves:
-        return self.unfinished.curves() if self.unfinished else curves_of(store, self.record)
-
 
 def lasting_name(run_id: str, run: StoredRun | Unfinished) -> str:
     """Return a name by which `choose_runs` finds a run even after its end gives it a new id."""
@@ -45,7 +48,7 @@ def lasting_name(run_id: str, run: StoredRun | Unfinished) -> str:
 
 
 def _start_mark(run: StoredRun | Unfinished) -> str:
-    record = run.run if isinstance(run, Unfinished) else run
+    record = record_of(run)
     return hashlib.sha256(ascii((record.step, record.started)).encode()).hexdigest()[:12]
 
 

@@ -27,10 +27,20 @@ def curves_of(store: Store, run: StoredRun) -> Curves:
     """
     if not run.curves:
         return {}
-    owner, size = f"the run of {run.step!r}", run.curves.get("blob_size")
-    if not (blob := ref_target(run.curves, store.layout.digest_length)) or type(size) is not int:
-        raise FormatError(f"The curves of {owner} name no blob.")
-    return decode_curves(Blobs(store).read(BlobRef(blob, size), EXTENSION), owner)
+    data = read_blob(store, run, run.curves, "curves", EXTENSION)
+    return decode_curves(data, f"the run of {run.step!r}")
+
+
+def read_blob(
+    store: Store, run: StoredRun, ref: dict[str, Any], what: str, extension: str
+) -> bytes:
+    """Read the blob that a field of `run` refers to, if any. `what` names it in an error."""
+    if not ref:
+        return b""
+    blob, size = ref_target(ref, store.layout.digest_length), ref.get("blob_size")
+    if not blob or type(size) is not int:
+        raise FormatError(f"No blob is named for the {what} of the run of {run.step!r}.")
+    return Blobs(store).read(BlobRef(blob, size), extension)
 
 
 def summary_of(curve: Curve) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError, UnknownNameError
@@ -12,7 +13,7 @@ from cas_manifest.format.runs import StoredRun
 from cas_manifest.graph.names import Name, matches
 from cas_manifest.graph.noting import resolve_to_read
 from cas_manifest.queries.curve_summaries import Curves, curves_of
-from cas_manifest.queries.open_runs import Unfinished, unfinished_run
+from cas_manifest.queries.open_runs import Unfinished, curves_so_far, unfinished_run
 from cas_manifest.queries.runs import list_runs
 from cas_manifest.store.journal import note_other_use
 from cas_manifest.store.opening import as_store
@@ -79,10 +80,8 @@ def _listed(store: Store, pattern: str | None) -> list[tuple[str, Curves]]:
 
 
 def _read(store: Store, runs: Mapping[str, StoredRun | Unfinished]) -> list[tuple[str, Curves]]:
-    def read(run: StoredRun | Unfinished) -> Curves:
-        return run.curves() if isinstance(run, Unfinished) else curves_of(store, run)
-
-    return [*zip(runs, map_parallel(read, [*runs.values()], store.objects.workers), strict=True)]
+    found = map_parallel(partial(curves_so_far, store), [*runs.values()], store.objects.workers)
+    return [*zip(runs, found, strict=True)]
 
 
 def _tagged_runs(

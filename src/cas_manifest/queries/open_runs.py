@@ -7,14 +7,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from cas_manifest.errors import InvalidInputError, NotFoundError
-from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.getting import find_run
 from cas_manifest.format.curves import SEGMENTS, Curve, decode_curves
 from cas_manifest.format.layout import is_hex, short
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.format.runs import CONSOLE_EXTENSION, CONSOLE_SEGMENT, RECORD_SEGMENT, StoredRun
 from cas_manifest.graph.names import MIN_PREFIX_LENGTH
-from cas_manifest.ref import BlobRef
+from cas_manifest.queries.curve_summaries import Curves, curves_of, read_blob
 from cas_manifest.store.segments import OpenRun, open_runs
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import map_parallel
@@ -41,6 +40,14 @@ class Unfinished(NamedTuple):
     def curves(self) -> dict[str, Curve]:
         data = self.segments.read(SEGMENTS) or b""
         return decode_curves(data, f"the open run {short(self.segments.id)}")
+
+
+def record_of(run: StoredRun | Unfinished) -> StoredRun:
+    return run.run if isinstance(run, Unfinished) else run
+
+
+def curves_so_far(store: Store, run: StoredRun | Unfinished) -> Curves:
+    return run.curves() if isinstance(run, Unfinished) else curves_of(store, run)
 
 
 def unfinished_runs(store: Store, prefix: str = "") -> Iterator[Unfinished]:
@@ -82,7 +89,7 @@ def console_of(store: Store, name: str) -> str:
         if (data := segments.read(CONSOLE_SEGMENT)) is None:
             raise InvalidInputError(f"{name} has just ended. `casm runs` has its new id.") from None
     else:
-        data = Blobs(store).read(BlobRef(**run.console), CONSOLE_EXTENSION) if run.console else b""
+        data = read_blob(store, run, run.console, "output", CONSOLE_EXTENSION)
     if not (data or run.is_command):
         raise InvalidInputError(f"Only `casm run` keeps output, and it did not run {run.step!r}.")
     return data.decode(errors="replace")

@@ -1,24 +1,19 @@
 """Runs as rows and columns: which parameters differ, sorting, and text for a terminal."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.format.manifest import flattened, spelled
 from cas_manifest.format.runs import StoredRun
-from cas_manifest.queries.open_runs import Unfinished
+from cas_manifest.queries.open_runs import Unfinished, record_of
 from cas_manifest.support.text import TextTable, age, columns_of, printable, some_of, spell
-
-if TYPE_CHECKING:
-    pass
 
 _COLUMNS = ["state", "step", "tags", "started", "seconds", "error"]
 PARAMS, METRICS = "params", "metrics"
@@ -62,8 +57,7 @@ class RunTable:
 
     def _chosen(self, ids: Iterable[str]) -> set[str]:
         """Return the parameter columns that any of these runs set, as more than a default."""
-        runs = (self.runs[key] for key in ids)
-        params = ((run.run if isinstance(run, Unfinished) else run).chosen_params for run in runs)
+        params = (record_of(self.runs[key]).chosen_params for key in ids)
         return {column for own in params for column, _ in flattened(own, PARAMS, self._length)}
 
     def _differing(self) -> set[str]:

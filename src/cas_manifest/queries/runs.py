@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from cas_manifest.errors import InvalidInputError
@@ -15,15 +14,15 @@ from cas_manifest.format.shapes import IMPORT, Shape
 from cas_manifest.graph.index import Index
 from cas_manifest.graph.indexing import open_index
 from cas_manifest.graph.names import matches
-from cas_manifest.graph.walker import names_by_id
+from cas_manifest.graph.walker import tags_by_id
 from cas_manifest.queries.conditions import Filter, Where
 from cas_manifest.queries.frames import frame_of
 from cas_manifest.queries.open_runs import FAILED, FINISHED, WAS_LOST, Unfinished, unfinished_runs
 from cas_manifest.queries.run_table import RunRow, RunTable
+from cas_manifest.queries.summaries import time_of
 from cas_manifest.store.journal import note_other_use
 from cas_manifest.store.opening import as_store
 from cas_manifest.store.store import Store
-from cas_manifest.store.tags.files import ids_of, readable_files
 from cas_manifest.support.compat import cycle_collector_paused
 from cas_manifest.support.hashfs_types import HashFS
 from cas_manifest.support.pickles import public
@@ -117,7 +116,7 @@ def list_runs(
     found: dict[str, StoredRun | Unfinished] = {}
     # Open runs come first. One that ends meanwhile is then found among the stored ones.
     unfinished = {live.segments.id: live for live in unfinished_runs(store)}
-    tags = names_by_id(ids_of(readable_files(store, locks=False)))
+    tags = tags_by_id(store)
     with open_index(store, tags, progress) as index:
         every = (stored or StoredRuns()).read(index, tags)
         # A run that was tagged as lost, and has since gone on, has not ended.
@@ -168,13 +167,7 @@ def row_of(
     run_id: str, state: str, run: StoredRun, tags: Iterable[str], heard: datetime | None = None
 ) -> RunRow:
     """Return a run's row. `heard` is when an unfinished run last wrote."""
-    started, until = _time(run.started), heard or _time(run.finished)
+    started, until = time_of(run.started), heard or time_of(run.finished)
     seconds = max((until - started).total_seconds(), 0.0) if started and until else None
     facts = started, seconds, run.error or None, run.all_params, run.metrics
     return RunRow(run_id, state, run.step, list(tags), *facts)
-
-
-def _time(text: str | None) -> datetime | None:
-    with suppress(ValueError, OverflowError):
-        return datetime.fromisoformat(text or "").astimezone(UTC)
-    return None

@@ -150,9 +150,9 @@ def show_stored(store: Store, named: Resolved, reader: Reader) -> ShowReport:
         blob = min(own_blobs(object_id, node_of) & reader.absences.keys())
         why_absent = f"{summary.absent}. {reader.absences[blob].error(blob, store.location)}"
     content = shape_of(value_of(object_id, lambda key: node_of(key).manifest)[1])
-    description = _describe(summary, tags, why_absent, node_of)
     run_id = shape_of(node.manifest).run(len(object_id)) or object_id
     run = shape_of(node_of(run_id).manifest)
+    description = _describe(summary, tags, why_absent, node_of, run_id)
     try:
         tracked = curves_of(store, run.as_run)
         curves = {name: summary_of(curve) for name, curve in tracked.items()}
@@ -164,6 +164,7 @@ def show_stored(store: Store, named: Resolved, reader: Reader) -> ShowReport:
         description |= _describe_notes(noted)
     except CasError as error:
         notes, messages, description["notes"] = None, [], f"unknown. {error}"
+    ended = FAILED if run.is_failed_run else FINISHED
     return ShowReport(
         object_id,
         notes=notes,
@@ -172,30 +173,21 @@ def show_stored(store: Store, named: Resolved, reader: Reader) -> ShowReport:
         **summary.facts(),
         description=description,
         curves=curves,
-        state=FAILED
-        if run.is_failed_run
-        else FINISHED
-        if run.is_run and not run.as_run.is_checkpoint
-        else None,
+        state=ended if run.is_run and not run.as_run.is_checkpoint else None,
         content_type=content.type,
         content=content.value,
     )
 
 
 def _describe(
-    summary: Summary, tags: list[str], why_absent: str, node_of: NodeOf
+    summary: Summary, tags: list[str], why_absent: str, node_of: NodeOf, run_id: str
 ) -> dict[str, str]:
-    own, time = shape_of(node_of(summary.id).manifest), summary.time
-    step, params = summary.step, brief(own.as_run.chosen_params, most=_MOST_VALUES)
-    imported = own.as_run
-    if run_id := own.run(len(summary.id)):
-        run = shape_of(node_of(run_id).manifest)
-        imported = run.as_run
-        params = brief(run.as_run.chosen_params, most=_MOST_VALUES)
-        if not run.is_run:
-            step = f"unknown, since its run {short(run_id)} is {node_of(run_id).kind}"
-        elif step:
-            step += f" (run {short(run_id)})"
+    own, maker = (shape_of(node_of(key).manifest) for key in (summary.id, run_id))
+    run, step, time = maker.as_run, summary.step, summary.time
+    if run_id != summary.id and not maker.is_run:
+        step = f"unknown, since its run {short(run_id)} is {node_of(run_id).kind}"
+    elif run_id != summary.id and step:
+        step += f" (run {short(run_id)})"
     lines = {
         "id": summary.id,
         "type": f"{summary.type}, as the output '{own.name}'" if own.is_output else summary.type,
@@ -204,11 +196,10 @@ def _describe(
         "tags": ", ".join(tags),
         "made": f"{time.isoformat(timespec='seconds')}, {age(time)} ago" if time else "",
         "step": step,
-        "imported": imported.imported_from
-        and f"from {imported.imported_from}, {imported.imported_origin}",
+        "imported": run.imported_from and f"from {run.imported_from}, {run.imported_origin}",
         **_describe_details(own.as_run),
         "error": (own.as_run.error or "").partition("\n")[0],
-        "params": params,
+        "params": brief(run.chosen_params, most=_MOST_VALUES),
         "metrics": brief(summary.metrics, most=_MOST_VALUES),
     }
     return {label: text for label, text in lines.items() if text}

@@ -1,6 +1,7 @@
 """Data locations inside a store: `casm://NAME`, or `STORE#casm://NAME` for another store."""
 
 from cas_manifest.errors import ManifestError, UnknownNameError
+from cas_manifest.format.manifest import Manifest
 from cas_manifest.format.shapes import value_of
 from cas_manifest.graph.folders import Folders
 from cas_manifest.graph.names import split
@@ -43,7 +44,12 @@ def content_at(store: Store, object_id: str, path: str) -> str:
     try:
         top = folders.top(object_id)
     except ManifestError:  # It is no file or folder.
-        return value_of(object_id, lambda target: read_node(store, target).manifest)[0]
+        return read_value(store, object_id)[0]
     if (entry := entry_or_none(folders, top, path)) is None:
         return NO_SUCH_PATH
     return f"{entry.target}{' executable' * bool(entry.executable)} {entry.name}".strip()
+
+
+def read_value(store: Store, object_id: str) -> tuple[str, Manifest | None]:
+    """Like `value_of`, but reads from `store`, and raises if an object is absent."""
+    return value_of(object_id, lambda target: read_node(store, target).manifest)

@@ -141,11 +141,9 @@ def _summary(object_id: str, node_of: NodeOf, digest_length: int) -> Summary:
     size = None if value.is_run else _size(node, node_of)
     if not run.is_run:
         return Summary(object_id, own.name, title, size, "", {}, None)
-    time = None
-    with suppress(ValueError):
-        time = aware(datetime.fromisoformat(run.as_run.finished or ""))
     name = "" if own.is_run else own.name
     name = next((f"(was {tag})" for tag in run.as_run.tags_of_output(name)), name)
+    time = time_of(run.as_run.finished)
     return Summary(object_id, name, title, size, run.name, run.as_run.metrics, time)
 
 
@@ -183,6 +181,12 @@ def _absent(object_id: str, node_of: NodeOf, absences: Mapping[str, Absence], qu
 
 def aware(time: datetime) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def time_of(text: str | None) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        return aware(datetime.fromisoformat(text or "")).astimezone(UTC)
+    return None
 
 
 def in_order(

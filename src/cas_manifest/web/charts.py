@@ -14,6 +14,7 @@ from cas_manifest.errors import CasError, InvalidInputError
 from cas_manifest.format.layout import short
 from cas_manifest.queries.chosen_runs import ChosenRun, is_number, scatter
 from cas_manifest.queries.curve_summaries import Curves
+from cas_manifest.queries.open_runs import curves_so_far
 from cas_manifest.queries.run_table import RunTable, cell_text, label_of
 from cas_manifest.queries.thinning import Line, line_of, smoothed, thinned
 from cas_manifest.store.store import Store
@@ -78,7 +79,7 @@ def curves(store: Store, runs: Sequence[ChosenRun], options: CurveOptions) -> di
 
     def read(run: ChosenRun) -> Curves:
         try:
-            return run.curves(store)
+            return curves_so_far(store, run.unfinished or run.record)
         except CasError as error:
             _, heading, message = describe_error(error)
             problems[run.id] = f"The curves of {short(run.id)} are not shown. {heading}. {message}"

@@ -15,9 +15,8 @@ from cas_manifest.errors import SourceError
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.getting import content_at
 from cas_manifest.files.scratch import temporary_folder
-from cas_manifest.format.shapes import EXTENSIONS, FILE, Entry, Shape, shape_of, value_of
+from cas_manifest.format.shapes import EXTENSIONS, FILE, Entry, Shape, shape_of
 from cas_manifest.graph.names import Name, Resolved, resolve
-from cas_manifest.graph.reader import read_node
 from cas_manifest.provenance.caching.commands import named_descriptors, unseen_input
 from cas_manifest.provenance.failures import CommandFailedError
 from cas_manifest.provenance.observing.observation import Observation, Unseen
@@ -32,6 +31,7 @@ from cas_manifest.provenance.programs.supervising import (
     supervise,
 )
 from cas_manifest.provenance.saving import part_of
+from cas_manifest.queries.stored_names import read_value
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import get_path
 from cas_manifest.store.store import Store
@@ -142,10 +142,7 @@ def _fetch(
     A file gets an extension that fits its format, as many programs rely on that.
     """
     found = _resolved(store, name)
-    shape = Shape(FILE)
-    if not found.file:
-        _, manifest = value_of(found.id, lambda object_id: read_node(store, object_id).manifest)
-        shape = shape_of(manifest)
+    shape = Shape(FILE) if found.file else shape_of(read_value(store, found.id)[1])
     file_name = new_name if shape.is_file else f"input{EXTENSIONS.get(shape.type, '')}"
     path = Path(tempfile.mkdtemp(dir=scratch), file_name)
     return str(get_path(store, found, path, progress=progress))
