@@ -6,9 +6,7 @@ changes. Each change is then one rename or removal, so a killed checkout can be 
 
 import errno
 import os
-import shutil
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -18,8 +16,6 @@ from cas_manifest.errors import CasError, IntegrityError, InvalidInputError, Mis
 from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.destination import DestinationExistsError, inherit_permissions
 from cas_manifest.files.getting import write_tree
-from cas_manifest.files.scratch import NEW, PREFIX
-from cas_manifest.format.shapes import Entry
 from cas_manifest.project.comparing import (
     Comparison,
     Tree,
@@ -32,6 +28,7 @@ from cas_manifest.project.comparing import (
 from cas_manifest.project.patching import PatchingBlobs
 from cas_manifest.project.project import Project, exclusively
 from cas_manifest.project.work_tree import WorkTree
+from cas_manifest.provenance.placing import move_into_place, set_executable
 from cas_manifest.store.store import Store
 from cas_manifest.support.disk import explain, remove_tree
 from cas_manifest.support.local_paths import working_folder
@@ -279,10 +276,10 @@ def _apply(tree: WorkTree, plans: list[_Plan], staged: Mapping[str, str], stagin
                 is_file = place in plan.found and stat.S_ISREG(plan.found[place].st_mode)
                 if is_file and entry.kind == "file":
                     inherit_permissions(place, staged[place])
-                    _set_executable(staged[place], entry)
-                _move(staged[place], place)
+                    set_executable(staged[place], entry.executable)
+                move_into_place(staged[place], place)
             for place, entry in plan.other_mode.items():
-                _set_executable(place, entry)
+                set_executable(place, entry.executable)
         except OSError as error:
             raise explain(error, "check out", repr(error.filename2 or error.filename)) from None
         for folder in parents_of(tree.path(plan.top)) if plan.doomed else ():
@@ -290,27 +287,6 @@ def _apply(tree: WorkTree, plans: list[_Plan], staged: Mapping[str, str], stagin
         for place, blob in blobs_of(plan.differing).items():
             plan.known.keep_written(place, blob, private_until)
         plan.known.save()
-
-
-def _move(staged: str, place: str) -> None:
-    folder = os.path.dirname(place)
-    os.makedirs(folder, exist_ok=True)
-    try:
-        os.replace(staged, place)
-    except OSError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        # The place is on another file system. A partial copy must not appear under its name.
-        beside = tempfile.mkdtemp(prefix=PREFIX, dir=folder)
-        try:
-            os.replace(shutil.move(staged, f"{beside}/{NEW}"), place)
-        finally:
-            remove_tree(beside)
-
-
-def _set_executable(file: str, entry: Entry) -> None:
-    if bool((mode := os.stat(file).st_mode) & stat.S_IXUSR) != entry.executable:
-        os.chmod(file, mode & 0o666 | ((mode & 0o444) >> 2 if entry.executable else 0))
 
 
 def _remove_if_empty(folder: str) -> None:

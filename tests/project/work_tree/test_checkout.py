@@ -374,7 +374,7 @@ def test_an_old_file_that_is_not_what_it_seems_leaves_no_trace_in_the_new(repo, 
 
 
 def test_a_symlink_that_one_pin_puts_on_the_way_to_the_next_is_refused(repo, tmp_path, monkeypatch):
-    def move(staged, place, real=checkout._move):
+    def move(staged, place, real=checkout.move_into_place):
         real(staged, place)
         if place.endswith("/A"):  # Where case is ignored, the link A/x is a/x as well.
             (repo.root / "a").mkdir()
@@ -383,6 +383,6 @@ def test_a_symlink_that_one_pin_puts_on_the_way_to_the_next_is_refused(repo, tmp
     (outside := tmp_path / "outside").mkdir()
     repo.pin("one", {"A/file": "A", "a/x/b": "b"}, "A", "a/x/b")
     repo.switch("empty")
-    monkeypatch.setattr(checkout, "_move", move)
+    monkeypatch.setattr(checkout, "move_into_place", move)
     assert "behind a symlink" in repo.switch("one", code=1)
     assert not list(outside.iterdir())

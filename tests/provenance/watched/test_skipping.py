@@ -1,5 +1,6 @@
 """A watched command runs again if, and only if, something that it used has changed."""
 
+import errno
 import os
 import shutil
 import socket
@@ -184,6 +185,20 @@ def test_a_hit_puts_files_back_and_destroys_nothing(work):
     assert not work.runs(line) and work.text("out/a") + work.text("c") == "1\n2\n"
     assert os.access("b", os.X_OK) and sorted(os.listdir("out")) == ["a", "empty"]
     assert sorted(os.listdir()) == ["b", "c", "out"]
+
+
+def test_a_hit_puts_files_back_on_another_file_system(work, monkeypatch):
+    def replace(source, target, real=os.replace):
+        if "/out/" in str(target) and "/out/" not in str(source):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        real(source, target)
+
+    line = "mkdir -p out; echo 1 > out/a; ln -s a out/b"
+    assert work.runs(line)
+    shutil.rmtree("out")
+    monkeypatch.setattr(os, "replace", replace)
+    assert not work.runs(line) and work.text("out/b") == "1\n"
+    assert sorted(os.listdir("out")) == ["a", "b"]
 
 
 def test_only_the_command_replaces_bytes_that_are_in_no_store(work):

@@ -1,7 +1,6 @@
 """Restoring stored files into the project, without overwriting any data that the store lacks."""
 
 import os
-import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 
@@ -15,6 +14,7 @@ from cas_manifest.files.scratch import NEW, PREFIX
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
 from cas_manifest.provenance.own_files import OwnFiles
+from cas_manifest.provenance.placing import move_into_place, set_executable
 from cas_manifest.provenance.watched.activity import hashed
 from cas_manifest.provenance.watched.zones import Zone, Zones
 from cas_manifest.queries.path_states import FILE, FOLDER, LINK, kind_state
@@ -98,22 +98,14 @@ class Restoration:
                 blobs, new = Blobs(self._store, cached=False), f"{staging}/{NEW}"
                 write_tree(blobs, {"entries": entries}, new, progress)
                 for name, path in numbered.items():
-                    os.makedirs(os.path.dirname(path), exist_ok=True)
                     if self._wanted[path].kind == "file":
-                        _replace_file(f"{new}/{name}", path, self._wanted[path].executable)
-                    else:
-                        os.replace(f"{new}/{name}", path)
+                        inherit_permissions(path, f"{new}/{name}")
+                        set_executable(f"{new}/{name}", self._wanted[path].executable)
+                    move_into_place(f"{new}/{name}", path)
             finally:
                 remove_tree(staging)
         except OSError as error:
             raise explain(error, "write", path) from None
-
-
-def _replace_file(new: str, path: str, executable: bool) -> None:
-    inherit_permissions(path, new)
-    mode = os.stat(new).st_mode & 0o666
-    os.chmod(new, mode | (mode & 0o444) >> 2 if executable else mode)
-    shutil.move(new, path)  # A folder of the project may be another file system.
 
 
 def supply(store: Store, leaves: Mapping[str, Entry], places: Places) -> None:
