@@ -62,6 +62,15 @@ def test_the_code_is_that_of_the_script_wherever_it_is_run_from(repository, loca
     assert stored_run(local, "run")["code"]["commit"] == git("rev-parse", "HEAD")
 
 
+def test_the_code_is_not_that_of_a_repository_whose_hook_is_running(repository, local, monkeypatch):
+    commit, other = git("rev-parse", "HEAD"), repository.with_name("other")
+    git("init", "-q", other)
+    git("-C", other, "commit", "-qm", "Other", "--allow-empty")
+    monkeypatch.setenv("GIT_DIR", f"{other}/.git")
+    monkeypatch.setenv("GIT_INDEX_FILE", f"{other}/.git/index")
+    assert code_now(local) == {"commit": commit, "dirty": False, "remote": None}
+
+
 def test_without_a_repository_a_commit_or_git_there_is_no_code(repository, local, monkeypatch):
     with monkeypatch.context() as changed, pytest.warns(UserWarning, match="git"):
         changed.setenv("PATH", "")

@@ -13,6 +13,8 @@ from cas_manifest.support.local_paths import work_tree
 _SECONDS_FOR_GIT = 60
 _URL = re.compile(r"(?P<scheme>(?:\w+::)?[A-Za-z][\w+.-]*://)?(?P<user>.*@)?(?P<place>[^?#]*).*")
 _NOTHING_FOUND = 1
+# In a git hook these name the hook's repository, which need not be the one that has the code.
+_SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def find_code(folders: Iterable[str], store_root: str) -> Code | None:
@@ -83,6 +85,7 @@ def _git(tree: Path, *arguments: str, given: str = "") -> str | None:
             input=os.fsencode(given),
             capture_output=True,
             timeout=_SECONDS_FOR_GIT,
+            env={key: value for key, value in os.environ.items() if key not in _SET_FOR_HOOKS},
         )
     except (OSError, subprocess.SubprocessError) as error:
         cause = getattr(error, "strerror", None) or "it does not answer"
