@@ -134,7 +134,6 @@ def is_a_secret_variable(name: str) -> bool:
 
 
 def is_a_secret(name: str, value: str) -> bool:
-    """Whether a setting with this name and value is a secret."""
     naming = naming_of(name)
     if naming == Naming.ORDINARY or is_a_placeholder(value) or names_a_file(value):
         return False

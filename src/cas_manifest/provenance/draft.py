@@ -1,9 +1,11 @@
 """The record of a run that is still open (its draft), and the function that stores it."""
 
 import platform
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError
@@ -145,6 +147,11 @@ class Result(NamedTuple):
     def target(self, output: str | None) -> Ref:
         """Return the Ref of the Output named `output`, or of the Run itself if that is None."""
         return Ref(self.id) if output is None else self.outputs[output]
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    names = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    return next(name for name in names if name not in taken)
 
 
 def run_from(draft: RunDraft, finished: datetime) -> Run:

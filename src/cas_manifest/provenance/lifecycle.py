@@ -1,5 +1,6 @@
 """The state of an open run, and how the run is stored when it ends or fails."""
 
+import io
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from cas_manifest.errors import AccessDeniedError, CasError, InvalidInputError, TagConflictError
+from cas_manifest.files.blobs import Blobs
 from cas_manifest.format.shapes import shape_of
 from cas_manifest.graph.reader import read_node
 from cas_manifest.operations.tag import Tags
@@ -18,7 +20,7 @@ from cas_manifest.provenance.failures import failure_of
 from cas_manifest.provenance.ranks.sharing import Ranks
 from cas_manifest.provenance.store_reads import inputs_read
 from cas_manifest.provenance.tracking import Tracker
-from cas_manifest.ref import Ref
+from cas_manifest.ref import BlobRef, Ref
 from cas_manifest.store.journal import Journal, Read, unnoted
 from cas_manifest.store.lease import Lease
 from cas_manifest.store.segments import SegmentWriter
@@ -67,6 +69,13 @@ class RunLifecycle:
             # while it waits for gc, and block a thread that gc is waiting for.
             with self._lease.transaction(), self._lock:
                 self._lease.add(ids)
+
+    def keep_bytes(self, data: bytes, extension: str = "") -> BlobRef:
+        """Store a blob for the run's own record, and keep it from gc until the run ends."""
+        with self.store.transaction():
+            blob = Blobs(self.store).add(io.BytesIO(data), extension)
+            self.protect({blob.hash_str})
+        return blob
 
     @unnoted()
     def end(self, error: BaseException | None) -> None:

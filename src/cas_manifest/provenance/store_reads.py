@@ -1,14 +1,14 @@
 """Turning the store reads logged during a run (its journal) into inputs and dependencies."""
 
 import os
+from collections import ChainMap
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import count
 
 from cas_manifest.errors import CasError
 from cas_manifest.files.intake.fingerprints import full_location, is_in_bucket
 from cas_manifest.graph.names import resolve
-from cas_manifest.provenance.draft import DraftInput, RunDraft
+from cas_manifest.provenance.draft import DraftInput, RunDraft, free_name
 from cas_manifest.provenance.manifests import Reference, Run, StoreRead, StoreReads
 from cas_manifest.queries.dependencies import NOT_THERE, Dependency, Kind, Workspace
 from cas_manifest.queries.stored_names import NO_SUCH_PATH, content_at, read_value, store_at, url_of
@@ -47,8 +47,7 @@ def inputs_read(
             continue
         if is_here and _is_declared(store, declared.values(), read, part):
             continue
-        names = (name if number == 1 else f"{name} ({number})" for number in count(1))
-        entry.input = next(name for name in names if name not in inputs and name not in declared)
+        entry.input = free_name(name, ChainMap(inputs, declared))
         if is_here and content and _is_kept(lease, read.id):
             inputs[entry.input] = DraftInput(Ref(read.id), read.tag, part)
         else:  # The data is not in this store, so record only its location and hash.

@@ -85,7 +85,6 @@ class Dependency(NamedTuple):
 
     @property
     def change(self) -> str:
-        """A message that says that this dependency has changed."""
         return f"{self} has {'moved' if self.kind is Kind.TAG else 'changed'}"
 
     def fingerprint(self, workspace: "Workspace") -> str | None:
@@ -186,6 +185,7 @@ class Workspace(NamedTuple):
         return name if is_in_bucket(name) else os.path.join(self.folder, name)
 
 
+WORKING_FOLDER = Dependency(Kind.OTHER, "the working folder")
 STATES_AFTERWARDS = Dependency(Kind.OTHER, "the random generators afterwards")
 
 

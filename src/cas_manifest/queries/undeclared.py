@@ -10,7 +10,8 @@ from cas_manifest.queries.path_states import HASH_DIGITS
 from cas_manifest.queries.traces import PROJECT, Trace, trace_blob
 from cas_manifest.store.store import Store
 
-_CODE_AND_CONFIGS = (".py", ".so", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
+_CODE_AND_CONFIGS = (".py", ".so", *CONFIG_SUFFIXES)
 _SYSTEM = ("/usr/", "/lib/", "/lib64/", "/etc/", "/nix/")  # Time zones and fonts lie there.
 
 

@@ -24,8 +24,6 @@ _DIGITS = re.compile(f"[0-9]{{1,{_MOST_DIGITS}}}")
 
 
 class Line(NamedTuple):
-    """One line of text in a box of a lineage picture, with its style."""
-
     style: Literal["title", "plain", "quiet", "metric", "alert", "outdated", "unknown", "current"]
     text: str
 
@@ -109,7 +107,6 @@ def _cause_lines(card: Card) -> list[str]:
 
 
 def picture_lines(card: Card) -> list[Line]:
-    """Return the styled lines of text to draw inside the box for `card`."""
     kind = [card.type if card.type != card.title else "", card.size_text]
     more_tags = card.tags[1:] if len(card.tags) <= 3 else [f"+ {len(card.tags) - 1:,} more tags"]
     lines = [

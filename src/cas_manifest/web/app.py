@@ -22,7 +22,6 @@ _SCREENS = (tags, artifact, stored_bytes, space, runs, compare)
 
 
 def create_app(store: Store, token: str, stored_runs: StoredRuns) -> ASGIApp:
-    """Return the application that shows `store` to whoever has `token`."""
     app = Starlette(
         routes=[
             *(route for screen in _SCREENS for route in screen.ROUTES),

@@ -42,8 +42,6 @@ def map_style_ids() -> list[str]:
 
 
 class CurveOptions(NamedTuple):
-    """What an address asks of the charts of curves."""
-
     search: str
     smoothing: float
     first: float

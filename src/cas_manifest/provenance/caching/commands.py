@@ -15,7 +15,14 @@ from pathlib import Path
 from cas_manifest.provenance.source.capture import add_program
 from cas_manifest.provenance.source.scripts import SCRIPT_SUFFIXES, parts_of
 from cas_manifest.provenance.source.selection import UNTRACKED, Source
-from cas_manifest.queries.dependencies import Dependency, IncomparableError, Kind, Known, digest
+from cas_manifest.queries.dependencies import (
+    WORKING_FOLDER,
+    Dependency,
+    IncomparableError,
+    Kind,
+    Known,
+    digest,
+)
 from cas_manifest.queries.path_states import prefix_of, program_state
 from cas_manifest.store.store import Store
 
@@ -80,7 +87,7 @@ def surroundings(root: str, words: Iterable[str]) -> Known:
     """
     if reason := unseen_input(words):
         raise IncomparableError(reason)
-    known = {Dependency(Kind.OTHER, "the working folder"): os.path.relpath(os.getcwd(), root)}
+    known = {WORKING_FOLDER: os.path.relpath(os.getcwd(), root)}
     for name in filter(os.environ.get, _ALWAYS_COMPARED):
         known[Dependency(Kind.VARIABLE, name)] = digest(os.environ[name].replace(f"{root}/", "./"))
     return known

@@ -123,7 +123,6 @@ class FolderEvents:
             self._opens[self._by_inode[_inode_of(path)]] -= 1
 
     def collect(self) -> None:
-        """Read and record the events that inotify has queued."""
         with self._lock:
             for watch, mask, _, name in () if self._stopped.is_set() else self._inotify.read(0):
                 if mask & _OVERFLOW:

@@ -14,7 +14,7 @@ from cas_manifest.provenance.caching.code import CodeFingerprint, package_finger
 from cas_manifest.provenance.caching.inspection import KNOWN_PYTHONS, own_module
 from cas_manifest.provenance.caching.places import Places, is_a_pattern, with_inner_paths
 from cas_manifest.provenance.caching.preloaded import files_behind, native_libraries
-from cas_manifest.provenance.caching.reads import WORKING_FOLDER, Reads, is_a_bucket_key
+from cas_manifest.provenance.caching.reads import Reads, is_a_bucket_key
 from cas_manifest.provenance.caching.results import Lookup, input_fingerprints, packages_of
 from cas_manifest.provenance.caching.tracer import Tracer
 from cas_manifest.provenance.draft import Result, RunDraft
@@ -26,6 +26,7 @@ from cas_manifest.provenance.source.modules import loaded, loaded_files
 from cas_manifest.provenance.source.packages import installed_package
 from cas_manifest.queries.dependencies import (
     STATES_AFTERWARDS,
+    WORKING_FOLDER,
     Dependency,
     Found,
     IncomparableError,

@@ -23,9 +23,10 @@ from cas_manifest.provenance.caching.folder_events import (
     FolderEvents,
 )
 from cas_manifest.provenance.caching.places import Places, fixed_part, with_inner_paths
-from cas_manifest.provenance.caching.reads import WORKING_FOLDER, Reads
+from cas_manifest.provenance.caching.reads import Reads
 from cas_manifest.queries.dependencies import (
     NOT_THERE,
+    WORKING_FOLDER,
     Dependency,
     Found,
     IncomparableError,

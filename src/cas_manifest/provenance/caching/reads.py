@@ -25,7 +25,6 @@ from cas_manifest.support.local_paths import paths_under, working_folder
 
 _SYSTEM_PATHS = ("/proc/", "/sys/", "/dev/null", "/dev/urandom", "/dev/random", "/dev/zero")
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_EXCL
-WORKING_FOLDER = Dependency(Kind.OTHER, "the working folder")
 
 
 class Reads:

@@ -59,6 +59,5 @@ CALLS: dict[str, tuple[tuple[int, int | None], str, int | None, int | None, int 
 
 
 def numbers_on(machine: str) -> dict[str, int]:
-    """Map each system call's name to its number on `machine`, such as "x86_64"."""
     column = MACHINES.index(machine)
     return {name: number for name, call in CALLS.items() if (number := call[0][column]) is not None}

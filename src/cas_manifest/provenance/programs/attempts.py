@@ -1,12 +1,10 @@
 """Recording what a command printed and, if it fails, its metrics so far and what it read."""
 
-import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from cas_manifest.errors import ErasedError
-from cas_manifest.files.blobs import Blobs
 from cas_manifest.format.runs import CONSOLE_EXTENSION
 from cas_manifest.provenance.console.capture import Console, Streams
 from cas_manifest.provenance.observing.observation import Observation
@@ -64,19 +62,15 @@ class Attempt:
             with self._never_raising("reads"):
                 if self.seen:
                     declared = [*self._inputs.values(), *self._command.references.values()]
-                    reading = Reading(self._run, activity_of(self.seen), declared)
-                    reading.private.update(map(os.path.realpath, secret_files))
+                    reading = Reading(self._run, activity_of(self.seen), declared, secret_files)
                     reading.add_to_run(keep_source=self._command.source)
             raise
         with suppress(ErasedError):  # These exact bytes were erased, and must not be stored again.
             self._keep_console()
 
     def _keep_console(self) -> None:
-        run = self._run
         if text := self._console.text():
-            with run.store.transaction():
-                run.draft.console = Blobs(run.store).add(io.BytesIO(text), CONSOLE_EXTENSION)
-                run.protect({run.draft.console.hash_str})
+            self._run.draft.console = self._run.keep_bytes(text, CONSOLE_EXTENSION)
 
     @contextmanager
     def _never_raising(self, part: str) -> Iterator[None]:

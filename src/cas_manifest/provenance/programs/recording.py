@@ -1,13 +1,11 @@
 """Recording another program as a step, or reusing the result of an earlier run."""
 
-import io
 import os
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from cas_manifest.errors import AccessDeniedError, ErasedError, SourceError
-from cas_manifest.files.blobs import Blobs
 from cas_manifest.files.intake.scan import scan_tree
 from cas_manifest.format.layout import short
 from cas_manifest.operations.tag import Tags
@@ -32,7 +30,7 @@ from cas_manifest.provenance.source.capture import read_file, root_of
 from cas_manifest.provenance.watched.activity import Activity
 from cas_manifest.provenance.watched.record import Declared, add_activity
 from cas_manifest.queries.dependencies import IncomparableError
-from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.ref import Ref
 from cas_manifest.serializers import put_path
 from cas_manifest.store.store import Store
 from cas_manifest.store.writable import check_taggable, is_writable, writing_if_allowed
@@ -280,7 +278,9 @@ class _Job:
             check_variables(account.texts if account else (), command.variables)
             cache = self._cache.record(run.draft.observed)
             if done.metrics.data:
-                run.draft.metrics_file = _store_metrics_file(run, done.metrics.data)
+                if run.context.secrets.find_in_source(decoded(done.metrics.data)):
+                    raise IncomparableError("its metrics file holds what looks like a secret")
+                run.draft.metrics_file = run.keep_bytes(done.metrics.data)
             run.draft.cache = cache
         except (IncomparableError, SourceError, ErasedError) as error:
             log.warning("%s will run again next time: %s.", command.name, error)
@@ -289,15 +289,6 @@ class _Job:
 def _tell_of_failure(run: Recorder) -> None:
     if run.failed_as:
         log.warning("Recorded the failed run %s.", short(run.failed_as.hash_str))
-
-
-def _store_metrics_file(run: Recorder, data: bytes) -> BlobRef:
-    if run.context.secrets.find_in_source(decoded(data)):
-        raise IncomparableError("its metrics file holds what looks like a secret")
-    with run.store.transaction():
-        blob = Blobs(run.store).add(io.BytesIO(data))
-        run.protect({blob.hash_str})
-    return blob
 
 
 def _has_ignored_files(store: Store, output: str) -> bool:

@@ -166,7 +166,6 @@ class Ranks:
         return Result(hint["run"], run, values, outputs, hint, cached=bool(run.reused))
 
     def fail(self, error: BaseException) -> None:
-        """Tell the other ranks that this rank's run has raised `error`."""
         with suppress(CasError):  # The user must get `error`, and not a later one.
             if group := self._meet(warn=False):
                 group.fail(error)

@@ -47,10 +47,16 @@ def root_of(script: str | None) -> str:
 
     Outside any project, return the script's folder (above its package) or the working folder.
     """
-    folder = Path(script).parent if script else Path(working_folder())
-    while script and (folder / "__init__.py").exists() and folder != folder.parent:
+    folder = above_package(script) if script else working_folder()
+    return marked_project(folder) or folder
+
+
+def above_package(module: str) -> str:
+    """Return the folder that holds a module's top-level package, or else the module itself."""
+    folder = Path(module).parent
+    while (folder / "__init__.py").exists() and folder != folder.parent:
         folder = folder.parent
-    return marked_project(str(folder)) or str(folder)
+    return str(folder)
 
 
 def add_python(source: Source, modules: Loaded) -> None:

@@ -66,7 +66,6 @@ def loaded() -> Loaded:
 
 
 def loaded_files() -> set[str]:
-    """Return the `__file__` of each module in `sys.modules`."""
     values = sys.modules.copy().values()
     modules = (module for module in values if issubclass(type(module), ModuleType))
     return {str(namespace_of(module).get("__file__")) for module in modules}

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 
 from cas_manifest.errors import CasError
@@ -13,9 +12,10 @@ from cas_manifest.files.intake.storing import FileContent
 from cas_manifest.format.manifest import encode_manifest
 from cas_manifest.format.shapes import FILE, Entry
 from cas_manifest.graph.shape_reader import ShapeReader
+from cas_manifest.provenance.draft import free_name
 from cas_manifest.provenance.manifests import Reference
 from cas_manifest.provenance.recorder import Recorder
-from cas_manifest.provenance.source.capture import read_file
+from cas_manifest.provenance.source.capture import above_package, read_file
 from cas_manifest.provenance.source.selection import MOST_BYTES_IN_A_FILE
 from cas_manifest.provenance.watched.activity import Activity
 from cas_manifest.provenance.watched.origins import MANY_FILES, Origin, Origins, grouped
@@ -39,7 +39,9 @@ _MOST_TO_LOOK_UP = 64
 class Reading:
     """Adds each file that a command read to the current run, as source or as an input."""
 
-    def __init__(self, run: Recorder, activity: Activity, declared: Collection[str]) -> None:
+    def __init__(
+        self, run: Recorder, activity: Activity, declared: Collection[str], secret: Iterable[str]
+    ) -> None:
         """`declared` are the paths given with --in or --ref, which are already inputs."""
         self._run = run
         self._activity = activity
@@ -49,7 +51,7 @@ class Reading:
         self._origins = Origins(run.store, activity.places)
         self.texts: dict[str, str] = {}
         """The content of each script or small text file that counts as source, by path."""
-        self.private: set[str] = set()
+        self.private = set(map(os.path.realpath, secret))
         """The files that may contain a secret, which could be guessed from their hashes."""
         self.inputs: dict[str, str] = {}
         """Maps each discovered input's name to its portable path, such as `<project>/a.csv`."""
@@ -127,7 +129,8 @@ class Reading:
             return FileContent(before.data or b"") if before else read_file(path)
 
         wanted = (p for p in self.texts if is_code(p) or activity.zones.of(p) is Zone.PROJECT)
-        source.add({path: source.name_of(path, _import_path(path)) for path in wanted}, read)
+        imported_as = {path: os.path.relpath(path, above_package(path)) for path in wanted}
+        source.add({path: source.name_of(path, name) for path, name in imported_as.items()}, read)
         # Drop outputs that git tracks. If a redo restored them as source, make would skip them.
         for path in activity.changed - activity.read.keys():
             source.files.pop(source.name_of(path), None)
@@ -175,9 +178,7 @@ class Reading:
         return True
 
     def _free_name(self, path: str) -> str:
-        shown = stored_name(self._activity.shown(path))
-        names = (shown if number == 1 else f"{shown} ({number})" for number in count(1))
-        return next(name for name in names if name not in self._run.draft.inputs)
+        return free_name(stored_name(self._activity.shown(path)), self._run.draft.inputs)
 
     def _add_data(self, path: str, files: list[str]) -> None:
         """Add a file or folder of unknown origin as an input. `files` are those read from it.
@@ -230,11 +231,3 @@ class Reading:
         if origin and not origin.part:
             return origin.id
         return folder_id if store.exists(folder_id) else None
-
-
-def _import_path(path: str) -> str:
-    """Return a module's path starting at its top-level package, such as `pkg/sub/mod.py`."""
-    top = Path(path).parent
-    while (top / "__init__.py").exists() and top != top.parent:
-        top = top.parent
-    return os.path.relpath(path, top)

@@ -1,6 +1,5 @@
 """Recording a watched command's reads and writes in the current run, and printing a summary."""
 
-import io
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,7 +17,7 @@ from cas_manifest.provenance.watched.tracing import Tracing, start_of
 from cas_manifest.provenance.watched.zones import Zone
 from cas_manifest.queries.dependencies import NOT_THERE
 from cas_manifest.queries.traces import PROJECT_FOLDER, Trace
-from cas_manifest.ref import BlobRef, Ref
+from cas_manifest.ref import Ref
 from cas_manifest.support.local_paths import is_below
 from cas_manifest.support.progress import ProgressCallback
 from cas_manifest.support.text import counted, some_of
@@ -58,8 +57,8 @@ def add_activity(
     run: Recorder, activity: Activity, declared: Declared, progress: ProgressCallback | None
 ) -> Account:
     store, secrets = run.store, run.context.secrets
-    reading = Reading(run, activity, [*declared.inputs.values(), *declared.references])
-    reading.private.update(map(os.path.realpath, declared.secret_files))
+    inputs = [*declared.inputs.values(), *declared.references]
+    reading = Reading(run, activity, inputs, declared.secret_files)
     reading.add_to_run(keep_source=declared.keep_source)
     tracing = Tracing(activity, reading.texts, reading.private)
     spelled = _spelled_paths(activity, reading, declared)
@@ -79,9 +78,8 @@ def add_activity(
         if found.kind in _ELSEWHERE and not _IS_ROUTINE(found.text)
     ]
     data = trace.encoded()
-    with store.transaction() as tx:
-        blob = BlobRef(tx.put_blob(io.BytesIO(data), ".json").id, len(data))
-        run.protect({blob.hash_str})
+    with store.transaction():
+        blob = run.keep_bytes(data, ".json")
         if activity.files:
             folder = store_paths(store, activity.places.root, activity.files, progress)
             run.save(declared.files, Ref(folder))

@@ -11,6 +11,7 @@ from cas_manifest.provenance.source.packages import OURS
 from cas_manifest.provenance.source.scripts import SCRIPT_SUFFIXES
 from cas_manifest.provenance.source.selection import holds_variables
 from cas_manifest.queries.traces import BYTECODE, Places
+from cas_manifest.queries.undeclared import CONFIG_SUFFIXES
 
 SMALL_TEXT_BYTES = 64 * 1024
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "etc", "run", "nix", "snap", "var/lib")
@@ -31,9 +32,8 @@ _HOLDS_CREDENTIALS = re.compile(
 ).fullmatch
 _IS_A_MAKEFILE = re.compile(r"(?i)(gnu)?makefile(\..*)?|.*\.(mk|ninja)|(snake|just)file").fullmatch
 _CODE_SUFFIXES = (*SCRIPT_SUFFIXES, ".c", ".h", ".cc", ".cpp", ".hpp", ".cu", ".pyx", ".rs", ".go")
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin")
 _DATA_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".dat", ".arff", ".svm", ".fasta")
-_IS_A_LOG = re.compile(r"(?i)/logs?/[^/]*$|[/._-]logs?(\.[^/]*)?$|/nohup\.out$").search
+is_a_log = re.compile(r"(?i)/logs?/[^/]*$|[/._-]logs?(\.[^/]*)?$|/nohup\.out$").search
 
 
 class Zone(Enum):
@@ -110,13 +110,9 @@ def is_code(path: str) -> bool:
 
 
 def is_config(path: str) -> bool:
-    return path.endswith(_CONFIG_SUFFIXES)
+    return path.endswith(CONFIG_SUFFIXES)
 
 
 def is_data(name: str) -> bool:
     """Whether a file's suffix or folder marks it as data and not source, even if it is small."""
     return name.endswith(_DATA_SUFFIXES) or bool({"data", "datasets"} & set(name.split("/")[:-1]))
-
-
-def is_a_log(path: str) -> bool:
-    return bool(_IS_A_LOG(path))
