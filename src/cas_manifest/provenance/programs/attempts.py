@@ -10,9 +10,9 @@ from cas_manifest.provenance.console.capture import Console, Streams
 from cas_manifest.provenance.observing.observation import Observation
 from cas_manifest.provenance.programs.command import Command
 from cas_manifest.provenance.programs.metrics_files import read_metrics
+from cas_manifest.provenance.programs.observed import add_reads
 from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.watched.activity import Activity
-from cas_manifest.provenance.watched.inputs import Reading
 from cas_manifest.support.waiting import log
 
 
@@ -61,9 +61,8 @@ class Attempt:
                     read_metrics(path, is_cut_short=True).add_to(self._run)
             with self._never_raising("reads"):
                 if self.seen:
-                    declared = [*self._inputs.values(), *self._command.references.values()]
-                    reading = Reading(self._run, activity_of(self.seen), declared, secret_files)
-                    reading.add_to_run(keep_source=self._command.source)
+                    activity = activity_of(self.seen)
+                    add_reads(self._run, activity, self._command, self._inputs, secret_files)
             raise
         with suppress(ErasedError):  # These exact bytes were erased, and must not be stored again.
             self._keep_console()

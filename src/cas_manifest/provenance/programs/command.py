@@ -87,6 +87,11 @@ class Command:
         }
 
     @property
+    def arguments(self) -> list[str]:
+        """Its words and its parameters' values, any of which may name a script or a variable."""
+        return [*self.words, *self.given.values()]
+
+    @property
     def recorded_params(self) -> dict[str, Any]:
         parsed = {name: _parsed(text) for name, text in self.params.items()}
         return {"command": list(self.words), **parsed}

@@ -21,6 +21,7 @@ from cas_manifest.provenance.programs.command import NO_WATCH, Command, checked
 from cas_manifest.provenance.programs.executing import Stage, make_outputs, scratch_folder
 from cas_manifest.provenance.programs.linking import Links
 from cas_manifest.provenance.programs.metrics_files import decoded
+from cas_manifest.provenance.programs.observed import add_activity
 from cas_manifest.provenance.programs.param_files import read_param_file, with_files
 from cas_manifest.provenance.programs.skipping import CommandCache
 from cas_manifest.provenance.recorder import Recorder
@@ -28,7 +29,6 @@ from cas_manifest.provenance.recording import open_run
 from cas_manifest.provenance.saving import resolve_input
 from cas_manifest.provenance.source.capture import read_file, root_of
 from cas_manifest.provenance.watched.activity import Activity
-from cas_manifest.provenance.watched.record import Declared, add_activity
 from cas_manifest.queries.dependencies import IncomparableError
 from cas_manifest.ref import Ref
 from cas_manifest.serializers import put_path
@@ -253,19 +253,9 @@ class _Job:
                 run.save(name, put_path(store, path, progress))
         account = None
         if done.seen:
-            activity = activity_of(done.seen)
-            declared = Declared(
-                words=[*command.words, *command.given.values()],
-                variables=command.variables,
-                inputs=done.inputs,
-                references=command.references.values(),
-                files=command.files,
-                keep_source=command.source,
-                ignore_network=command.ignore_network,
-                secret_files=self._secret_files,
-            )
+            activity, secret = activity_of(done.seen), self._secret_files
             with stage() as progress:
-                account = add_activity(run, activity, declared, progress)
+                account = add_activity(run, activity, command, done.inputs, secret, progress)
         if not self._cache:
             return
         try:

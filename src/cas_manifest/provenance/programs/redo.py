@@ -263,7 +263,7 @@ class Update:
         values = {name: ref_target(ref, length) for name, ref in self._values_of(run_id).items()}
         values |= {name: ref.hash_str for name, ref in earlier.values.items()} if earlier else {}
         existed = recipe.folders if (recipe := run.recipe or run.later_recipe) else []
-        scripts = list(named_in([*command.words, *command.given.values()]))
+        scripts = list(named_in(command.arguments))
         data = [*command.references.values(), *command.local_inputs.values()]
         needed = [*scripts, *data, self._store.root]
         folders = {name: path for name, path in command.outputs.items() if os.path.isdir(path)}

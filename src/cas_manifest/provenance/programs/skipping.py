@@ -65,7 +65,7 @@ class CommandCache:
 
     def _known(self) -> Known:
         store, command = self._store, self._command
-        words = [*command.words, *command.given.values()]
+        words = command.arguments
         known = surroundings(self._root, words)
         check_variables(words, command.variables)
         files = [read_param_file(store, path) for path in command.param_files]

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from cas_manifest.files.file_names import stored_name
 from cas_manifest.files.intake.storing import store_paths
 from cas_manifest.provenance.manifests import Observed
+from cas_manifest.provenance.programs.command import Command
 from cas_manifest.provenance.recorder import Recorder
 from cas_manifest.provenance.source.selection import holds_variables
 from cas_manifest.provenance.store_reads import was_read
@@ -29,21 +30,6 @@ _IS_ROUTINE = re.compile(r"/run/(nscd|systemd/(userdb|journal))/|/var/lib/sss/|/
 _MOST_TO_NAME = 20
 
 
-class Declared(NamedTuple):
-    """The command line and options that the user gave to `casm run`."""
-
-    words: Sequence[str]
-    variables: Collection[str]
-    inputs: Mapping[str, str]
-    """The local path that the command was given for each `--in`, by the input's name."""
-    references: Collection[str]
-    files: str
-    """The name of the output that collects the command's undeclared writes."""
-    keep_source: bool
-    ignore_network: bool
-    secret_files: Collection[str]
-
-
 class Account(NamedTuple):
     """What the step cache needs to know about a watched command that has finished."""
 
@@ -53,23 +39,39 @@ class Account(NamedTuple):
     """Why the result must not be cached, or None if it may be."""
 
 
+def add_reads(
+    run: Recorder,
+    activity: Activity,
+    command: Command,
+    inputs: Mapping[str, str],
+    secret: list[str],
+) -> Reading:
+    """`inputs` has the local path of each `--in`, and `secret` the files known to hold a secret."""
+    reading = Reading(run, activity, [*inputs.values(), *command.references.values()], secret)
+    reading.add_to_run(keep_source=command.source)
+    return reading
+
+
 def add_activity(
-    run: Recorder, activity: Activity, declared: Declared, progress: ProgressCallback | None
+    run: Recorder,
+    activity: Activity,
+    command: Command,
+    inputs: Mapping[str, str],
+    secret: list[str],
+    progress: ProgressCallback | None,
 ) -> Account:
     store, secrets = run.store, run.context.secrets
-    inputs = [*declared.inputs.values(), *declared.references]
-    reading = Reading(run, activity, inputs, declared.secret_files)
-    reading.add_to_run(keep_source=declared.keep_source)
+    reading = add_reads(run, activity, command, inputs, secret)
     tracing = Tracing(activity, reading.texts, reading.private)
-    spelled = _spelled_paths(activity, reading, declared)
-    trace = tracing.trace(declared.words)
+    spelled = _spelled_paths(activity, reading, command)
+    trace = tracing.trace(command.arguments)
     if spelled:
         trace.pins[PROJECT_FOLDER] = activity.places.root
     run.draft.packages.update(tracing.packages)
     unseen = [
         found.text
         for found in activity.seen.unseen
-        if not (_IS_ROUTINE(found.text) or (declared.ignore_network and found.kind in _ELSEWHERE))
+        if not (_IS_ROUTINE(found.text) or (command.ignore_network and found.kind in _ELSEWHERE))
     ]
     unseen += _drop_secret_names(trace, run)
     connections = [
@@ -82,7 +84,7 @@ def add_activity(
         blob = run.keep_bytes(data, ".json")
         if activity.files:
             folder = store_paths(store, activity.places.root, activity.files, progress)
-            run.save(declared.files, Ref(folder))
+            run.save(command.files, Ref(folder))
 
     def named(paths: Iterable[str]) -> list[str]:
         # Paths outside the project come first, since a redo needs them and the list may be cut.
@@ -94,14 +96,14 @@ def add_activity(
     run.draft.observed = observed = Observed(
         trace=blob,
         inputs=reading.inputs,
-        output=declared.files if activity.files else None,
-        unread=_unread(run, activity, declared.inputs) if is_whole else [],
+        output=command.files if activity.files else None,
+        unread=_unread(run, activity, inputs) if is_whole else [],
         written=named(activity.files),
         fixed_paths=named(path for path in activity.changed if path.startswith(spelled)),
         removed=named(activity.removed),
         unstored=named(path for path in activity.unstored if not os.path.isdir(path)),
         connections=_first(connections),
-        ignore_network=declared.ignore_network,
+        ignore_network=command.ignore_network,
         unseen=_first(unseen),
     )
     _tell(run.step, activity, observed, reading, tracing)
@@ -137,7 +139,7 @@ def _drop_secret_names(trace: Trace, run: Recorder) -> list[str]:
     return ["It looked for a path that holds a secret."] * dropped
 
 
-def _spelled_paths(activity: Activity, reading: Reading, declared: Declared) -> tuple[str, ...]:
+def _spelled_paths(activity: Activity, reading: Reading, command: Command) -> tuple[str, ...]:
     """Return the project paths that are hard-coded in the command's files, links or variables.
 
     Such absolute paths would still point here if the command ran in another checkout. The command
@@ -150,10 +152,10 @@ def _spelled_paths(activity: Activity, reading: Reading, declared: Declared) -> 
     # A path may follow an option of one letter, as in -I/project/include, but not another name.
     pattern = rf"(?<![\w.]{{2}})(?:{any_start})(?![\w.-])((?:/[\w./-]*)?)"
     texts = [
-        *(word.replace(root, "") for word in declared.words),
+        *(word.replace(root, "") for word in command.arguments),
         *reading.texts.values(),
         *map(start_of, filter(holds_variables, activity.read)),
-        *(os.environ.get(name, "") for name in set(declared.variables) - {"PATH", "PYTHONPATH"}),
+        *(os.environ.get(name, "") for name in set(command.variables) - {"PATH", "PYTHONPATH"}),
         *(
             look.target or ""
             for path, look in activity.seen.looked.items()
