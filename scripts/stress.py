@@ -27,7 +27,7 @@ from support.stress_workers import WRITERS, Bundle, Job, collector, reader, writ
 COLLECTOR = WRITERS  # its slot
 READERS = 2  # of a packed store, in the slots after it
 _KILLS_PER_ROUND = 25
-_SECONDS_WITHOUT_PROGRESS = 120
+_SECONDS_WITHOUT_PROGRESS = 600  # One gc on Azurite can take minutes on a busy machine.
 _NO_SERVER = "http://127.0.0.1:1"
 _PRELOADED = ["stress", "cas_manifest.store.s3"]
 _PRELOADED_FOR_PACKS = [
