@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import shutil
 import signal
 import socket
 import sqlite3
@@ -11,11 +13,14 @@ import sys
 import time
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import cas_manifest as cas
+from cas_manifest.attestation.statement import Evidence
 from cas_manifest.errors import TagConflictError
+from cas_manifest.importers.mlflow.artifacts import fetch_folder
 from cas_manifest.importers.mlflow.catalog import follow_tag
 from cas_manifest.importers.mlflow.client import _all_pages
 from support.s3_server import free_port
@@ -31,6 +36,25 @@ QUIET = {
     "MLFLOW_MODEL_CATALOG_URI": "",
 }
 DOWNLOAD = "GET /api/2.0/mlflow-artifacts/artifacts/"
+PAGES_OF_ONE = """
+from functools import partialmethod
+from mlflow import MlflowClient
+for kind in "experiments", "runs", "logged_models", "registered_models", "model_versions":
+    search = getattr(MlflowClient, f"search_{kind}")
+    setattr(MlflowClient, f"search_{kind}", partialmethod(search, max_results=1))
+"""
+
+
+def killed_at(module, function, call):
+    """Return code that kills its process at the start of one call of the importer's function."""
+    return f"""
+import itertools, os
+from cas_manifest.importers.mlflow import {module} as module
+real, calls = module.{function}, itertools.count(1)
+def instead(*args, **options):
+    return os.kill(os.getpid(), 9) if next(calls) == {call} else real(*args, **options)
+module.{function} = instead
+"""
 
 
 def python_of(peer):
@@ -53,11 +77,11 @@ def make_history(uri, folder, part):
 
 
 def import_from(uri, store, code, first="pass"):
-    program = f"import sys; {first}; from cas_manifest.cli.app import main; main()"
+    program = f"import sys\n{first}\nfrom cas_manifest.cli.app import main\nmain()"
     words = ["--store", store.location, "import", "mlflow", uri, "--json"]
     done = subprocess.run(
         [python_of("mlflow-client"), "-c", program, *words],
-        env=variables(PYTHONPATH=str(ROOT / "src")),
+        env=variables(PYTHONPATH=str(ROOT / "src"), MLFLOW_DISABLE_TELEMETRY="true"),
         capture_output=True,
         text=True,
     )
@@ -101,6 +125,11 @@ def runs_in(store):
     return by_name
 
 
+def ids_in(store):
+    tags = {tag: ref.hash_str for tag, ref in cas.Tags(store).items() if tag.startswith("models/")}
+    return tags | {name: run["id"] for name, run in runs_in(store).items()}
+
+
 def fields(store, run):
     return casm_json("show", run["id"], store=store)["value"]
 
@@ -116,7 +145,7 @@ def artifact(store, run, path):
 def check_runs(store):
     runs = runs_in(store)
     assert {name: run["state"] for name, run in runs.items()} == {
-        **dict.fromkeys(["sweep", "good", "evaluate", "local"], "finished"),
+        **dict.fromkeys(["sweep", "good", "evaluate", "local", "alike"], "finished"),
         **dict.fromkeys(["failed", "killed", "abandoned"], "failed"),
     }
     good = fields(store, runs["good"])
@@ -124,6 +153,8 @@ def check_runs(store):
     assert not any(b"hunter2" in (data or b"") for data in contents(store.location).values())
     assert (good["code"]["commit"], good["invocation"]["user"]) == ("ab" * 20, "ada")
     assert good["details"]["parent"] == fields(store, runs["sweep"])["imported"]["origin"]
+    assert good["details"]["tags"]["hash_str_"] == "cd" * 32
+    assert len([tag for tag in cas.Tags(store) if tag.startswith("mlflow/experiments/")]) == 3
     assert "team=risk" in casm("show", runs["good"]["id"], store=store).stdout
     assert runs["abandoned"]["started"].startswith("2001-09-09")
     assert cas.Run.model_validate(good).details == good["details"]
@@ -158,9 +189,16 @@ def check_models(store):
     assert len(rows) == len({ref.hash_str for ref in cas.Tags(store).values()})
 
 
-def check_pages(store):
+def check_model_of_a_failed_run(store):
+    tag = "models/churn/v3"
+    assert "It was killed in MLflow." in casm("show", tag, store=store).stdout
+    assert "it failed" in casm("status", tag, store=store).stdout
+    assert "came from a failed run" in casm("redo", tag, store=store, code=1).output
+    statement = Evidence(store, cas.Tags(store)[tag].hash_str, "", None).statement()
+    assert any("It failed" in gap for gap in statement["predicate"]["casm_gaps"])
     with serving(store) as site:
         assert "mlflow/churn/killed" in site.get("/runs").text
+        assert "It was killed in MLflow." in site.get(f"/artifact?name={tag}").text
 
 
 @pytest.mark.slow
@@ -172,21 +210,30 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
     def downloads():
         return (tmp_path / "server.log").read_text().count(DOWNLOAD)
 
+    def pages_of_curves():
+        return len(
+            re.findall("get-history.*max_results=25000", (tmp_path / "server.log").read_text())
+        )
+
     with server(tmp_path) as url:
         make_history(url, tmp_path, "first")
         report, said = import_from(url, store, 1)
         assert [found["reason"][:19] for found in report["skipped"]] == ["It is still running"]
         assert "deleted in MLflow: 1 run" in said
+        assert "every trace of churn" in said
+        assert "the prompt greeting" in said
         assert downloads() == 6
         casm("gc", "--grace", "0", "--yes", store=store)
         casm("verify", store=store)
         check_runs(store)
         check_models(store)
-        check_pages(store)
+        check_model_of_a_failed_run(store)
 
         before = contents(store.location)
+        assert pages_of_curves() == 5
         assert import_from(url, store, 1)[0]["brought"] == []
         assert contents(store.location) == before
+        assert pages_of_curves() == 5
 
         # The database alone lacks the files that the server holds.
         database = (tmp_path / "mlflow.db").read_bytes()
@@ -197,12 +244,17 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         assert runs_in(other)["local"]["id"] == runs_in(store)["local"]["id"]
         assert (tmp_path / "mlflow.db").read_bytes() == database
 
-        tags = cas.Tags(store)
+        import_from(url, other, -9, killed_at("registry", "follow_tag", 7))
+        assert "models/churn/gone" in cas.Tags(other)
+        assert "models/churn/mine" not in cas.Tags(other)
+        casm("gc", "--grace", "0", "--yes", store=other)
+
+        tags, downloaded = cas.Tags(store), downloads()
         tags["models/churn/mine"] = "models/churn/v3"
         make_history(url, tmp_path, "later")
         report, _ = import_from(url, store, 1)
         assert [found["name"] for found in report["skipped"]] == ["models/churn/mine"]
-        assert downloads() == 7
+        assert downloads() == downloaded + 1
         assert tags["models/churn/champion"].hash_str == tags["models/churn/v2"].hash_str
         assert tags["models/churn/mine"].hash_str == tags["models/churn/v3"].hash_str
         assert "models/churn/gone" not in tags
@@ -211,23 +263,44 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         assert fields(store, runs["evaluate"])["details"]["tags"]["checked"] == "yes"
         assert artifact(store, runs["good"], "plots/new.txt") == "new"
         assert artifact(store, runs["local"], "result.txt") == "two"
+        assert list(cas.curves(store, runs["killed"]["id"])["value"]) == [7.0, 9.0]
+        # The deleted model is still of its run, and still an input.
+        assert "net" in fields(store, runs["good"])["details"]["files"]
+        assert fields(store, runs["evaluate"])["inputs"] == {
+            "net": {"hash_str": tags["models/churn/v1"].hash_str}
+        }
 
-        import_from(url, other, 0)
-        assert runs_in(other)["good"]["id"] == runs["good"]["id"]
+        import_from(url, other, 0, PAGES_OF_ONE)
         casm("verify", store=other)
+        tags["models/churn/mine"] = "models/churn/v2"
+        assert ids_in(other) == ids_in(store)
 
 
 @pytest.mark.slow
-def test_an_mlruns_folder_is_read_and_not_changed(local, tmp_path):
+def test_a_moved_mlruns_folder_is_read_and_not_changed(local, tmp_path):
     make_history(str(tmp_path / "mlruns"), tmp_path, "offline")
+    moved = (tmp_path / "mlruns").rename(tmp_path / "ml%20runs")
     before = contents(tmp_path)
-    import_from(str(tmp_path / "mlruns"), local, 0)
+    import_from(str(moved), local, -9, killed_at("experiments", "store_curves", 3))
+    import_from(str(moved), local, 0)
     assert contents(tmp_path) == before
-    assert artifact(local, runs_in(local)["filed"], "a.txt") == "filed"
+    runs, ids = runs_in(local), ids_in(local)
+    assert artifact(local, runs["filed"], "a.txt") == "filed"
+    assert text_of(local, "models/old/v1:model.pkl") == "weights"
+    assert "old/purged" in casm("lineage", runs["evaluate"]["id"], store=local).stdout
 
-    (tmp_path / "mlruns").rename(tmp_path / "moved")
-    assert "which is absent" in import_from(str(tmp_path / "moved"), local, 1)[1]
-    assert artifact(local, runs_in(local)["filed"], "a.txt") == "filed"
+    # What MLflow loses is reported, if that can be seen, and the store loses none of it.
+    purged, filed = (
+        fields(local, runs[name])["imported"]["origin"] for name in ("purged", "filed")
+    )
+    shutil.rmtree(next(moved.glob(f"*/{purged}")))
+    next(moved.glob(f"*/{filed}/meta.yaml")).unlink()
+    shutil.rmtree(tmp_path / "away")
+    report, _ = import_from(str(moved), local, 1)
+    assert [found["name"] for found in report["skipped"]] == [filed, "folders of away"]
+    casm("gc", "--grace", "0", "--yes", store=local)
+    assert ids_in(local) == ids
+    assert artifact(local, runs["away"], "a.txt") == "away"
 
 
 @pytest.mark.slow
@@ -261,6 +334,31 @@ def test_every_page_is_read():
         token = property(lambda self: self[0] + 1 if self[0] < 2 else None)
 
     assert _all_pages(lambda page_token: Page([page_token or 0])) == [0, 1, 2]
+
+
+def test_each_file_is_brought_or_reported(local):
+    def fetch(files, earlier):
+        def list_artifacts(folder):
+            # MLflow's server gives no size for an empty file.
+            sizes = {path: len(text) or None for path, text in files.items()}
+            return [SimpleNamespace(path=at, is_dir=False, file_size=sizes[at]) for at in sizes]
+
+        def download_artifacts(path, scratch):
+            (file := Path(scratch, path)).parent.mkdir(exist_ok=True)
+            file.write_text(files[path])
+            return file
+
+        repository = SimpleNamespace(
+            list_artifacts=list_artifacts, download_artifacts=download_artifacts
+        )
+        with local.transaction():
+            return fetch_folder(local, repository, earlier, reuse=True)
+
+    first = fetch({"emptied": "text", "model/part": "old", "gone": "kept", "../out": "x"}, None)
+    assert list(first.failures) == ["../out"]
+    folder, failures = fetch({"emptied": "", "model": "new"}, first.folder)
+    texts = [text_of(local, f"{folder}:{path}") for path in ("emptied", "model", "gone")]
+    assert (texts, failures) == (["", "new", "kept"], {})
 
 
 def test_a_tag_follows_mlflow_until_someone_changes_it(local):

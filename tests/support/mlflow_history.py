@@ -34,6 +34,7 @@ def first():
     with mlflow.start_run(run_name="sweep"):
         with mlflow.start_run(run_name="good", nested=True, tags=tags) as run:
             mlflow.log_params({"lr": 0.1, "zip": "007", "db_password": "hunter2-x9"})
+            mlflow.set_tag("hash_str", "cd" * 32)
             rows = pd.DataFrame({"x": [1.5]})
             data = mlflow.data.from_pandas(rows, source="/data/rows.csv", name="rows")
             mlflow.log_input(data, "training")
@@ -59,6 +60,10 @@ def first():
     client.create_model_version("churn", lone.model_uri, model_id=lone.model_id)
     for alias in ("champion", "mine", "gone"):
         client.set_registered_model_alias("churn", alias, "1")
+    client.create_registered_model("twin")
+    client.create_model_version("twin", lone.model_uri, model_id=lone.model_id)
+    client.create_prompt("greeting")
+    client.end_trace(client.start_trace("chat", experiment_id="1").trace_id)
     client.transition_model_version_stage("churn", "2", "Production")
     client.create_run("1", start_time=10**12, run_name="abandoned")
     client.create_run("1", run_name="running")
@@ -68,6 +73,8 @@ def first():
     mlflow.set_experiment(experiment_id=client.create_experiment("on disk", str(folder / "disk")))
     with mlflow.start_run(run_name="local"):
         mlflow.log_text("one", "result.txt")
+    alike = client.create_run(client.create_experiment("churn "), run_name="alike")
+    client.set_terminated(alike.info.run_id)
 
 
 def later():
@@ -75,6 +82,8 @@ def later():
     client.log_text(named("good"), "new", "plots/new.txt")
     client.set_tag(named("evaluate"), "checked", "yes")
     client.delete_run(named("failed"))
+    client.log_metric(named("killed"), "loss", 7.0, step=-1)  # No summary of the run shows it.
+    client.delete_logged_model(client.search_logged_models(["1"], "name = 'net'")[0].model_id)
     with mlflow.start_run(named("local")):
         mlflow.log_text("two", "result.txt")
     for alias in ("champion", "mine"):
@@ -87,6 +96,15 @@ def offline():
     with mlflow.start_run(run_name="filed"):
         mlflow.log_metric("loss", 1.0)
         mlflow.log_text("filed", "a.txt")
+    with mlflow.start_run(run_name="purged"):
+        model = log_model("net", "weights")
+    client.create_registered_model("old")
+    client.create_model_version("old", model.model_uri, model_id=model.model_id)
+    with mlflow.start_run(run_name="evaluate") as run:
+        client.log_inputs(run.info.run_id, models=[LoggedModelInput(model.model_id)])
+    mlflow.set_experiment(experiment_id=client.create_experiment("away", str(folder / "away")))
+    with mlflow.start_run(run_name="away"):
+        mlflow.log_text("away", "a.txt")
 
 
 {"first": first, "later": later, "offline": offline}[part]()

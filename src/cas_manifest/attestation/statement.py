@@ -161,6 +161,8 @@ class Evidence:
         for ancestor in self._upstream.ancestors:
             shape = self._upstream.shape(ancestor.id)
             run, gaps = shape.as_run, list(ancestor.gaps)
+            if shape.is_failed_run:
+                gaps.append("It failed, so what it made may be unfinished.")
             if shape.is_reference:
                 gaps.append("It lies outside the store, and was not read again.")
             elif ancestor is self._root and not ancestor.sources:

@@ -122,6 +122,7 @@ class StoredRun:
     imported_origin = _Field("imported.origin", str)
     imported_parent = _Field("details.parent", str)
     imported_files = _FieldOrEmpty("details.files", dict)
+    imported_models = _FieldOrEmpty("details.models", list)
     incomplete_files = _FieldOrEmpty("details.incomplete", list)
     imported_tags = _FieldOrEmpty("details.tags", dict)
     _import_gaps = _FieldOrEmpty("imported.gaps", list)

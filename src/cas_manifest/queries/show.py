@@ -198,7 +198,7 @@ def _describe(
         "step": step,
         "imported": run.imported_from and f"from {run.imported_from}, {run.imported_origin}",
         **_describe_details(own.as_run),
-        "error": (own.as_run.error or "").partition("\n")[0],
+        "error": (run.error or "").partition("\n")[0],
         "params": brief(run.chosen_params, most=_MOST_VALUES),
         "metrics": brief(summary.metrics, most=_MOST_VALUES),
     }

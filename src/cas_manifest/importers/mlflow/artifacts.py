@@ -22,7 +22,7 @@ class Fetched(NamedTuple):
     folder: str | None
     """The id of the stored folder, or None if there are no files."""
     failures: dict[str, Exception]
-    """Why each file that is missing or out of date could not be downloaded, by path."""
+    """Why each file or folder that is missing or out of date could not be read, by path."""
 
 
 def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: bool) -> Fetched:
@@ -31,14 +31,14 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
     MLflow has no checksums. With `reuse`, a file of the same path and size is not downloaded.
     A file that MLflow no longer has is kept, since this may be the only copy.
     """
-    listed = dict(_listing(repository, None))
+    failures: dict[str, Exception] = {}
+    listed = dict(_listing(repository, None, failures))
     entries = read_listing(Folders(store), earlier) if earlier else {}
     wanted = {
         path: size
         for path, size in listed.items()
-        if not (reuse and path in entries and size in (None, entries[path].size))
+        if not (reuse and path in entries and size == entries[path].size)
     }
-    failures: dict[str, Exception] = {}
     # In batches, so that the temporary folder holds only a part of a large run.
     limits = _FILES_IN_A_BATCH, _BYTES_IN_A_BATCH
     for batch in batched_by_size(wanted, lambda path: wanted[path] or 0, *limits):
@@ -50,20 +50,36 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
             files = [os.path.join(scratch, path) for path in paths]
             blobs = tx.put_blobs(files, list(map(os.path.getsize, files)), SILENT) if files else []
         entries.update(zip(paths, blobs, strict=True))
-    if len(failures) == len(wanted):
+    if not (fetched := wanted.keys() - failures.keys()):
         return Fetched(earlier, failures)
+    # A file that took the place of a folder would otherwise be hidden by what that folder held.
+    entries = {path: at for path, at in entries.items() if fetched.isdisjoint(_parents(path))}
     with store.transaction() as tx:
         top = store_listing(tx, store.layout, entries)
         return Fetched(tx.put_manifest(top, allow_missing=True).id, failures)
 
 
-def _listing(repository: Any, folder: str | None) -> Iterator[tuple[str, int | None]]:
+def _listing(
+    repository: Any, folder: str | None, failures: dict[str, Exception]
+) -> Iterator[tuple[str, int | None]]:
+    """Yield (path, size) of each file. A bad entry goes to `failures`, and the rest still come."""
     for item in repository.list_artifacts(folder):
         if item.path in (".", folder):  # Some buckets list a folder as its own entry.
             continue
         if not all(map(is_plain_name, item.path.split("/"))):
-            raise InvalidInputError(f"MLflow lists {item.path!r}, which is no path in a folder.")
-        yield from _listing(repository, item.path) if item.is_dir else [(item.path, item.file_size)]
+            failures[item.path] = InvalidInputError("That is no path within a folder.")
+        elif not item.is_dir:
+            yield item.path, item.file_size
+        else:
+            try:
+                yield from _listing(repository, item.path, failures)
+            except Exception as error:
+                failures[item.path] = error
+
+
+def _parents(path: str) -> Iterator[str]:
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 def _download(

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,19 @@ _DEFAULTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2", "MLFLOW_LOGGING_LEVEL": "ER
 
 
 class Tracking:
-    """One MLflow installation. `client` is its `MlflowClient`."""
+    """One MLflow installation. `client` is its `MlflowClient`.
 
-    def __init__(self, client: Any, uri: str, *, has_registry: bool) -> None:
-        self.client, self._uri, self._has_registry = client, uri, has_registry
+    `folder` is given if it is an mlruns folder, and `database` if it is a file of SQLite's.
+    """
+
+    def __init__(self, client: Any, uri: str, folder: Path | None, database: Path | None) -> None:
+        self.client, self._uri, self._folder = client, uri, folder
+        self._mlruns = database.parent / "mlruns" if database else folder
+
+    @property
+    def _has_registry(self) -> bool:
+        """Opening a folder's registry would create it."""
+        return not self._folder or (self._folder / "models").is_dir()
 
     def experiments(self) -> list[Any]:
         return _all_pages(self.client.search_experiments, view_type=_ACTIVE_AND_DELETED)
@@ -41,6 +50,21 @@ class Tracking:
         # Oldest first, so that a run which starts meanwhile does not shift the pages.
         options = {"run_view_type": _ACTIVE_AND_DELETED, "order_by": ["attributes.start_time ASC"]}
         return _all_pages(self.client.search_runs, experiment_ids=[experiment_id], **options)
+
+    def run_folders(self) -> list[Path]:
+        """Return an mlruns folder's runs, with the damaged ones, which MLflow silently omits."""
+        return sorted(self._folder.glob("[0-9]*/" + "[0-9a-f]" * 32)) if self._folder else []
+
+    def has_length(self, run_id: str, key: str, length: int) -> bool:
+        """Whether a curve is known to have `length` points. It asks for the last and the next."""
+        # The client has no public way to read one page. If this way fails, curves are read whole.
+        with suppress(Exception):
+            from mlflow.utils.search_utils import SearchUtils
+
+            token = SearchUtils.create_page_token(length - 1).decode()
+            read_page = self.client._tracking_client.store.get_metric_history
+            return len(read_page(run_id, key, max_results=2, page_token=token)) == 1
+        return False
 
     def logged_models(self, experiment_id: str) -> list[Any]:
         return _if_supported(self.client.search_logged_models, experiment_ids=[experiment_id])
@@ -65,7 +89,22 @@ class Tracking:
         uri = self.client.tracking_uri
         if location.startswith("mlflow-artifacts:") and not uri.startswith("http"):
             raise InvalidInputError("Only MLflow's server can reach them, so import from its URL.")
+        if moved := self.moved_to(location):
+            location = moved.as_uri()
         return get_artifact_repository(location, tracking_uri=uri, registry_uri=uri)
+
+    def moved_to(self, location: str) -> Path | None:
+        """Find the files of a run or a model in an mlruns folder that was moved or copied here.
+
+        MLflow would look only at the path where they were written.
+        """
+        path = local_folder(location)
+        if not (self._mlruns and path) or path.exists():
+            return None
+        # The path ends in EXPERIMENT/RUN/artifacts, or in EXPERIMENT/models/MODEL/artifacts.
+        tail = path.parts[-4:] if path.parts[-3:-2] == ("models",) else path.parts[-3:]
+        places = (root.joinpath(*tail) for root in (self._mlruns, self._mlruns / ".trash"))
+        return next((place for place in places if any(place.glob("*"))), None)
 
     def reason(self, error: Exception) -> str:
         """Say why one thing failed. Raise if MLflow has gone, since all else would fail too."""
@@ -135,26 +174,27 @@ def open_tracking(uri: str) -> Iterator[Tracking]:
     os.environ.update(_DEFAULTS | dict(os.environ) | _SETTINGS)
     with temporary_folder("mlflow") as scratch:
         with _reading(uri):
-            opened, folder = uri, local_folder(uri)
+            opened, folder, database = uri, local_folder(uri), None
             if scheme == "sqlite":
-                opened = _copy_of_sqlite(uri, scratch)
+                from sqlalchemy import make_url
+
+                database = Path(make_url(uri).database or "").absolute()
+                opened = _copy_of_sqlite(database, f"{scratch}/mlflow.db")
             elif scheme in _DATABASES:
                 _check_database(uri)
             elif folder:
                 _check_folder(folder)
+                # MLflow reads some paths in another way, such as one with `%`, and creates that.
+                opened = (folder := folder.absolute()).as_uri()
             from mlflow import MlflowClient
 
             client = MlflowClient(tracking_uri=opened, registry_uri=opened)
             client.search_experiments(max_results=1)
-        # Opening a folder's registry would create it.
-        yield Tracking(client, uri, has_registry=not folder or (folder / "models").is_dir())
+        yield Tracking(client, uri, folder, database)
 
 
-def _copy_of_sqlite(uri: str, scratch: str) -> str:
+def _copy_of_sqlite(path: Path, copy: str) -> str:
     """Return the URI of a copy, which MLflow is free to migrate."""
-    from sqlalchemy import make_url
-
-    path, copy = Path(make_url(uri).database or "").absolute(), f"{scratch}/mlflow.db"
     if not path.is_file():
         raise InvalidInputError(f"There is no database at {path}.")
     with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
@@ -178,7 +218,8 @@ def _check_database(uri: str) -> None:
 
 
 def _check_folder(folder: Path) -> None:
-    if not any(folder.glob("*/meta.yaml")):
+    # An experiment's own folder also holds `*/meta.yaml`, for its runs.
+    if not any(folder.glob("*/meta.yaml")) or (folder / "meta.yaml").exists():
         raise InvalidInputError(
             f"{Secrets().in_text(str(folder))} is not an mlruns folder. Give one, or a URI such "
             "as http://localhost:5000 or sqlite:///mlflow.db."

@@ -8,19 +8,20 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from cas_manifest.errors import InvalidInputError, StoreError
-from cas_manifest.format.curves import EXTENSION
-from cas_manifest.format.shapes import FAILED_RUN, REFERENCE, RUN
+from cas_manifest.format.runs import StoredRun
+from cas_manifest.format.shapes import FAILED_RUN, REFERENCE, RUN, shape_of
 from cas_manifest.format.writing import encode_output
+from cas_manifest.graph.reader import read_node
 from cas_manifest.importers.mlflow import records
 from cas_manifest.importers.mlflow.artifacts import fetch_folder
 from cas_manifest.importers.mlflow.catalog import Catalog, put_fields
 from cas_manifest.importers.mlflow.client import Tracking, local_folder
+from cas_manifest.importers.mlflow.curves import store_curves
 from cas_manifest.importers.report import ImportReport
 from cas_manifest.masking.secrets import Secrets
 from cas_manifest.store.lease import Lease
 from cas_manifest.store.tags.files import readable_tags
 from cas_manifest.support.progress import Meter, ProgressCallback
-from cas_manifest.support.streams import ChunkStream
 from cas_manifest.support.text import counted, printable
 from cas_manifest.support.waiting import log
 
@@ -29,6 +30,7 @@ _TAGS = "mlflow/experiments/"
 _LONGEST_SILENCE = timedelta(days=1)
 """MLflow shows a run whose process died as running for ever. After this long, it has failed."""
 _SECONDS_BETWEEN_SAVES = 30
+_LONGEST_NAME_IN_A_TAG = 400
 
 
 class Files(NamedTuple):
@@ -47,7 +49,14 @@ class Experiments:
         self.runs: dict[str, Any] = {}
         self.models: dict[str, Any] = {}
         self.models_of: defaultdict[str, list[Any]] = defaultdict(list)
+        self.deleted_models_of: defaultdict[str, list[str]] = defaultdict(list)
+        """The ids of each run's models that only an earlier import still has."""
+        self.left_out: list[str] = []
+        """What the import is not meant to bring. It gets a warning, and is no error."""
         self._experiments: dict[str, tuple[str, Catalog]] = {}
+        self._out_of_reach: set[str] = set()
+        """The experiments whose artifacts would be in a folder that is not on this machine."""
+        self._lacking_models: set[str] = set()
         self._brought: dict[str, str | None] = {}
         """The Run of each run that was begun. None until it is stored, and if that failed."""
         self._files: dict[str, Files] = {}
@@ -77,10 +86,14 @@ class Experiments:
                 with self.attempt("model", model.model_id):
                     self._bring_lone_model(model)
 
-    def warn_of_deleted(self) -> None:
+    def warn_of_left_out(self) -> None:
         left = (self.runs[key].info for key in self.runs.keys() - self._brought.keys())
-        if count := sum(info.run_id not in self._catalog(info).records for info in left):
-            log.warning("Left out, as deleted in MLflow: %s.", counted(count, "run"))
+        runs = sum(info.run_id not in self._catalog(info).records for info in left)
+        for count, noun in (runs, "run"), (len(self._lacking_models), "model"):
+            if count:
+                log.warning("Left out, as deleted in MLflow: %s.", counted(count, noun))
+        for what in self.left_out:
+            log.warning("Left out, as a store has no place for it: %s.", printable(what))
 
     def save(self) -> None:
         while self._unsaved:
@@ -127,35 +140,63 @@ class Experiments:
             with self.attempt("tag", tag):
                 catalogs[tag] = Catalog.read(self.store, tag)
         by_origin = {catalog.details.get("origin"): catalog for catalog in catalogs.values()}
-        for experiment in self.tracking.experiments():
-            key, name = experiment.experiment_id, Secrets().in_name(experiment.name)
-            with self.attempt("experiment", name):
-                # A renamed experiment keeps its tag, or else its runs would be there twice.
-                origin, tag = f"{key} {experiment.creation_time}", _TAGS + printable(name).strip()
-                catalog = by_origin.get(origin) or catalogs.get(tag)
-                catalog = catalog or catalogs.setdefault(tag, Catalog.read(self.store, tag))
-                catalog.details = records.described(experiment, "name", "tags") | {"origin": origin}
-                self._experiments[key] = name, catalog
-                self._list_experiment(experiment, name)
+        folders = self.tracking.run_folders()  # Look first, since a run may start meanwhile.
+        experiments = self.tracking.experiments()
+        for experiment in experiments:
+            with self.attempt("experiment", experiment.name):
+                self._list_experiment(experiment, catalogs, by_origin)
+        for folder in folders:
+            if folder.name not in self.runs:
+                reason = f"MLflow does not list {folder}. Check its meta.yaml, and the one above."
+                self.report.skip("run", folder.name, reason)
+        self._check_artifact_folders(experiments)
 
-    def _list_experiment(self, experiment: Any, name: str) -> None:
-        key = experiment.experiment_id
-        runs, models = self.tracking.runs(key), self.tracking.logged_models(key)
-        self.runs |= {run.info.run_id: run for run in runs}
-        for model in sorted(models, key=lambda model: (model.creation_timestamp, model.model_id)):
-            self.models[model.model_id] = model
+    def _list_experiment(
+        self, experiment: Any, catalogs: dict[str, Catalog], by_origin: dict[Any, Catalog]
+    ) -> None:
+        key, name = experiment.experiment_id, Secrets().in_name(experiment.name)
+        runs = {run.info.run_id: run for run in self.tracking.runs(key)}
+        # A model that is logged meanwhile shifts the pages, so another may be listed twice.
+        models = {model.model_id: model for model in self.tracking.logged_models(key)}
+        origin = f"{key} {experiment.creation_time}"
+        # A renamed experiment keeps its tag, or else its runs would be there twice.
+        if (catalog := by_origin.get(origin)) is None:
+            tag = _TAGS + printable(name)[:_LONGEST_NAME_IN_A_TAG].strip()
+            # The tag may be that of another experiment, which has or had such a name.
+            while tag in catalogs and catalogs[tag].records.keys().isdisjoint(runs):
+                tag += f" ({printable(key)})"
+            catalog = catalogs[tag] = catalogs.get(tag) or Catalog.read(self.store, tag)
+        catalog.details = records.described(experiment, "name", "tags") | {"origin": origin}
+        self._experiments[key] = name, catalog
+        self.runs |= runs
+        self.models |= models
+        for model in sorted(models.values(), key=lambda at: (at.creation_timestamp, at.model_id)):
             self.models_of[model.source_run_id].append(model)
-        if experiment.lifecycle_stage != "active":
-            return
-        # MLflow lists a folder that is on another machine as empty. It makes an experiment's own
-        # folder only for the first artifact, so the folder of all experiments is looked for.
-        folder = local_folder(experiment.artifact_location) if runs else None
-        if folder and not (root := folder.parent if folder.name == key else folder).is_dir():
-            reason = f"They would be in {root}, which is absent. If there are none, create it."
-            self.report.skip("artifact", f"folders of {name}", reason)
         with self.attempt("trace", f"list of {name}"):
-            if self.tracking.has_traces(key):
-                raise InvalidInputError("A store has no place for traces.")
+            if experiment.lifecycle_stage == "active" and self.tracking.has_traces(key):
+                self.left_out.append(f"every trace of {name}")
+
+    def _check_artifact_folders(self, experiments: list[Any]) -> None:
+        """Report the folders that are on another machine, which MLflow lists as empty."""
+        # MLflow makes an experiment's own folder only for the first artifact, so the folder of all
+        # experiments is looked for.
+        roots = {
+            at.experiment_id: folder.parent if folder.name == at.experiment_id else folder
+            for at in experiments
+            if at.lifecycle_stage == "active" and (folder := local_folder(at.artifact_location))
+        }
+        places = [(run.info.experiment_id, run.info.artifact_uri) for run in self.runs.values()]
+        places += [(at.experiment_id, at.artifact_location) for at in self.models.values()]
+        absent = {key: root for key, root in roots.items() if not root.is_dir()}
+        moved = {absent[key] for key, at in places if key in absent and self.tracking.moved_to(at)}
+        self._out_of_reach = {
+            key for key, _ in places if key in absent and absent[key] not in moved
+        }
+        for key in sorted(self._out_of_reach):
+            reason = (
+                f"They would be in {absent[key]}, which is absent. If there are none, create it."
+            )
+            self.report.skip("artifact", f"folders of {self._experiments[key][0]}", reason)
 
     def _catalog(self, record: Any) -> Catalog:
         return self._experiments[record.experiment_id][1]
@@ -166,41 +207,50 @@ class Experiments:
             raise InvalidInputError("It is still running. Import again when it has ended.")
         experiment, catalog = self._experiments[run.info.experiment_id]
         earlier, gaps = catalog.records.get(key, {}), list[str]()
-        used = self._models_used(run, gaps)
-        places = {key: (ARTIFACTS, run.info.artifact_uri)}
-        for model in self.models_of[key]:
-            taken = [name for name, _ in places.values()]
-            places[model.model_id] = _unused(model.name, taken), model.artifact_location
+        was = self._stored_run(earlier)
+        used = self._models_used(run, earlier.get("used", {}), gaps)
+        # A model that MLflow has deleted stays in the Run, since this may be the only copy.
+        models = {model["model_id"]: model for model in was.imported_models}
+        models |= {model.model_id: records.describe_model(model) for model in self.models_of[key]}
+        names = {key: ARTIFACTS}
+        for owner, model in models.items():
+            names[owner] = _unused(model["name"], [*names.values()])
         with self.lease.transaction() as tx:
             folders, whole = dict[str, str](), []
-            for owner, (_, location) in places.items():
-                # A run that was opened again may have written other bytes of the same size.
-                reuse = owner != key or earlier.get("files_as_of") == heard.isoformat()
-                before = earlier.get("files", {}).get(owner, {}).get("hash_str")
-                folder, is_whole = self.fetch(owner, location, before, reuse=reuse)
+            for owner, name in names.items():
+                folder = before = earlier.get("files", {}).get(owner, {}).get("hash_str")
+                if owner == key:
+                    # A run that was opened again may have written other bytes of the same size.
+                    reuse = earlier.get("files_as_of") == heard.isoformat()
+                    folder, is_whole = self.fetch(key, run.info.artifact_uri, before, reuse=reuse)
+                    is_whole &= bool(folder) or run.info.experiment_id not in self._out_of_reach
+                elif owner in self.models:
+                    folder, is_whole = self._fetch_model(self.models[owner], before)
+                else:
+                    is_whole = name not in was.incomplete_files
+                    self.deleted_models_of[key].append(owner)
                 folders |= {owner: folder} if folder else {}
                 whole += [owner] * is_whole
-                if owner != key and is_whole:
-                    self._report_model(self.models[owner], folder, before)
             inputs, datasets = dict[str, str](), []
             for facts, reference in records.datasets_of(run):
                 name = _unused(facts["tags"].get("mlflow.data.context") or facts["name"], [*inputs])
                 inputs[name] = put_fields(self.store, REFERENCE, reference)
                 datasets.append(facts)
-            for files in used:
+            for files in used.values():
                 inputs[_unused(files.name, [*inputs])] = self.artifact(files)
             more = {
                 "datasets": datasets,
-                "models": list(map(records.describe_model, self.models_of[key])),
-                "files": {places[owner][0]: folder for owner, folder in folders.items()},
-                "incomplete": [places[owner][0] for owner in places if owner not in whole],
+                "models": list(models.values()),
+                "files": {names[owner]: folder for owner, folder in folders.items()},
+                "incomplete": [names[owner] for owner in names if owner not in whole],
             }
             fields = records.fields_of_run(run, experiment, inputs, gaps, more)
-            if blocks := list(records.curve_blocks(self.tracking.client, run)):
-                curves = tx.put_blob(ChunkStream(iter(blocks)), EXTENSION)
-                fields["curves"] = {"hash_str": curves.id, "blob_size": curves.size}
+            curves, lengths = store_curves(
+                tx, self.tracking, run, was.fields.get("curves"), earlier.get("lengths", [])
+            )
+            fields |= {"curves": curves} if curves else {}
             stored = put_fields(self.store, FAILED_RUN if "failure" in fields else RUN, fields)
-            made = {at: Files(folders[at], stored, places[at][0]) for at in folders if at in whole}
+            made = {at: Files(folders[at], stored, names[at]) for at in folders if at in whole}
             outputs = [] if "failure" in fields else list(map(self.artifact, made.values()))
             is_current = key in whole or key not in earlier.get("files", {})
             record = {
@@ -209,6 +259,8 @@ class Experiments:
                 | {at: {"hash_str": folders[at]} for at in folders},
                 "files_as_of": heard.isoformat() if is_current else earlier["files_as_of"],
                 "refs": [{"hash_str": target} for target in (*inputs.values(), *outputs)],
+                "lengths": lengths,
+                "used": {model_id: list(files) for model_id, files in used.items()},
             }
             if record != earlier:  # Or else its catalog keeps it already.
                 self.lease.add([stored, *folders.values(), *outputs])
@@ -217,18 +269,31 @@ class Experiments:
         self.report.add("run", key, stored, is_new=record["run"] != earlier.get("run"))
         self._record(catalog, key, record)
 
-    def _models_used(self, run: Any, gaps: list[str]) -> list[Files]:
+    def _stored_run(self, record: dict[str, Any]) -> StoredRun:
+        if "run" not in record:
+            return StoredRun({})
+        return shape_of(read_node(self.store, record["run"]["hash_str"]).manifest).as_run
+
+    def _models_used(self, run: Any, earlier: dict[str, Any], gaps: list[str]) -> dict[str, Files]:
         """Return the models of other runs that a run used, and add to `gaps` those it lacks."""
-        own, used = {model.model_id for model in self.models_of[run.info.run_id]}, []
+        run_id, used = run.info.run_id, {}
+        own = {model.model_id for model in self.models_of[run_id]}
+        own |= self._catalog(run.info).records.get(run_id, {}).get("files", {}).keys()
         inputs = run.inputs.model_inputs if run.inputs else []
         for key in sorted({model.model_id for model in inputs} - own):
             if key in self.models and self.models[key].source_run_id not in self.runs:
                 self._bring_lone_model(self.models[key])
-            if files := self.files_of(key):
-                used.append(files)
+            files, before = self.files_of(key), Files(*earlier[key]) if key in earlier else None
+            if before and files in (None, before._replace(run=None)):
+                files = before  # MLflow has lost the model or its run, and the store has not.
+            if files:
+                used[key] = files
+                continue
+            gaps.append(f"It used the model {key}, which is not among its inputs.")
+            if key in self.models:
+                self.report.skip("input", f"{key} of {run_id}", "That model was not brought.")
             else:
-                gaps.append(f"It used the model {key}, which is not among its inputs.")
-                self.report.skip("input", f"{key} of {run.info.run_id}", "That model is lacking.")
+                self._lacking_models.add(key)
         return used
 
     def _bring_lone_model(self, model: Any) -> None:
@@ -241,20 +306,22 @@ class Experiments:
         of_its_run = catalog.records.get(model.source_run_id, {}).get("files", {}).get(key, {})
         before = catalog.records.get(key, {}).get("files", of_its_run).get("hash_str")
         with self.lease.transaction():
-            folder, is_whole = self.fetch(key, model.artifact_location, before)
+            folder, is_whole = self._fetch_model(model, before)
             if folder:
                 self.lease.add({folder} - {before or ""})
                 record["files"] = {"hash_str": folder}
-        if is_whole:
-            self._report_model(model, folder, before)
-            self._files |= {key: Files(folder, None, model.name)} if folder else {}
+        if folder and is_whole:
+            self._files[key] = Files(folder, None, model.name)
         self._record(catalog, key, record)
 
-    def _report_model(self, model: Any, folder: str | None, before: str | None) -> None:
-        if folder:
+    def _fetch_model(self, model: Any, before: str | None) -> tuple[str | None, bool]:
+        folder, is_whole = self.fetch(model.model_id, model.artifact_location, before)
+        if is_whole and folder:
             self.report.add("model", model.model_id, folder, is_new=folder != before)
-        elif str(model.status) == "READY":
+        elif is_whole and str(model.status) == "READY":
             self.report.skip("model", model.model_id, "MLflow finds no files of it.")
+            return None, False
+        return folder, is_whole
 
     def _record(self, catalog: Catalog, key: str, record: dict[str, Any]) -> None:
         catalog.records[key], self._unsaved[catalog.tag] = record, catalog

@@ -19,9 +19,10 @@ def import_mlflow(store: Store, uri: str, progress: ProgressCallback | None = No
         experiments = Experiments(lease, tracking, report)
         saving.callback(experiments.save)
         experiments.bring_all(progress)
+        experiments.save()
         with experiments.attempt("registry", "of models"):
             registry = Registry(experiments, Catalog.read(store, TAG))
             saving.callback(registry.save)
             registry.bring_all()
-        experiments.warn_of_deleted()
+        experiments.warn_of_left_out()
     return report

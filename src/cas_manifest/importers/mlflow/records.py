@@ -2,13 +2,13 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from cas_manifest.format.curves import BLOCK_POINTS, encode_block
 from cas_manifest.format.manifest import as_dict
 from cas_manifest.importers.runs import run_fields
 from cas_manifest.masking.secrets import Secrets
@@ -42,12 +42,13 @@ def fields_of_run(
     # With one instance for all runs, a run's id would depend on the runs that came before it.
     secrets, info, tags = Secrets(), run.info, run.data.tags
     params = secrets.in_value(_sorted(run.data.params))
+    metrics = sorted(run.data.metrics.items())
     fields = run_fields(
         TOOL,
         info.run_id,
         step=secrets.in_name(f"mlflow/{experiment}/{info.run_name or info.run_id}"),
         params={name: _typed(text) for name, text in params.items()},
-        metrics={secrets.in_name(key): _number(value) for key, value in _metrics(run).items()},
+        metrics={secrets.in_name(key): number_of(value) for key, value in metrics},
         inputs=inputs,
         started=time_of(info.start_time),
         finished=last_heard(run),
@@ -62,21 +63,6 @@ def fields_of_run(
     if info.status != "FINISHED":
         fields["failure"] = {"error": _ERRORS.get(info.status, _NEVER_ENDED), "tags": []}
     return fields
-
-
-def curve_blocks(client: Any, run: Any) -> Iterator[bytes]:
-    """Yield every point of a run's curves, encoded. The client follows the pages."""
-    secrets, points = Secrets(), []
-    for key in _metrics(run):
-        name, history = secrets.in_name(key), client.get_metric_history(run.info.run_id, key)
-        own = [(name, at.step or 0, at.timestamp or 0, _number(at.value)) for at in history]
-        points += sorted(own, key=lambda point: (*point[1:3], repr(point[3])))
-        whole = len(points) - len(points) % BLOCK_POINTS
-        for start in range(0, whole, BLOCK_POINTS):
-            yield encode_block(points[start : start + BLOCK_POINTS])
-        del points[:whole]
-    if points:
-        yield encode_block(points)
 
 
 def datasets_of(run: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
@@ -107,15 +93,12 @@ def described(record: Any, *names: str) -> dict[str, Any]:
     return dict(Secrets().in_value(plain))
 
 
-def _metrics(run: Any) -> dict[str, float]:
-    return _sorted(run.data.metrics)
+def _sorted(texts: Mapping[str, str]) -> dict[str, str]:
+    """Sort parameters or tags. The key `hash_str` is renamed, or it would make them a Ref."""
+    return {re.sub("^hash_str_*$", r"\g<0>_", key): texts[key] for key in sorted(texts)}
 
 
-def _sorted(values: Mapping[str, Any]) -> dict[str, Any]:
-    return dict(sorted(values.items()))
-
-
-def _number(value: float) -> float:
+def number_of(value: float) -> float:
     """Restore an infinity, which MLflow's databases hold as the largest float."""
     return math.copysign(math.inf, value) if abs(value) == sys.float_info.max else float(value)
 

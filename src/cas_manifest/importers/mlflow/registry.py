@@ -24,22 +24,31 @@ class Registry:
             self._owners |= {run.info.artifact_uri.rstrip("/"): key, f"runs:/{key}": key}
         for key, model in experiments.models.items():
             self._owners |= {model.artifact_location.rstrip("/"): key, f"models:/{key}": key}
+        for keys in experiments.deleted_models_of.values():
+            self._owners |= {f"models:/{key}": key for key in keys}
 
     def bring_all(self) -> None:
         models, versions = self._tracking.registered_models(), defaultdict(list)
         for version in self._tracking.model_versions() if models else ():
             versions[version.name].append(version)
-        for model in models:
-            self._bring_model(model, sorted(versions[model.name], key=lambda at: int(at.version)))
+        tags = [self._bring_model(model, versions[model.name]) for model in models]
+        # Saved before any tag is set, so that after a kill each alias's tag is still known as ours.
+        self.save()
+        for model, (labels, targets) in zip(models, tags, strict=True):
+            self._set_tags(model.name, labels, targets)
         for prompt in self._tracking.prompts():
-            self._experiments.report.skip("prompt", prompt.name, "Prompts are not imported.")
+            self._experiments.left_out.append(f"the prompt {prompt.name}")
 
     def save(self) -> None:
         if self._catalog.records:
             self._catalog.save(self._store)
 
-    def _bring_model(self, model: Any, versions: list[Any]) -> None:
+    def _bring_model(
+        self, model: Any, versions: list[Any]
+    ) -> tuple[dict[str, str | None], dict[str, str]]:
+        """Return ({a tag's last part: its version, or None to delete it}, {version: its id})."""
         experiments, targets = self._experiments, dict[str, str]()
+        versions = sorted(versions, key=lambda version: int(version.version))
         numbers = {f"v{version.version}": str(version.version) for version in versions}
         for version in versions:
             with experiments.attempt("version", f"{version.version} of {model.name}"):
@@ -50,10 +59,14 @@ class Registry:
                 pointers[f"stages/{version.current_stage.lower()}"] = str(version.version)
         # Only a tag whose alias or stage has gone is deleted. That of a deleted version stays.
         lapsed = self._catalog.records.get(model.name, {}).get("aliases", {})
-        kept = dict(pointers)
-        for label, number in (dict.fromkeys(lapsed) | numbers | pointers).items():
-            tag = f"models/{model.name}/{label}"
-            kept |= {label: lapsed[label]} if number is None else {}
+        details = described(model, "description", "tags")
+        self._catalog.records[model.name] = {"details": details, "aliases": lapsed | pointers}
+        return dict.fromkeys(lapsed) | numbers | pointers, targets
+
+    def _set_tags(self, name: str, labels: dict[str, str | None], targets: dict[str, str]) -> None:
+        experiments = self._experiments
+        for label, number in labels.items():
+            tag = f"models/{name}/{label}"
             with experiments.attempt("tag", tag):
                 if number is not None and number not in targets:
                     raise InvalidInputError(f"Its version, {number}, was not brought.")
@@ -62,10 +75,8 @@ class Registry:
                 if target:
                     experiments.report.add("tag", tag, target, is_new=is_new)
                 else:
-                    del kept[label]
+                    del self._catalog.records[name]["aliases"][label]
                     experiments.report.add("deleted tag", tag, "", is_new=is_new)
-        details = described(model, "description", "tags")
-        self._catalog.records[model.name] = {"details": details, "aliases": kept}
 
     def _bring_version(self, version: Any) -> str:
         if version.status != "READY":
@@ -76,9 +87,9 @@ class Registry:
         earlier = self._catalog.records.get(key, {})
         if earlier and version.run_id and version.run_id not in experiments.runs:
             return str(earlier["artifact"]["hash_str"])  # Only the store still knows its run.
-        location = self._tracking.client.get_model_version_download_uri(
-            version.name, version.version
-        )
+        find = self._tracking.client.get_model_version_download_uri
+        source = version.source
+        location = source if source in self._owners else find(version.name, version.version)
         files, path = self._among_runs(location.rstrip("/"))
         run = None if files else experiments.run_of(version.run_id)
         if not (files or run) and version.run_id in experiments.runs:
@@ -92,6 +103,8 @@ class Registry:
                 files = Files(folder, run, version.name)
             files = self._part(files, path) if path else files
             target = experiments.artifact(files)
+            if files.run is None and earlier.get("files") == {"hash_str": files.folder}:
+                target = earlier["artifact"]["hash_str"]  # MLflow may have lost its run since.
             if earlier.get("artifact") != {"hash_str": target}:
                 experiments.lease.add([target])
         self._catalog.records[key] = {
@@ -116,6 +129,9 @@ class Registry:
         # MLflow 3 also reads `runs:/RUN/NAME` as the run's latest logged model of that name.
         for model in self._experiments.models_of[owner][::-1]:
             if model.name == path and (files := self._experiments.files_of(model.model_id)):
+                return files, ""
+        for key in self._experiments.deleted_models_of[owner][::-1]:
+            if (files := self._experiments.files_of(key)) and files.name == path:
                 return files, ""
         raise InvalidInputError(f"Its files, at {location}, were not brought.")
 

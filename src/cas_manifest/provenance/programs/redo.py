@@ -95,7 +95,11 @@ def final_run(history: History, root: Resolved) -> str:
     if not (run_id := history.run_of(root.id)):
         raise InvalidInputError(f"{root.tag or root.id} was made by no recorded step.")
     if history.shape(run_id).is_failed_run:
-        raise InvalidInputError(f"{root.tag or root.id} is a failed run, which made nothing.")
+        # Only an imported model can be the Output of a failed run.
+        what = (
+            "is a failed run, which made nothing" if run_id == root.id else "came from a failed run"
+        )
+        raise InvalidInputError(f"{root.tag or root.id} {what}.")
     return run_id
 
 
