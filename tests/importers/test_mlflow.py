@@ -39,7 +39,9 @@ DOWNLOAD = "GET /api/2.0/mlflow-artifacts/artifacts/"
 PAGES_OF_ONE = """
 from functools import partialmethod
 from mlflow import MlflowClient
-for kind in "experiments", "runs", "logged_models", "registered_models", "model_versions":
+from cas_manifest.importers.mlflow import client
+client._MODELS_IN_A_PAGE = 1
+for kind in "experiments", "runs", "logged_models", "model_versions":
     search = getattr(MlflowClient, f"search_{kind}")
     setattr(MlflowClient, f"search_{kind}", partialmethod(search, max_results=1))
 """
@@ -223,6 +225,10 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         assert "every trace of churn" in said
         assert "the prompt greeting" in said
         assert downloads() == 6
+        # With the client's filter for "not a prompt", a server of 2.x would list no model.
+        assert not re.search(
+            "models/search.*is_prompt%60[+]%21%3D", (tmp_path / "server.log").read_text()
+        )
         casm("gc", "--grace", "0", "--yes", store=store)
         casm("verify", store=store)
         check_runs(store)
@@ -244,7 +250,7 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         assert runs_in(other)["local"]["id"] == runs_in(store)["local"]["id"]
         assert (tmp_path / "mlflow.db").read_bytes() == database
 
-        import_from(url, other, -9, killed_at("registry", "follow_tag", 7))
+        import_from(url, other, -9, killed_at("registry", "follow_tag", 3))
         assert "models/churn/gone" in cas.Tags(other)
         assert "models/churn/mine" not in cas.Tags(other)
         casm("gc", "--grace", "0", "--yes", store=other)
@@ -280,9 +286,13 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
 def test_a_moved_mlruns_folder_is_read_and_not_changed(local, tmp_path):
     make_history(str(tmp_path / "mlruns"), tmp_path, "offline")
     moved = (tmp_path / "mlruns").rename(tmp_path / "ml%20runs")
-    before = contents(tmp_path)
     import_from(str(moved), local, -9, killed_at("experiments", "store_curves", 3))
+    import_from(str(moved), local, -9, killed_at("registry", "follow_tag", 3))
+    assert "models/old/gone" in cas.Tags(local)
+    (moved / "models/old/aliases/gone").unlink()
+    before = contents(tmp_path)
     import_from(str(moved), local, 0)
+    assert "models/old/gone" not in cas.Tags(local)
     assert contents(tmp_path) == before
     runs, ids = runs_in(local), ids_in(local)
     assert artifact(local, runs["filed"], "a.txt") == "filed"

@@ -100,6 +100,8 @@ def offline():
         model = log_model("net", "weights")
     client.create_registered_model("old")
     client.create_model_version("old", model.model_uri, model_id=model.model_id)
+    for alias in ("gone", "kept"):
+        client.set_registered_model_alias("old", alias, "1")
     with mlflow.start_run(run_name="evaluate") as run:
         client.log_inputs(run.info.run_id, models=[LoggedModelInput(model.model_id)])
     mlflow.set_experiment(experiment_id=client.create_experiment("away", str(folder / "away")))

@@ -245,7 +245,10 @@ class Failure(BaseModel):
 
 @public
 class FailedRun(Run):
-    """A run that did not finish. It has no Outputs, and a search for Runs does not find it."""
+    """A run that did not finish. A search for Runs does not find it.
+
+    It has no Outputs, except for a model that another tool had registered or used from it.
+    """
 
     model_config = ConfigDict(title=FAILED_RUN)
 

@@ -18,6 +18,7 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _UNSUPPORTED = ("ENDPOINT_NOT_FOUND", "FEATURE_DISABLED", "NOT_IMPLEMENTED")
 _ACTIVE_AND_DELETED = 3
 _LONGEST_REASON = 400
+_MODELS_IN_A_PAGE = 100
 _SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
@@ -70,7 +71,13 @@ class Tracking:
         return _if_supported(self.client.search_logged_models, experiment_ids=[experiment_id])
 
     def registered_models(self) -> list[Any]:
-        return _if_supported(self.client.search_registered_models) if self._has_registry else []
+        # The client's own search filters out prompts in a way that matches no model at all on an
+        # older server, such as 2.16. A server that knows prompts leaves them out by itself.
+        def search(page_token: str | None) -> Any:
+            registry = self.client._get_registry_client().store
+            return registry.search_registered_models(None, _MODELS_IN_A_PAGE, None, page_token)
+
+        return _if_supported(search) if self._has_registry else []
 
     def model_versions(self) -> list[Any]:
         order = ["name ASC", "version_number ASC"]
