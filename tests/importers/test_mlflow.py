@@ -256,13 +256,13 @@ def test_a_history_is_brought_kept_and_caught_up_with(make_store, tmp_path):
         casm("gc", "--grace", "0", "--yes", store=other)
 
         tags, downloaded = cas.Tags(store), downloads()
-        tags["models/churn/mine"] = "models/churn/v3"
+        tags["models/churn/mine"] = "models/churn/v4"
         make_history(url, tmp_path, "later")
         report, _ = import_from(url, store, 1)
         assert [found["name"] for found in report["skipped"]] == ["models/churn/mine"]
         assert downloads() == downloaded + 1
         assert tags["models/churn/champion"].hash_str == tags["models/churn/v2"].hash_str
-        assert tags["models/churn/mine"].hash_str == tags["models/churn/v3"].hash_str
+        assert tags["models/churn/mine"].hash_str == tags["models/churn/v4"].hash_str
         assert "models/churn/gone" not in tags
         runs = runs_in(store)
         assert (runs["running"]["state"], runs["failed"]["state"]) == ("finished", "failed")
