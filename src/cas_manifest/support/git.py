@@ -25,10 +25,13 @@ class Repository(NamedTuple):
             return cls(top)
         raise InvalidInputError(f"This needs git's history, and {folder} is in no git repository.")
 
-    def run(self, *arguments: str, given: str = "", timeout: float | None = None) -> bytes:
+    def run(
+        self, *arguments: str, given: str = "", timeout: float | None = None, search: bool = False
+    ) -> bytes:
         """Run git with `given` as its standard input, and return its output.
 
         Put text from users in `given`, never in `arguments`, where git could take it for an option.
+        With `search`, exit code 1 is no failure: it means that git found nothing.
         """
         import subprocess
 
@@ -44,7 +47,7 @@ class Repository(NamedTuple):
             raise InvalidInputError("This needs git, which is not installed.") from None
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"git gave no answer in {timeout} s.") from None
-        if done.returncode:
+        if done.returncode and not (search and done.returncode == 1):
             cause = os.fsdecode(done.stderr).strip().partition("\n")[0]
             raise InvalidInputError(f"git cannot read the repository in {self.top}: {cause}")
         return done.stdout

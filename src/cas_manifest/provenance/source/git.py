@@ -2,19 +2,17 @@
 
 import os
 import re
-import subprocess
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from cas_manifest.errors import InvalidInputError
 from cas_manifest.provenance.manifests import Code
+from cas_manifest.support.git import Repository
 from cas_manifest.support.local_paths import work_tree
 
 _SECONDS_FOR_GIT = 60
 _URL = re.compile(r"(?P<scheme>(?:\w+::)?[A-Za-z][\w+.-]*://)?(?P<user>.*@)?(?P<place>[^?#]*).*")
-_NOTHING_FOUND = 1
-# In a git hook these name the hook's repository, which need not be the one that has the code.
-_SET_FOR_HOOKS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
 def find_code(folders: Iterable[str], store_root: str) -> Code | None:
@@ -80,18 +78,10 @@ def without_credentials(url: str) -> str | None:
 def _git(tree: Path, *arguments: str, given: str = "") -> str | None:
     """Run git and return its output. If git fails or is not installed, warn and return None."""
     try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", "-C", tree, *arguments],
-            input=os.fsencode(given),
-            capture_output=True,
-            timeout=_SECONDS_FOR_GIT,
-            env={key: value for key, value in os.environ.items() if key not in _SET_FOR_HOOKS},
+        output = Repository(tree).run(
+            *arguments, given=given, timeout=_SECONDS_FOR_GIT, search=True
         )
-    except (OSError, subprocess.SubprocessError) as error:
-        cause = getattr(error, "strerror", None) or "it does not answer"
-    else:
-        if done.returncode in (0, _NOTHING_FOUND):
-            return os.fsdecode(done.stdout)
-        cause = os.fsdecode(done.stderr).partition("\n")[0]
-    warnings.warn(f"The run's record lacks what git knows of {tree}: git: {cause}", stacklevel=1)
-    return None
+    except (InvalidInputError, OSError) as error:
+        warnings.warn(f"The run's record lacks what git knows of {tree}. {error}", stacklevel=1)
+        return None
+    return os.fsdecode(output)
