@@ -56,8 +56,7 @@ def pinned_tree(store: Store, top: str, pins: Mapping[str, str]) -> Tree:
 
 def lacking_blobs(store: Store, blobs: Mapping[str, Stored]) -> list[str]:
     """Given {path: blob}, return the paths whose blob is missing, incomplete or erased."""
-    ids = {blob.id for blob in blobs.values()} - store.erasures().keys()
-    present = store.objects.complete(store.objects.find(ids))
+    present = store.retrievable(blob.id for blob in blobs.values())
     return [place for place, blob in blobs.items() if not holds(present, blob)]
 
 

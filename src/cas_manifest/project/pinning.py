@@ -26,7 +26,7 @@ def store_for_pin(
     Otherwise the step is None. `pinned` is the id that `casm.lock` has for this path now.
     """
     content, data = _store(store, place, progress)
-    value, shapes = store.layout.new_hash(data).hexdigest(), ShapeReader(store)
+    value, shapes = store.layout.id_of(data), ShapeReader(store)
     origins = Origins(store, Places(marked_project(root) or root))
 
     def has_content(origin: Origin) -> bool:
@@ -77,7 +77,7 @@ def _store(store: Store, place: str, progress: ProgressCallback | None) -> tuple
     """
     if os.path.isdir(place):
         data = store_contents(store, place, progress=progress, without_git=True)
-        return Entry("", "folder", store.layout.new_hash(data).hexdigest()), data
+        return Entry("", "folder", store.layout.id_of(data)), data
     status, name = os.stat(place), stored_name(os.path.basename(place))
     blob = store_file(store, place, Meter(progress, "Storing", status.st_size, "bytes"))
     entry = Entry(name, "file", blob.id, blob.size, is_executable(status))

@@ -134,7 +134,7 @@ def _standings(
 
 def _kept(remote: Store, project: str, pins: Mapping[str, str]) -> Set[str]:
     """Return the pinned ids that the remote has, and keeps from gc."""
-    lock = remote.layout.new_hash(encode_lock(project, map(Pin._make, pins.items()))).hexdigest()
+    lock = remote.layout.id_of(encode_lock(project, map(Pin._make, pins.items())))
     locks = {lock}
     if read_tag(remote, lock_tag(project, lock)).id != lock:  # as after a merge
         locks = {target for tag, target in readable_tags(remote).items() if project_of_tag(tag)}

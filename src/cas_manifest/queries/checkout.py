@@ -221,6 +221,6 @@ class Checkout:
             if entry.kind == "symlink":
                 return os.readlink(path) == local_name(str(entry.target))
             if os.path.isfile(path) and os.path.getsize(path) == entry.size:
-                blob = self._store.layout.new_hash(Path(path).read_bytes()).hexdigest()
+                blob = self._store.layout.id_of(Path(path).read_bytes())
                 return bool(blob == entry.target)
         return False

@@ -122,10 +122,10 @@ class Dependency(NamedTuple):
             return "a folder" if os.path.isdir(path) else "a file"
         if self.kind is Kind.LISTING:
             names = sorted(os.listdir(path)) if os.path.isdir(path) else None
-            return store.layout.new_hash(json.dumps(names).encode()).hexdigest()
+            return store.layout.id_of(json.dumps(names).encode())
         if os.path.isfile(path) and os.path.getsize(path) < _SMALL_BYTES:
             with suppress(OSError), open(path, "rb", buffering=0) as file:
-                return store.layout.new_hash(file.readall()).hexdigest()
+                return store.layout.id_of(file.readall())
         return fingerprint(store, path).fingerprint
 
     def compare(

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import IO, TYPE_CHECKING, Any, cast
 
@@ -32,7 +32,7 @@ from cas_manifest.store.inventory import Inventory
 from cas_manifest.store.journal import note_opening, note_other_use
 from cas_manifest.store.objects import Objects
 from cas_manifest.store.operation import operating
-from cas_manifest.store.stored import Stored
+from cas_manifest.store.stored import Files, Stored
 from cas_manifest.support.disk import explain
 from cas_manifest.support.hashfs_types import HashAddress, HashFS
 from cas_manifest.support.waiting import DEFAULT_TIMEOUT, log
@@ -208,6 +208,10 @@ class BaseStore(HashFS):
         """
         has_none = self.objects.remote and self.format == FIRST
         return {} if has_none else self.objects.absences.erased()
+
+    def retrievable(self, ids: Iterable[str]) -> Files:
+        """Find those of `ids` that are whole and not erased, so that a user's own copy may go."""
+        return self.objects.complete(self.objects.find(set(ids) - self.erasures().keys()))
 
     def _raise_format(self, least: Format) -> None:
         self._check_storage()

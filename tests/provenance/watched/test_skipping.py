@@ -1,6 +1,7 @@
 """A watched command runs again if, and only if, something that it used has changed."""
 
 import errno
+import io
 import os
 import shutil
 import socket
@@ -10,6 +11,7 @@ from threading import Thread
 
 import pytest
 
+from cas_manifest.store.absences import ERASED, Absence
 from tests.support.command import casm
 from tests.support.histories import stored_run
 from tests.support.projects import installed
@@ -207,6 +209,14 @@ def test_only_the_command_replaces_bytes_that_are_in_no_store(work):
     spares = ["test -e {o} || echo 1 > {o}", "--out=o=o"]
     assert work.runs(*spares) and work.write({"o": "mine"}).runs(*spares)
     assert work.text("o") == "mine"
+
+
+def test_bytes_that_an_interrupted_erase_left_count_as_in_no_store(work):
+    assert work.runs("echo 1 > a")
+    blob = work.store.put(io.BytesIO(b"mine")).id
+    work.store.objects.absences.add_before_removal({blob: Absence.now(ERASED, note="asked")})
+    assert work.write({"a": "mine"}).runs("echo 1 > a")
+    assert "a hit would replace a, which is in no store" in work.said
 
 
 def test_a_hit_leaves_no_removal_or_outside_write_undone(work):

@@ -66,7 +66,7 @@ class Intake:
         """The manifests of data, runs and outputs that the store did not have before."""
 
     def put_manifest(self, data: bytes) -> str:
-        object_id: str = self._store.layout.new_hash(data).hexdigest()
+        object_id = self._store.layout.id_of(data)
         if self._tx.missing([object_id], allow_omitted=False):
             self._tx.put_manifest(data, allow_missing=True)
             self.new.add(object_id)

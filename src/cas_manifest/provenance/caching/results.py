@@ -120,7 +120,7 @@ def _run_of(store: Store, hint: Hint) -> Run:
 
 
 def _id_of(store: Store, title: str, fields: dict[str, Any]) -> str:
-    return store.layout.new_hash(encode_manifest(title, fields)).hexdigest()
+    return store.layout.id_of(encode_manifest(title, fields))
 
 
 def _are_whole(store: Store, values: Collection[Ref]) -> bool:

@@ -118,7 +118,7 @@ class _Aside:
                     blob = hashlib.file_digest(file, self._store.algorithm).hexdigest()
                 if os.path.lexists(new) or (made and made.target == blob):
                     blobs[name] = blob
-        stored = self._store.objects.complete(self._store.objects.find(set(blobs.values())))
+        stored = self._store.retrievable(blobs.values())
         for name, blob in blobs.items():
             old, new = self._old / name, self._folder / name
             if blob in stored or (new.is_file() and filecmp.cmp(old, new, shallow=False)):

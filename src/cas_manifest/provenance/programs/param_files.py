@@ -51,7 +51,7 @@ def read_param_file(store: Store, path: str) -> ParamFile:
         raise InvalidInputError(f"{path} must hold names with their values.")
     secrets = Secrets()
     is_secret = str(secrets.in_value(values)) != str(values) or bool(secrets.find_in_source(text))
-    state = content_state(path, store.layout.new_hash(data).hexdigest(), private=is_secret)
+    state = content_state(path, store.layout.id_of(data), private=is_secret)
     return ParamFile(path, text, values, is_secret, state)
 
 

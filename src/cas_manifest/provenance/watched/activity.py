@@ -104,7 +104,7 @@ class Activity:
         layout = self.store.layout
         for path, (sha256, size, data) in self.seen.before.items():
             if path in self.read and (data is not None or layout.algorithm == "sha256"):
-                blob_id = sha256 if data is None else layout.new_hash(data).hexdigest()
+                blob_id = sha256 if data is None else layout.id_of(data)
                 blobs[path] = Stored(blob_id, "", size)
         return blobs
 

@@ -209,7 +209,7 @@ class Reading:
         if not (blob and blob.size and store.exists(blob.id)):
             return None
         entry = Entry(stored_name(os.path.basename(path)), "file", blob.id, blob.size)
-        file_id = store.layout.new_hash(encode_manifest(FILE, entry.as_a_file())).hexdigest()
+        file_id = store.layout.id_of(encode_manifest(FILE, entry.as_a_file()))
         if store.exists(file_id):
             return file_id
         if source.name_of(path) in source.files:  # Its bytes are only there as some run's source.

@@ -46,7 +46,7 @@ def unsaved(store: Store, paths: Collection[str]) -> list[str]:
     """Return the files among `paths` whose content is not in the store."""
     files = [path for path in paths if kind_state(path).startswith(FILE)]
     blobs = hashed(store, files)
-    stored = store.objects.complete(store.objects.find({blob.id for blob in blobs.values()}))
+    stored = store.retrievable(blob.id for blob in blobs.values())
     return sorted(path for path in files if path not in blobs or blobs[path].id not in stored)
 
 
