@@ -1,1 +1,1 @@
-"""A week of a team's work, with cas-manifest and with DVC. Run it with `scripts/week`."""
+"""A new team's week, with cas-manifest and with DVC and MLflow. Run it with `scripts/week`."""

@@ -7,34 +7,25 @@ start of a server is timed apart. A screenshot of each last load is kept beside 
 
 import os
 import shutil
-import signal
-import socket
 import statistics
-import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import urlencode
 
-from benchmarks.harness import CASM, OURS, TOOLS, Bench, print_verdict, run
+from benchmarks.browsing import MLFLOW, QUIET_MLFLOW, chromium, has_curves, mlflow_server, started
+from benchmarks.harness import CASM, OURS, Bench, print_verdict, run
 from benchmarks.ui_runs import LONG_CURVES
+from support.s3_server import free_port
 
-if TYPE_CHECKING:
-    from selenium.webdriver import Chrome
-
-_RUNS, _POINTS, _LATER_LOADS, _PATIENCE = 5_000, 100_000, 3, 300
+_RUNS, _POINTS, _LATER_LOADS = 5_000, 100_000, 3
 # MLflow's usual four workers gain nothing on fewer cores.
-_MLFLOW, _MLFLOW_WORKERS = TOOLS / "mlflow/bin", min(os.cpu_count() or 1, 4)
+_MLFLOW_WORKERS = min(os.cpu_count() or 1, 4)
 _TABLE, _CURVES = "The table", "Ten curves"
-_CHROMIUM_FLAGS = [
-    *("--headless", "--no-sandbox", "--disable-gpu", "--no-first-run", "--window-size=1600,1400"),
-    *("--disable-background-networking", "--disable-component-update", "--no-proxy-server"),
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 _WATCH = """
 window.drawn = new Promise((resolve) => {
   const timer = setInterval(() => {
@@ -44,10 +35,7 @@ window.drawn = new Promise((resolve) => {
   }, 20);
 });
 """
-# Both tools draw with Plotly.
-_HAS_CURVES = f"""[...document.querySelectorAll(".js-plotly-plot")].some((plot) =>
-  [...plot.querySelectorAll(".js-line")].filter((line) => line.getAttribute("d")?.length > 100)
-    .length >= {LONG_CURVES})"""
+_HAS_CURVES = has_curves(LONG_CURVES, 100)
 
 
 class Screen(NamedTuple):
@@ -61,14 +49,13 @@ Server = Callable[[], AbstractContextManager[str]]
 
 
 def ui(bench: Bench) -> None:
-    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true")
-    os.environ.update(MLFLOW_MODEL_CATALOG_URI="", MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    os.environ.update(QUIET_MLFLOW)
     runs, points = max(bench.sized(_RUNS), LONG_CURVES), bench.sized(_POINTS)
     kept = bench.folder.with_name(f"ui-{runs}-runs-{points}-points")
     # A tool that was installed without bytecode would be compiled again at each start.
     os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=f"{kept.parent}/ui-bytecode")
     store, ours = _filled(kept / "ours", sys.executable, runs, points)
-    database, _ = _filled(kept / "mlflow", _MLFLOW / "python", runs, points)
+    database, _ = _filled(kept / "mlflow", MLFLOW / "python", runs, points)
 
     def has_last_run(rows: str) -> str:
         texts = f"[...document.querySelectorAll({rows!r})].map((row) => row.textContent)"
@@ -123,12 +110,9 @@ def _filled(folder: Path, python: object, runs: int, points: int) -> tuple[Path,
 def _loads(server: Server, screen: Screen, picture: Path) -> tuple[float, list[float]]:
     """Return the seconds that the server took to start, and those of each load."""
     loads: list[float] = []
-    with _browser() as browser:
+    with chromium() as browser:
         source = _WATCH % screen.is_drawn
         browser.execute_cdp_cmd("Page.addScriptToEvaluateOnNewDocument", {"source": source})
-        # MLflow's assistant is no part of these pages, and can make its server call other programs.
-        browser.execute_cdp_cmd("Network.enable", {})
-        browser.execute_cdp_cmd("Network.setBlockedURLs", {"urls": ["*/mlflow/assistant/*"]})
         began = time.monotonic()
         with server() as address:
             start = time.monotonic() - began
@@ -141,64 +125,15 @@ def _loads(server: Server, screen: Screen, picture: Path) -> tuple[float, list[f
     return start, loads
 
 
-def _browser() -> "Chrome":
-    from selenium import webdriver
-
-    programs = [shutil.which(name) for name in ("chromium", "chromedriver")]
-    if not (programs[0] and programs[1]):
-        sys.exit("This needs chromium and chromedriver.")
-    options = webdriver.ChromeOptions()
-    options.binary_location = programs[0]
-    options.timeouts = {"script": _PATIENCE * 1000}
-    for flag in _CHROMIUM_FLAGS:
-        options.add_argument(flag)
-    browser = webdriver.Chrome(options, webdriver.ChromeService(programs[1]))
-    browser.command_executor.client_config.timeout = _PATIENCE + 10  # type: ignore[union-attr]
-    return browser
-
-
-@contextmanager
-def _started(words: Sequence[object], folder: Path, ready: str, times: int = 1) -> Iterator[str]:
-    """Run a server. Give its log, once that has said `ready` so many `times`."""
-    path, deadline = folder / "server.log", time.monotonic() + _PATIENCE
-    with (
-        path.open("wb") as log,
-        subprocess.Popen(
-            list(map(str, words)), cwd=folder, stdout=log, stderr=log, start_new_session=True
-        ) as process,
-    ):
-        try:
-            while path.read_text().count(ready) < times:
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"{words} did not start. See {path}.")
-                time.sleep(0.1)
-            yield path.read_text()
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
-
-
 @contextmanager
 def _casm_ui(store: Path) -> Iterator[str]:
-    port = _free_port()
-    with _started([CASM, "ui", "--store", store, "--port", port], store.parent, "Ctrl-C") as log:
+    port = free_port()
+    with started([CASM, "ui", "--store", store, "--port", port], store.parent, "Ctrl-C") as log:
         token = log.partition("token=")[2].split()[0]
         yield f"http://127.0.0.1:{port}/{{}}token={token}"
 
 
 @contextmanager
 def _mlflow_ui(database: Path) -> Iterator[str]:
-    port, uri = _free_port(), f"sqlite:///{database}"
-    # As it starts, it clears its files in TMPDIR, and its containers if Docker is on PATH.
-    words = ["env", f"PATH={_MLFLOW}", f"TMPDIR={database.parent}", f"HOME={database.parent}"]
-    words += [f"{_MLFLOW}/mlflow", "ui", "--backend-store-uri", uri, "--host", "127.0.0.1"]
-    # On a busy machine, uvicorn would take a worker that is still starting for dead.
-    words += ["--workers", str(_MLFLOW_WORKERS)]
-    words += ["--uvicorn-opts", f"--timeout-worker-healthcheck {_PATIENCE}"]
-    with _started([*words, "--port", port], database.parent, "startup complete", _MLFLOW_WORKERS):
-        yield f"http://127.0.0.1:{port}/{{}}"
+    with mlflow_server(database, _MLFLOW_WORKERS) as address:
+        yield f"{address}/{{}}"

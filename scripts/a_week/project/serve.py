@@ -1,13 +1,9 @@
-"""serve.py LOCATION: start as a service would, and print the id of the weights."""
+"""serve.py LOCATION: start as a service would, with or without the network."""
 
-import hashlib
 import sys
 
-from model import build
-from safetensors.torch import load_file
+from weights import load
 
 import cas_manifest as cas
 
-path = cas.local_path(sys.argv[1], "prod/model", offline="if needed")
-build().load_state_dict(load_file(path))
-print(hashlib.sha256(path.read_bytes()).hexdigest())
+load(cas.local_path(sys.argv[1], "prod/model", offline="if needed"))

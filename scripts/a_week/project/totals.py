@@ -1,7 +1,6 @@
-"""totals.py SALES TOTALS"""
-
-import sys
+"""Sums the sales of each shop."""
 
 import duckdb
 
-duckdb.read_csv(sys.argv[1]).aggregate("shop, sum(cents)").order("shop").write_csv(sys.argv[2])
+duckdb.read_csv("sales.csv").aggregate("shop, sum(cents)").order("shop").write_csv("totals.csv")
+print("Summed the sales.")

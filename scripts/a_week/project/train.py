@@ -1,25 +1,11 @@
-"""train.py TAG RATE EPOCHS: fine-tune, from the last checkpoint if there is one."""
+"""train.py NAME RATE EPOCHS: fine-tune, with curves and checkpoints in the team's store."""
 
-import os
 import sys
 
-from model import build, examples, one_epoch
+from model import fit
 
-import cas_manifest as cas
+from cas_manifest.integrations.lightning import CasLogger
 
-tag, rate, epochs = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
-store = cas.open_store(os.environ["CASM_STORE"])
-tags, last = cas.Tags(store), f"checkpoints/{tag}"
-
-with cas.record_run(store, "fine-tune", params={"rate": rate, "epochs": epochs}) as run:
-    model, data, done = build(), examples(run.load("images", "data/images")), 0
-    if last in tags:
-        model.load_state_dict(run.load("start", last))
-        done = cas.run_of(store, last).metrics["epoch"]
-    for epoch in range(done + 1, epochs + 1):
-        run.log(epoch=epoch, accuracy=one_epoch(model, data, rate))
-        if epoch < epochs:
-            run.checkpoint("state", model.state_dict(), tag=last)
-        print("epoch", epoch, flush=True)
-    run.save("model", model.state_dict(), tag=tag)
-tags.pop(last, None)
+name, rate, epochs = sys.argv[1:]
+logger = CasLogger("origin", inputs={"examples": "git:HEAD:examples.bin"}, tag=name)
+fit(logger, name, rate, epochs, logger.last_checkpoint())
