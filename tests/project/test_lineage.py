@@ -1,5 +1,6 @@
 """Runs that read pinned data, and whose results are pinned."""
 
+import shlex
 from contextlib import chdir
 
 import fsspec
@@ -69,3 +70,14 @@ def test_a_watched_command_is_linked_to_data_that_was_added_or_pulled(ann, tmp_p
     for clone in (ann, bob):
         clone.casm("run", "--watch", "--tag", "sorted", "--", "sort", "-o", "sorted", "data/a")
         assert clone.json("impact", "git:HEAD:data")["tags"] == ["sorted"]
+
+
+@pytest.mark.slow
+def test_the_gate_names_pinned_data_by_its_path_and_says_how_to_note_it(ann):
+    ann.add({"data/my rows": "b\na\n" * 1000, "data/unread": "x"})
+    ann.casm("run", "--watch", "--tag", "sorted", "--", "sort", "-o", "sorted", "data/my rows")
+    gate = ("lineage", "sorted", "--require", "license=MIT")
+    said = ann.casm(*gate, code=1).stdout
+    assert "<- data/my rows " in said
+    ann.casm(*shlex.split(said.partition("Add one: casm ")[2].replace("VALUE", "MIT")))
+    ann.casm(*gate)

@@ -1,5 +1,6 @@
 """The release gate: whether all that an artifact was made from has the required notes."""
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -146,7 +147,9 @@ class _Requirement:
                     yield ancestor, "incomplete", reason
             elif ancestor in uncovered and not self._is_vouched_for(ancestor):
                 if ancestor.role == "original":
-                    yield ancestor, "lacking", f"It has no note {key!r}."
+                    name = shlex.quote(f"{short(ancestor.id)}:{ancestor.part}".removesuffix(":"))
+                    advice = f"Add one: casm note {name} {key}=VALUE"
+                    yield ancestor, "lacking", f"It has no note {key!r}. {advice}"
                 elif gaps:
                     advice = f"Vouch for what it read: casm note {short(ancestor.id)} {key}=VALUE"
                     yield ancestor, "incomplete", f"Its record is incomplete. {gaps} {advice}"

@@ -58,9 +58,13 @@ class Ancestor:
     """For a run, whether the files that it read are on record. `Upstream.notes` fills this in."""
     noted_pieces: dict[str, str] = field(default_factory=dict, repr=False)
     """The path in it of each piece that has a note, by id. `Upstream.notes` fills this in."""
+    input_name: str = ""
+    """What a run called it, if `name` is only its class."""
 
     @property
     def label(self) -> str:
+        if self.input_name:
+            return f"{self.input_name} {short(self.id)}"
         part = f":{self.part}" if self.part else ""
         return f"{'step ' * (self.role == 'run')}{self.name}{part} {short(self.id)}"
 
@@ -200,7 +204,9 @@ class Upstream:
         for link in _given_to(self._node(ancestor.id)):
             name = shape.name_of_link(link.path) if link.path.startswith("inputs") else ""
             part, tag = run.part_of_input(name), run.tag_of_input(name)
-            ancestor.sources.append(self._meet(link.id, ancestor, part, tag))
+            ancestor.sources.append(source := self._meet(link.id, ancestor, part, tag))
+            if source.parent is ancestor and source.name == self.shape(source.id).type:
+                source.input_name = source.input_name or publishable(name)
         ancestor.gaps = run.input_gaps + ["It recorded no input."] * (not ancestor.sources)
 
     def _follow_artifact(self, ancestor: Ancestor) -> None:
