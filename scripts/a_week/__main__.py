@@ -68,22 +68,21 @@ def _work(s3: S3Server, scratch: Path, options: argparse.Namespace) -> None:
         for week, name in ((WithCasm, "casm"), (WithDvc, "dvc"))
     )
     theirs.team.home.mkdir()
-    make_dvc_repository(theirs.team, theirs.bucket)
-    shutil.copytree(theirs.team.home / "hub.git", ours.team.home / "hub.git")
-    ours.team.commits.update(theirs.team.commits)
     (scratch / "mlflow").mkdir()
-    with mlflow_server(scratch / "mlflow/runs.db", workers=1) as address:
-        os.environ["MLFLOW_TRACKING_URI"] = address
-        log_old_runs(theirs.bucket)
-        ours.move_in()
-        if options.shrink == 1:
-            ours.work()
-            theirs.work()
-        else:
-            with ThreadPoolExecutor() as pool:
-                other = pool.submit(theirs.work)
-                ours.work()
+    with ThreadPoolExecutor() as pool:
+        repository = pool.submit(make_dvc_repository, theirs.team, theirs.bucket)
+        with mlflow_server(scratch / "mlflow/runs.db", workers=1) as address:
+            os.environ["MLFLOW_TRACKING_URI"] = address
+            log_old_runs(theirs.bucket)
+            repository.result()
+            shutil.copytree(theirs.team.home / "hub.git", ours.team.home / "hub.git")
+            ours.team.commits.update(theirs.team.commits)
+            ours.move_in()
+            other = pool.submit(theirs.work)
+            if options.shrink == 1:  # For a measurement, one week ends before the other begins.
                 other.result()
+            ours.work()
+            other.result()
     expect(ours.served == theirs.served, "The two weeks trained different models.")
     if options.page:
         shutil.copyfile(ours.team.home / "lineage.html", options.page)

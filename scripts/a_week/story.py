@@ -118,11 +118,9 @@ class Week(ABC):
         expect(self.served[-1] == trained, f"The service does not have {version}.")
 
     def _sweep(self) -> None:
-        team = self.team
-        lines = [f"python {self.trainer} sweep/{rate} {rate} 1" for rate in team.sizes.rates]
-        with team.doing("Sweep in several processes"):
-            for process in list(map(team.start, lines)):
-                team.finish(process)
+        rates = " ".join(map(str, self.team.sizes.rates))
+        with self.team.doing("Sweep in several processes"):
+            self.run(f"python sweep.py {self.trainer} {rates}")
 
     def _compare_runs(self) -> None:
         names = [*OLD_RUNS, MODEL, *(f"sweep/{rate}" for rate in self.team.sizes.rates)]

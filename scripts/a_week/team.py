@@ -101,19 +101,17 @@ class Team:
             text=True,
         )
 
-    def finish(self, process: subprocess.Popen[str], code: int = 0) -> str:
+    def run(self, line: str, code: int = 0, **variables: str) -> str:
+        process = self.start(line, **variables)
         try:
             output = process.communicate(timeout=_PATIENCE)[0]
         finally:
             process.kill()
-        shown = f"{self.home.name}/{self.folder.name}$ {shlex.join(process.args)}\n{output}"
+        shown = f"{self.home.name}/{self.folder.name}$ {line}\n{output}"
         if self._verbose:
             print(shown, end="", flush=True)
         expect(process.returncode == code, f"{shown}It exited with {process.returncode}.")
         return output
-
-    def run(self, line: str, code: int = 0, **variables: str) -> str:
-        return self.finish(self.start(line, **variables), code)
 
 
 def digest(path: Path) -> str:

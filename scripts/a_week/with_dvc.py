@@ -59,6 +59,8 @@ class WithDvc(Week):
         self.run("dvc gc --quiet --all-commits --cloud --force")
 
     def data_at(self, commit: str) -> dict[str, str]:
+        if not (self.team.folder / ".dvc/cache").exists():
+            self.run("dvc fetch --quiet --all-commits")
         self.run(f"git checkout --quiet {commit}")
-        self.pull()
+        self.run("dvc checkout --quiet")
         return self.team.data()
