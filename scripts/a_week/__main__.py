@@ -78,6 +78,8 @@ def _work(s3: S3Server, scratch: Path, options: argparse.Namespace) -> None:
             shutil.copytree(theirs.team.home / "hub.git", ours.team.home / "hub.git")
             ours.team.commits.update(theirs.team.commits)
             ours.move_in()
+            if options.shrink == 1:  # Or the first week alone would pay for a cold PyTorch.
+                ours.run("python -c 'import model'")
             other = pool.submit(theirs.work)
             if options.shrink == 1:  # For a measurement, one week ends before the other begins.
                 other.result()

@@ -53,9 +53,10 @@ def test_a_tag_of_that_name_comes_first_and_a_pin_takes_no_message(ann):
     lock = ann.read("casm.lock")
     assert "git commit" in ann.casm("edit", "data", "--remove", "a", "-m", "Why", code=2).stderr
     ann.casm("put", "data", "--tag", "data")
-    ann.casm("edit", "data", "--move", "a=b")
+    assert "begin with ./" in ann.casm("edit", "data", "--move", "a=b").stderr
     assert ann.stored("data:b") == b"1"
     assert ann.read("casm.lock") == lock
+    assert ann.casm("edit", "./data", "--move", "a=c").stdout.strip() in ann.read("casm.lock")
 
 
 def test_a_change_to_the_pin_meanwhile_is_kept_or_conflicts(ann):
@@ -72,3 +73,37 @@ def test_a_change_to_the_pin_meanwhile_is_kept_or_conflicts(ann):
     remove_a_while_adding({"data/b": "3"})
     ann.casm("checkout")
     assert ann.data() == {"data/b": "3"}
+
+
+def test_changes_on_disk_that_are_not_pinned_stop_an_edit(ann):
+    ann.add({"data/a": "1", "data/b": "2", "data/c": "3"})
+    ann.casm("edit", "data", "--move", "b=d")
+    ann.casm("edit", "data", "--move", "d=e")  # The files are still as they were checked out.
+    lock, folder = ann.read("casm.lock"), ann.folder / "data"
+    (folder / "a").rename(folder / "moved")  # The store has its bytes, so checkout would undo it.
+    assert "`casm add ./data`" in ann.refusal("edit", "data", "--remove", "c")
+    (folder / "moved").unlink()
+    assert "not pinned" in ann.refusal("edit", "data", "--remove", "c")
+    assert ann.read("casm.lock") == lock
+
+
+def test_a_clone_with_one_subfolder_can_edit(ann, tmp_path):
+    ann.add({"data/cats/a": "1", "data/dogs/b": "2"})
+    ann.commit()
+    ann.casm("push")
+    bob = ann.clone(tmp_path / "bob")
+    bob.casm("pull", "data/cats")
+    done = bob.casm("edit", "data", "--remove", "dogs", "--store", "origin")
+    assert done.stdout.strip() in bob.read("casm.lock")
+
+
+@pytest.mark.parametrize("path", ["data", "data/a"])
+def test_an_add_names_the_notes_that_it_leaves_behind(ann, path):
+    ann.write({"data/a": "1"})
+    ann.casm("note", ann.json("add", path)["paths"][0]["id"], "license=MIT")
+    ann.write({"data/a": "2"})
+    said = ann.casm("add").stderr
+    assert "had license=MIT" in said
+    ann.casm(*said.split("`")[1].split()[1:-1], "license=MIT")
+    ann.write({"data/a": "1"})
+    assert ann.casm("add").stderr == ""

@@ -80,6 +80,7 @@ def test_it_works_with_the_variables_of_a_git_hook(ann, monkeypatch):
 
 def test_a_pinned_path_given_as_a_name_is_answered_with_its_name(ann):
     ann.add({"data/a": "1"})
-    assert "git:HEAD:data." in ann.refusal("note", "data/", "license=MIT")
-    assert "git:HEAD:a." in ann.refusal("lineage", "a", cwd="data")
-    assert "git:HEAD" not in ann.refusal("show", "other")
+    assert "`git:HEAD:data`" in ann.refusal("note", "data/", "license=MIT")
+    assert "`git:HEAD:a`" in ann.refusal("lineage", "a", cwd="data")
+    for mistyped in ("other", "data/other"):
+        assert "git:HEAD" not in ann.refusal("show", mistyped)

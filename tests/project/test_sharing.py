@@ -258,3 +258,5 @@ def test_a_push_names_the_tags_that_the_remote_lacks(ann):
     assert "models/net" in said and "casm copy TAG... --to origin" in said
     ann.casm("copy", "models/net", "--to", "origin")
     assert "tags" not in ann.casm("push").stderr
+    ann.casm("put", "data", "--tag", "models/net", "--store", "origin")  # A colleague moves it on.
+    assert "tags" not in ann.casm("push").stderr

@@ -55,7 +55,7 @@ def id_in_git(name: str) -> str | None:
 def pinned_path(typed: str, *, or_inside: bool = False) -> str | None:
     """Return a typed path as `casm.lock` spells it, if that pins it now. Otherwise return None.
 
-    With `or_inside`, a path in a pinned folder counts too.
+    With `or_inside`, a path that exists in a pinned folder counts too.
     """
     with suppress(CasError, OSError, ValueError):
         if config := Config.find():
@@ -63,7 +63,8 @@ def pinned_path(typed: str, *, or_inside: bool = False) -> str | None:
                 pin.path: pin.id for pin in pins_mentioned(read_own_file(config.root / LOCK_FILE))
             }
             path = os.path.relpath(typed, config.root)
-            return path if path in pins or (or_inside and holder_of(path, pins)) else None
+            is_inside = or_inside and holder_of(path, pins) and os.path.lexists(typed)
+            return path if path in pins or is_inside else None
     return None
 
 

@@ -112,7 +112,7 @@ def split(
         hint += " A running or lost run's id works only in `show`, `curves` and `tag`."
     if pinned_path(name, or_inside=True):
         spelled = shlex.quote(f"git:HEAD:{os.path.relpath(name)}")
-        hint = f"It is a pinned path. What the last commit has there is named {spelled}."
+        hint = f"It is a pinned path. What the last commit has there is named `{spelled}`."
     raise UnknownNameError(f"{name[:200]!r} is no tag or id in {store.location}. {hint}")
 
 

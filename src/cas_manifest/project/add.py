@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from cas_manifest.errors import InvalidInputError, SourceError
+from cas_manifest.errors import CasError, InvalidInputError, SourceError
 from cas_manifest.files.intake.scan import is_folder
+from cas_manifest.format.layout import short
+from cas_manifest.operations.note import Notes
 from cas_manifest.project.comparing import is_within
 from cas_manifest.project.pinning import store_for_pin
 from cas_manifest.project.project import Project, exclusively
@@ -56,6 +59,9 @@ def add(
         tree.ignore(pins)
     if exposed := tree.unignored(pins):
         log.warning("git does not ignore %s: a `!` rule includes it again.", tree.named(exposed))
+    for path, (target, step) in stored.items():
+        if step is None and before.get(path, target) != target:
+            _warn_of_notes_left(Notes(store), path, before[path], target)
 
     def result(path: str) -> Added:
         if (target := pins.get(path)) is None:
@@ -64,6 +70,16 @@ def add(
         return Added(path, target, state, stored[path][1])
 
     return list(map(result, chosen))
+
+
+def _warn_of_notes_left(notes: Notes, path: str, old: str, new: str) -> None:
+    with suppress(CasError):  # The old version may never have been pulled.
+        if (had := notes.values(old)) and (keys := had.keys() - notes.values(new).keys()):
+            log.warning(
+                "The last version of %r had %s. Notes stay with the version that they are on, so "
+                "add those that still hold with `casm note %s KEY=VALUE`.",
+                *(path, some_of([f"{key}={had[key]}" for key in sorted(keys)]), short(new)),
+            )
 
 
 def remove(project: Project, paths: Sequence[str]) -> list[Added]:

@@ -1,11 +1,15 @@
 """Editing a pinned folder in the store, and pinning the result."""
 
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cas_manifest.errors import MissingObjectError
+from cas_manifest.errors import InvalidInputError, MissingObjectError
+from cas_manifest.format.lock import Pin
 from cas_manifest.operations.editing.edit import FolderEdit, Pointer, editing
 from cas_manifest.project.project import Project
+from cas_manifest.project.status import has_own_changes
 from cas_manifest.support.progress import ProgressCallback
 
 
@@ -24,6 +28,13 @@ def edit_pinned(
         raise MissingObjectError(
             f"The pinned version of {path!r} is not in {store.location}. Run `casm pull`, or add "
             "--store REMOTE to edit it there without the data."
+        )
+    # Afterwards, a checkout would undo those changes, and an add would undo the edit.
+    if pinned and has_own_changes(project, Pin(path, pinned), progress):
+        typed = shlex.quote(os.path.join(".", os.path.relpath(project.locate(path))))
+        raise InvalidInputError(
+            f"{path!r} has changes that are not pinned, so nothing was edited. First keep them "
+            f"with `casm add {typed}`, or discard them with `casm checkout {typed}`."
         )
     with (
         store.transaction(sync=True, restore_erased=restore_erased) as tx,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from cas_manifest.errors import CasError, MissingObjectError
@@ -114,6 +114,21 @@ def project_status(
         unpulled = {path: pins[path] for path in current if not project.store.exists(pins[path])}
         standings += _standings(remote, {}, unpulled, progress)
     return ProjectStatus(standings, sorted(paths), name, failure)
+
+
+def has_own_changes(project: Project, pin: Pin, progress: ProgressCallback | None) -> bool:
+    """Whether the files on disk are neither the pinned version nor the one last checked out."""
+    tree, store, place = WorkTree(project), project.store, str(project.locate(pin.path))
+    held = tree.held().get(pin.path)
+
+    def matches(version: str) -> bool:
+        wanted = partial(pinned_tree, store, place, {place: version})
+        found = _compare(tree, store, lambda _: wanted(), Pin(pin.path, version), progress)
+        # Files that were never checked out, as after a pull of one subfolder, were not deleted.
+        return not (found.added or found.modified or (held and found.deleted))
+
+    versions = dict.fromkeys((held or pin.id, pin.id))
+    return not any(map(matches, filter(store.exists, versions)))
 
 
 def _standings(

@@ -130,6 +130,7 @@ class _Requirement:
 
     def problems(self) -> Iterator[tuple[Ancestor, Problem, str]]:
         key, uncovered = self._key, self._uncovered()
+        pair = shlex.quote(f"{key}=VALUE")
         for ancestor in self._upstream.ancestors:
             notes, gaps = self._notes[ancestor], " ".join(ancestor.gaps)
             if refused := [note for note in notes if note.value not in self._allowed]:
@@ -148,10 +149,10 @@ class _Requirement:
             elif ancestor in uncovered and not self._is_vouched_for(ancestor):
                 if ancestor.role == "original":
                     name = shlex.quote(f"{short(ancestor.id)}:{ancestor.part}".removesuffix(":"))
-                    advice = f"Add one: casm note {name} {key}=VALUE"
+                    advice = f"Add one: casm note {name} {pair}"
                     yield ancestor, "lacking", f"It has no note {key!r}. {advice}"
                 elif gaps:
-                    advice = f"Vouch for what it read: casm note {short(ancestor.id)} {key}=VALUE"
+                    advice = f"Vouch for what it read: casm note {short(ancestor.id)} {pair}"
                     yield ancestor, "incomplete", f"Its record is incomplete. {gaps} {advice}"
 
     def _is_vouched_for(self, ancestor: Ancestor) -> bool:

@@ -78,8 +78,10 @@ def _pinned_path(session: Session, name: str) -> str | None:
     """Return `name` as `casm.lock` spells it, if it is a pinned path and no tag."""
     from cas_manifest.graph.git_names import pinned_path
 
-    path = pinned_path(name)
-    return path if path and name not in cas.Tags(session.store) else None
+    if (path := pinned_path(name)) and name in cas.Tags(session.store):
+        output.warn(f"{name!r} is a tag, so casm.lock stays. For the pinned path, begin with ./")
+        return None
+    return path
 
 
 def _pair(text: str, flag: str, fits: Callable[[str, str], bool]) -> tuple[str, str]:

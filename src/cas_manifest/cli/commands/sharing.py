@@ -1,6 +1,7 @@
 """The commands that share a project's data: push, pull and forget; and `init --project`."""
 
 import shlex
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import typer
@@ -11,7 +12,7 @@ from cas_manifest.cli.commands.pinning import say_checked_out
 from cas_manifest.cli.options import argument, flag, option
 from cas_manifest.cli.output import say_table, warn, with_progress
 from cas_manifest.cli.session import Session, open_location, open_remote
-from cas_manifest.errors import InvalidInputError
+from cas_manifest.errors import CasError, InvalidInputError
 from cas_manifest.support.compat import reuse_buffers
 from cas_manifest.support.text import counted, format_bytes, some_of
 
@@ -54,13 +55,21 @@ def push(
 
 def _warn_of_tags_left(store: "cas.Store", remote: "cas.Store", name: str) -> None:
     """A push covers only the lock, so trained models and imported runs may still have one copy."""
-    from cas_manifest.store.tags.files import readable_tags
+    from cas_manifest.store.tags.files import read_tag, readable_tags
+    from cas_manifest.support.parallel import map_parallel
 
-    tags = readable_tags(store, locks=False)
-    if tags and (left := sorted(tags.items() - readable_tags(remote, locks=False).items())):
+    def is_lacking(tag: str) -> bool:
+        try:
+            return all(event.id != tags[tag] for event in read_tag(remote, tag).events)
+        except CasError:  # A hint must not fail a push that has succeeded.
+            return True
+
+    # The remote may have thousands of tags, so only this clone's are looked up.
+    names = sorted(tags := readable_tags(store, locks=False))
+    if left := list(compress(names, map_parallel(is_lacking, names, remote.backend.workers))):
         warn(
             f"A push sends no tags, and {name} lacks this clone's value of "
-            f"{some_of([tag for tag, _ in left])}. To share tags, and the runs behind them, "
+            f"{some_of(left)}. To share tags, and the runs behind them, "
             f"run `casm copy TAG... --to {shlex.quote(name)}`."
         )
 
