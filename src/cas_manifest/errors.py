@@ -49,6 +49,8 @@ class StoreNotFoundError(NotFoundError):
 class UnknownNameError(NotFoundError):
     """A name that is no tag, id or id prefix."""
 
+    _name = ""  # The name that was looked up, of which the command line may know more.
+
 
 class MissingObjectError(NotFoundError):
     """An object that the store does not hold."""

@@ -1,6 +1,9 @@
 """`git:REV:PATH`."""
 
+import subprocess
+import sys
 from contextlib import chdir
+from functools import partial
 
 import fsspec
 import pytest
@@ -84,3 +87,19 @@ def test_a_pinned_path_given_as_a_name_is_answered_with_its_name(ann):
     assert "`git:HEAD:a`" in ann.refusal("lineage", "a", cwd="data")
     for mistyped in ("other", "data/other"):
         assert "git:HEAD" not in ann.refusal("show", mistyped)
+
+
+def test_a_failed_lookup_does_not_make_a_cached_step_depend_on_the_lock(ann):
+    script = (
+        "import cas_manifest as cas\n"
+        "@cas.step(cas.open_store(), cache=True)\n"
+        "def look():\n"
+        "    print('ran')\n"
+        "    return [cas.filesystem().exists('absent')]\n"
+        "look()\n"
+    )
+    ann.write({"look.py": script})
+    run = partial(subprocess.check_output, [sys.executable, "look.py"], cwd=ann.folder)
+    assert run() == b"ran\n"
+    ann.add({"other": "1"})
+    assert run() == b""

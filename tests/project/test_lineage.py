@@ -81,3 +81,15 @@ def test_the_gate_names_pinned_data_by_its_path_and_says_how_to_note_it(ann):
     assert "<- data/my rows " in said
     ann.casm(*shlex.split(said.partition("Add one: casm ")[2].replace("VALUE", "MIT")))
     ann.casm(*gate)
+
+
+def test_the_gate_names_the_part_that_was_read_and_its_advice_can_be_pasted(ann):
+    ann.write({"data/it's $(here)": "1"})
+    folder = ann.casm("put", "data").stdout.split()[0]
+    given = ("--in", f"raw={folder}:it's $(here)", "--out", "o=o", "--tag", "made")
+    ann.casm("run", *given, "--", "cp", "{raw}", "{o}")
+    gate = ("lineage", "made", "--require", "license=VALUE")
+    route, reason = ann.casm(*gate, code=1).stdout.splitlines()
+    assert "<- raw:it's $(here) " in route
+    ann.casm(*shlex.split(reason.partition("Add one: casm")[2]))
+    ann.casm(*gate)

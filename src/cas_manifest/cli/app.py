@@ -2,6 +2,7 @@
 
 import io
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -30,7 +31,7 @@ from cas_manifest.cli.commands import (
 )
 from cas_manifest.cli.output import discard, fail, warn
 from cas_manifest.cli.session import Session
-from cas_manifest.errors import CasError
+from cas_manifest.errors import CasError, UnknownNameError
 
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141
@@ -121,6 +122,8 @@ class _Commands(options.StrictParsing, TyperGroup):
         except BrokenPipeError:
             discard(sys.stdout)
             raise typer.Exit(_PIPE_CLOSED) from None
+        except UnknownNameError as error:
+            fail(f"{error}{_hint_if_pinned(error._name)}")
         except (CasError, OSError) as error:
             fail(str(error))
         except MemoryError:
@@ -129,6 +132,16 @@ class _Commands(options.StrictParsing, TyperGroup):
             warn("Interrupted. The store is consistent, and the command can be run again.")
             raise typer.Exit(_INTERRUPTED) from None
         return result
+
+
+def _hint_if_pinned(name: str) -> str:
+    """The library gives no such hint: a cached step that read the lock would depend on it."""
+    from cas_manifest.graph.git_names import pinned_path
+
+    if not pinned_path(name, or_inside=True):
+        return ""
+    spelled = shlex.quote(f"git:HEAD:{os.path.relpath(name)}")
+    return f" It is a pinned path, and what the last commit has there is named `{spelled}`."
 
 
 def _with_session(command: Callable[..., None]) -> Callable[..., None]:

@@ -24,7 +24,7 @@ from cas_manifest.errors import (
 from cas_manifest.format.layout import is_hex
 from cas_manifest.format.shapes import Entry
 from cas_manifest.graph.folders import Folders
-from cas_manifest.graph.git_names import Pinned, pinned_in_git, pinned_path
+from cas_manifest.graph.git_names import Pinned, pinned_in_git
 from cas_manifest.ref import Ref, text_of
 from cas_manifest.store.store import Store
 from cas_manifest.store.tags.files import TagEvent, check_tag_name, own_events, read_tag
@@ -110,10 +110,9 @@ def split(
         hint = f"An id prefix needs {MIN_PREFIX_LENGTH} digits or more."
     elif is_hex(name):
         hint += " A running or lost run's id works only in `show`, `curves` and `tag`."
-    if pinned_path(name, or_inside=True):
-        spelled = shlex.quote(f"git:HEAD:{os.path.relpath(name)}")
-        hint = f"It is a pinned path. What the last commit has there is named `{spelled}`."
-    raise UnknownNameError(f"{name[:200]!r} is no tag or id in {store.location}. {hint}")
+    error = UnknownNameError(f"{name[:200]!r} is no tag or id in {store.location}. {hint}")
+    error._name = name
+    raise error
 
 
 def splits(name: str) -> Iterator[tuple[str, str]]:

@@ -63,10 +63,11 @@ class Ancestor:
 
     @property
     def label(self) -> str:
-        if self.input_name:
-            return f"{self.input_name} {short(self.id)}"
-        part = f":{self.part}" if self.part else ""
-        return f"{'step ' * (self.role == 'run')}{self.name}{part} {short(self.id)}"
+        name = self.input_name or self.name
+        # A watched input is named by its whole path.
+        is_in_name = self.input_name.endswith(f"/{self.part}")
+        part = f":{self.part}" if self.part and not is_in_name else ""
+        return f"{'step ' * (self.role == 'run')}{name}{part} {short(self.id)}"
 
     def quote(self, note: Note) -> str:
         """Return a note's text, and what it is about if that is only a piece of this artifact."""
