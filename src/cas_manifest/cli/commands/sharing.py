@@ -66,7 +66,7 @@ def _warn_of_tags_left(store: "cas.Store", remote: "cas.Store", name: str) -> No
 
     # The remote may have thousands of tags, so only this clone's are looked up.
     names = sorted(tags := readable_tags(store, locks=False))
-    if left := list(compress(names, map_parallel(is_lacking, names, remote.backend.workers))):
+    if left := list(compress(names, map_parallel(is_lacking, names, remote.objects.workers))):
         warn(
             f"A push sends no tags, and {name} lacks this clone's value of "
             f"{some_of(left)}. To share tags, and the runs behind them, "
