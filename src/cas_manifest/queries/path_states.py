@@ -43,7 +43,7 @@ def blobs_in(store: Store, folder: str, names: Iterable[str]) -> dict[str, Store
                 blob = Stored(found.fingerprint, "", found.size)
             elif blob is None and os.path.isfile(path):
                 data = Path(path).read_bytes()
-                blob = Stored(store.layout.id_of(data), "", len(data))
+                blob = Stored.of(data, store.layout)
             if blob:
                 known.keep(stamp, blob)
                 blobs[name] = blob

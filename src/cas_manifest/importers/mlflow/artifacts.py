@@ -10,6 +10,7 @@ from cas_manifest.files.file_names import is_plain_name
 from cas_manifest.files.intake.storing import read_listing, store_listing
 from cas_manifest.files.scratch import temporary_folder
 from cas_manifest.graph.folders import Folders
+from cas_manifest.project.comparing import parents_of
 from cas_manifest.store.store import Store
 from cas_manifest.support.parallel import batched_by_size, map_parallel
 from cas_manifest.support.progress import SILENT
@@ -53,7 +54,7 @@ def fetch_folder(store: Store, repository: Any, earlier: str | None, *, reuse: b
     if not (fetched := wanted.keys() - failures.keys()):
         return Fetched(earlier, failures)
     # A file that took the place of a folder would otherwise be hidden by what that folder held.
-    entries = {path: at for path, at in entries.items() if fetched.isdisjoint(_parents(path))}
+    entries = {path: at for path, at in entries.items() if fetched.isdisjoint(parents_of(path))}
     with store.transaction() as tx:
         top = store_listing(tx, store.layout, entries)
         return Fetched(tx.put_manifest(top, allow_missing=True).id, failures)
@@ -75,11 +76,6 @@ def _listing(
                 yield from _listing(repository, item.path, failures)
             except Exception as error:
                 failures[item.path] = error
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _download(

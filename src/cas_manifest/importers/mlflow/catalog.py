@@ -44,7 +44,7 @@ class Catalog:
 
     def save(self, store: Store) -> None:
         fields = {"details": self.details, "records": dict(sorted(self.records.items()))}
-        if store.layout.new_hash(encode_manifest(IMPORT, fields)).hexdigest() != self.id:
+        if store.layout.id_of(encode_manifest(IMPORT, fields)) != self.id:
             with store.transaction(sync=True):
                 new = put_fields(store, IMPORT, fields)
                 Tags(store).compare_and_set(self.tag, self.id, new, message=MESSAGE)
